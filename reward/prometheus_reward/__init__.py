@@ -1,0 +1,20 @@
+"""Rewards and preference labels for TRL from a Prometheus-style judge."""
+
+from prometheus_reward.adapter import AsyncJudgeReward, JudgeReward
+from prometheus_reward.errors import InputError, JudgeError, JudgeUnavailable
+from prometheus_reward.judge import Judge
+from prometheus_reward.results import Grade, Ranking, Verdict
+from prometheus_reward.rubric import Rubric
+
+__all__ = [
+    "AsyncJudgeReward",
+    "Grade",
+    "InputError",
+    "Judge",
+    "JudgeError",
+    "JudgeReward",
+    "JudgeUnavailable",
+    "Ranking",
+    "Rubric",
+    "Verdict",
+]

@@ -1,0 +1,24 @@
+"""`prometheus-reward`. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import typer
+
+from prometheus_reward import console
+from prometheus_reward.cli import judging, serve
+
+app = typer.Typer(
+    help="Rewards and preference labels from a Prometheus 2 judge.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(judging.score)
+app.command()(judging.compare)
+app.command()(judging.best_of_n)
+app.command()(judging.pairs)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
+
+
+def main() -> None:
+    with console.command():
+        app(prog_name="prometheus-reward")

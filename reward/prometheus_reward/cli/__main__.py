@@ -1,0 +1,3 @@
+from prometheus_reward.cli import main
+
+main()

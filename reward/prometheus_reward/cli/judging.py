@@ -1,0 +1,68 @@
+"""The commands that judge a table's rows."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+from prometheus_reward.cli.options import FileOptions, JudgeOptions, PolicyOptions, with_option_groups
+from prometheus_reward.jobs.operations import BestOfN, Compare, Operation, Pairs, Score
+from prometheus_reward.preferences import DEFAULT_MIN_GAP
+from prometheus_reward.ranking import Method
+
+MethodOption = Annotated[Method, Option(help="Grade each candidate, or compare them.")]
+
+
+@with_option_groups
+def score(files: FileOptions, judging: JudgeOptions) -> None:
+    """Grade each row's completion from 1 to 5.
+
+    Reads prompt and completion. Adds score, reward, probs, feedback, rule and error.
+    """
+    _run(Score(), files, judging)
+
+
+@with_option_groups
+def compare(files: FileOptions, judging: JudgeOptions) -> None:
+    """Say which of two completions is better.
+
+    Reads prompt, completion_a and completion_b. Adds p_a, winner, feedback, rule and error.
+    """
+    _run(Compare(), files, judging)
+
+
+@with_option_groups
+def best_of_n(
+    files: FileOptions, judging: JudgeOptions, sampling: PolicyOptions, method: MethodOption = "absolute"
+) -> None:
+    """Pick each prompt's best completion.
+
+    Reads prompt and completions, or samples them with --policy. Adds completion, best, rewards and error.
+    """
+    _run(BestOfN(method), files, judging, sampling)
+
+
+@with_option_groups
+def pairs(
+    files: FileOptions,
+    judging: JudgeOptions,
+    sampling: PolicyOptions,
+    method: MethodOption = "absolute",
+    all_pairs: Annotated[bool, Option("--all-pairs", help="Every pair, not only the best against the worst.")] = False,
+    min_gap: Annotated[float, Option(min=0, max=1, help="The least reward_gap of a pair.")] = DEFAULT_MIN_GAP,
+    format_: Annotated[Literal["dpo", "kto"], Option("--format", help="kto writes completion and label.")] = "dpo",
+) -> None:
+    """Make preference pairs for DPO.
+
+    Reads prompt and completions, or samples them with --policy, or relabels chosen and rejected. Writes prompt,
+    chosen, rejected and reward_gap.
+    """
+    _run(Pairs(method, all_pairs, min_gap, format_), files, judging, sampling)
+
+
+def _run(
+    operation: Operation, files: FileOptions, judging: JudgeOptions, sampling: PolicyOptions | None = None
+) -> None:
+    from prometheus_reward.jobs.run import Files, run
+
+    policy = None if sampling is None else sampling.build(judging)
+    run(operation, Files(**vars(files)), judging.build(), judging.rubric, policy)

@@ -1,0 +1,43 @@
+"""How both commands talk: messages and progress on standard error, and expected failures as one message."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+from prometheus_reward.errors import InputError, JudgeError
+
+# Users' text is never markup.
+stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(record.getMessage())
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not stderr.is_terminal)))
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    for name in ("prometheus_reward", "prometheus_train"):
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+        logger.handlers, logger.propagate = [_Handler()], False
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        sys.exit(1)
+    except (InputError, JudgeError, OSError) as error:
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        mend = ". The disk is full: free some space and run the same command again. Finished work is kept."
+        stderr.print(f"Error: {error}{mend if full else ''}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        stderr.print("Interrupted. The same command carries on from here.")
+        sys.exit(130)

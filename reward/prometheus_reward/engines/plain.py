@@ -1,0 +1,34 @@
+"""The runner for any architecture: the model's own forward pass, one sequence at a time."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prometheus_reward.engines.decoding import Steps
+
+
+class PlainRunner:
+    capacity = 8192
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def next_logits(self, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
+        for prompt in prompts:
+            yield self._forward(prompt, use_cache=False).logits[:, -1]
+
+    def steps(self, prompts: Sequence[list[int]], n: int, max_tokens: int) -> Steps:
+        prefills = [self._forward(prompt, use_cache=True) for prompt in prompts]
+        outputs = dict(enumerate(copy.deepcopy(prefill) for prefill in prefills for _ in range(n)))
+        while True:
+            going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
+            outputs = {
+                index: self._forward([token], use_cache=True, cache=outputs[index].cache)
+                for index, token in going.items()
+            }
+
+    def _forward(self, tokens: list[int], **options: Any) -> Any:
+        return self._model(torch.tensor([tokens], device=self._model.device), logits_to_keep=1, **options)

@@ -1,0 +1,152 @@
+"""One vLLM server: requests to it, what its errors mean, and what it says about itself."""
+
+import asyncio
+import functools
+import os
+import re
+import ssl
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import orjson
+from packaging.version import Version
+
+from prometheus_reward.engines import Source
+from prometheus_reward.errors import InputError, JudgeError
+
+MIN_VERSION = Version("0.26")
+WEIGHTS_PREFIX = "weights-"
+"""`prometheus-reward serve` also serves the model under this prefix and its weights' fingerprint."""
+REQUESTS_PER_RANK = 96
+
+
+class Transient(Exception):
+    """Worth another try."""
+
+
+class Down(Transient):
+    """The server can't be reached."""
+
+
+class Busy(Transient):
+    """The server asks us to slow down."""
+
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Garbled(Transient):
+    """The server failed or answered nonsense, through its own fault or the request's."""
+
+
+class Rejected(Exception):
+    """The server will never take this request."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a server serves."""
+
+    names: tuple[str, ...]
+    root: str
+    context: int
+    ranks: int
+
+    @property
+    def fingerprint(self) -> str | None:
+        return next((name for name in self.names if name.startswith(WEIGHTS_PREFIX)), None)
+
+
+class Server:
+    def __init__(self, url: str, source: Source) -> None:
+        self.url, self._source = url, source
+        self._clients: dict[int | None, httpx.AsyncClient] = {}
+
+    async def call(self, route: str, body: dict[str, Any] | None = None, rank: int | None = None) -> Any:
+        response = await self._send(route, body, rank)
+        try:
+            return orjson.loads(response.content)
+        except orjson.JSONDecodeError as error:
+            raise Garbled(f"{self.url} sent invalid JSON") from error
+
+    async def describe(self, model: str | None) -> Card:
+        """The card of `model`, or of the server's only model."""
+        try:
+            listed = (await self.call("/v1/models"))["data"]
+            version = Version((await self.call("/version"))["version"])
+            roots = {entry["root"] for entry in listed if model is None or _names(entry, model)}
+            entries = [entry for entry in listed if entry["root"] in roots]
+            context = min(entry["max_model_len"] or 2**30 for entry in listed)
+        except (Rejected, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{self.url} doesn't answer as vLLM does ({error}). Check the address.") from error
+        if version < MIN_VERSION:
+            raise JudgeError(f"{self.url} runs vLLM {version}. Exact label probabilities need {MIN_VERSION} or later.")
+        if len(roots) != 1:
+            served = ", ".join(entry["id"] for entry in listed if not entry["id"].startswith(WEIGHTS_PREFIX))
+            raise InputError(f"{self.url} serves {served}{f', not {model}' if model else ''}. Name one that it serves.")
+        return Card(tuple(entry["id"] for entry in entries), roots.pop(), context, await self._ranks())
+
+    async def _ranks(self) -> int:
+        """The number of data-parallel ranks, which only the metrics tell."""
+        try:
+            metrics = (await self._send("/metrics")).text
+        except Rejected:
+            return 1
+        return len(set(re.findall(r'^vllm:num_requests_running\{[^}]*engine="(\d+)"', metrics, re.MULTILINE))) or 1
+
+    async def _send(self, route: str, body: dict[str, Any] | None = None, rank: int | None = None) -> httpx.Response:
+        content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        try:
+            async with asyncio.timeout(self._source.timeout):
+                response = await self._client(rank).request("POST" if body else "GET", route, content=content)
+        except TimeoutError as error:
+            raise Down(f"{self.url} gave no answer in {self._source.timeout:g} s") from error
+        except httpx.RequestError as error:
+            raise Down(f"{self.url} can't be reached ({str(error) or type(error).__name__})") from error
+        status = response.status_code
+        if response.is_success:
+            return response
+        if status in (401, 403):
+            raise InputError(
+                f"{self.url} refuses the request (HTTP {status}). Set its key in {self._source.key_variable}."
+            )
+        message = f"{self.url} answered HTTP {status}: {response.text:.300}"
+        if status in (429, 503):
+            wait = response.headers.get("retry-after", "")
+            raise Busy(message, float(wait) if wait.isdecimal() else 0)
+        if status in (408, 502, 504):
+            raise Down(message)
+        if status == 404 and route == "/v1/completions":
+            raise Down(message)  # It may have come back with other weights, which the next check will say.
+        raise Garbled(message) if status >= 500 else Rejected(message)
+
+    def _client(self, rank: int | None) -> httpx.AsyncClient:
+        if rank not in self._clients:
+            headers = {"Content-Type": "application/json"}
+            if key := os.environ.get(self._source.key_variable, "").strip():
+                if not (key.isascii() and key.isprintable()):
+                    raise InputError(f"{self._source.key_variable} must hold printable ASCII only.")
+                headers["Authorization"] = f"Bearer {key}"
+            if rank is not None:
+                headers["X-data-parallel-rank"] = str(rank)
+            self._clients[rank] = httpx.AsyncClient(
+                base_url=self.url,
+                headers=headers,
+                timeout=httpx.Timeout(None, connect=10),
+                # vLLM closes idle connections after 5 s, and a request sent just then would fail.
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2),
+                verify=_tls(),
+                trust_env=False,  # A cluster's web proxy must see neither the rows nor the key.
+            )
+        return self._clients[rank]
+
+
+def _names(entry: dict[str, Any], model: str) -> bool:
+    return bool({model, os.path.realpath(model)} & {entry["id"], entry["root"]})
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,49 @@
+"""A model's files, in a folder or in a hub repository."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+
+from prometheus_reward.errors import InputError
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Turn the libraries' errors about a model that can't be loaded into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"Can't load {model}. Give a model's folder or its hub name. ({cause})") from error
+
+
+def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """The file's local path, or None if the model has no such file."""
+    from transformers.utils import cached_file
+
+    with loading(model):
+        path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else Path(path)
+
+
+def fingerprint(model: str, revision: str | None = None) -> str:
+    """Changes whenever the weights do: a hub model's commit, or a digest of a folder's contents."""
+    folder, digest = Path(model), xxhash.xxh3_128()
+    if not folder.is_dir():
+        config = model_file(model, "config.json", revision) or model_file(model, "adapter_config.json", revision)
+        if config is None:
+            raise InputError(f"{model} has no config.json. Give a model's folder or its hub name.")
+        return config.parent.name
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin", ".pt") or path.name.endswith("config.json"):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+    if (adapter := folder / "adapter_config.json").exists():
+        digest.update(fingerprint(json.loads(adapter.read_bytes())["base_model_name_or_path"]).encode())
+    return digest.hexdigest()

@@ -1,0 +1,227 @@
+"""What `score`, `compare`, `best-of-n` and `pairs` do with a batch of rows."""
+
+import contextlib
+import json
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.jobs.summary import Summary
+from prometheus_reward.judging import Judging, MaybeTask
+from prometheus_reward.preferences import Preferences, in_prompts_form, preferences, split_prompt
+from prometheus_reward.ranking import MAX_CANDIDATES, Method
+from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.rows import answer_of, task_of_row
+from prometheus_reward.rubric import Rubric
+from prometheus_reward.sampler import Sampler
+from prometheus_reward.tables import Row
+
+Record = dict[str, Any]
+Forms = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Context:
+    judging: Judging
+    rubric: Rubric | None
+    sampler: Sampler | None
+    found: dict[str, str]
+    """The user's name for each column that we read."""
+    form: Sequence[str]
+    summary: Summary
+
+    def task(self, row: Row, **values: Any) -> MaybeTask:
+        return Failure(row.error) if row.error else task_of_row(row.values | values, self.rubric)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What comes of one input row."""
+
+    records: list[Record]
+    error: str | None
+
+
+class Operation(Protocol):
+    def forms(self, sampling: bool) -> Forms:
+        """The sets of columns that it can work from."""
+
+    def reserves(self, form: Sequence[str]) -> Sequence[str]:
+        """The columns that it writes, which the input must not have."""
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]: ...
+
+
+@dataclass(frozen=True)
+class Score:
+    def forms(self, sampling: bool) -> Forms:
+        return [["prompt", "completion"]]
+
+    def reserves(self, form: Sequence[str]) -> Sequence[str]:
+        return ["score", "reward", "probs", "feedback", "rule", "error"]
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]:
+        grades = await context.judging.grade([(context.task(r), answer_of(r.values.get("completion"))) for r in rows])
+        return [
+            _with_result(row, grade, self.reserves(context.form), context.summary)
+            for row, grade in zip(rows, grades, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Compare:
+    def forms(self, sampling: bool) -> Forms:
+        return [["prompt", "completion_a", "completion_b"]]
+
+    def reserves(self, form: Sequence[str]) -> Sequence[str]:
+        return ["p_a", "winner", "feedback", "rule", "error"]
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]:
+        verdicts = await context.judging.compare(
+            [
+                (context.task(r), answer_of(r.values.get("completion_a")), answer_of(r.values.get("completion_b")))
+                for r in rows
+            ]
+        )
+        context.summary.counts.update(f"Winner {verdict.winner}" for verdict in verdicts if verdict.winner)
+        return [
+            _with_result(row, verdict, self.reserves(context.form), context.summary)
+            for row, verdict in zip(rows, verdicts, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class BestOfN:
+    method: Method = "absolute"
+
+    def forms(self, sampling: bool) -> Forms:
+        return [["prompt"] if sampling else ["prompt", "completions"]]
+
+    def reserves(self, form: Sequence[str]) -> Sequence[str]:
+        return ["completions"] * ("completions" not in form) + ["completion", "best", "rewards", "error"]
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]:
+        groups = await _groups(context, rows)
+        rankings = await context.judging.rank([(g.task, list(map(answer_of, g.texts))) for g in groups], self.method)
+        results = []
+        for row, group, ranked in zip(rows, groups, rankings, strict=True):
+            error = group.task.message if isinstance(group.task, Failure) else ranked.error
+            best = None if ranked.best is None else group.texts[ranked.best]
+            values = [group.texts] * bool(context.sampler) + [best, ranked.best, ranked.rewards, error]
+            results.append(_extended(row, dict(zip(self.reserves(context.form), values, strict=True))))
+            context.summary.add_failures(ranked.failures)
+        return results
+
+
+@dataclass(frozen=True)
+class Pairs:
+    method: Method
+    every_pair: bool
+    min_gap: float
+    format: Literal["dpo", "kto"] = "dpo"
+
+    def forms(self, sampling: bool) -> Forms:
+        given = [["prompt", "completions"], ["prompt", "chosen", "rejected"], ["chosen", "rejected"]]
+        return [["prompt"]] if sampling else given
+
+    def reserves(self, form: Sequence[str]) -> Sequence[str]:
+        written = ["chosen", "rejected"] if self.format == "dpo" else ["completion", "label"]
+        # Relabelling replaces the pair, and with it the gap.
+        return [name for name in written if name not in form] + ["reward_gap"] * ("chosen" not in form)
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]:
+        groups = await _groups(context, rows)
+        answered = [(group.task, list(map(answer_of, group.texts))) for group in groups]
+        found = await preferences(context.judging, answered, self.method, self.every_pair, self.min_gap)
+        return [self._result(context, *each) for each in zip(rows, groups, found, strict=True)]
+
+    def _result(self, context: Context, row: Row, group: "_Group", found: Preferences) -> Result:
+        counts = context.summary.counts
+        context.summary.add_failures(found.failures)
+        if found.dropped:
+            counts[f"Prompts dropped, {found.dropped}"] += 1
+        refuse_clash(row.given, self.reserves(context.form))
+        consumed = {"reward_gap", *(context.found[name] for name in context.form)}
+        rest = {name: value for name, value in row.given.items() if name not in consumed}
+        refuse_clash(rest, ["prompt", "chosen", "rejected"])
+        records: list[Record] = []
+        labelled: set[int] = set()
+        for pair in found.pairs:
+            chosen, rejected = (in_prompts_form(group.prompt, group.texts[i]) for i in (pair.chosen, pair.rejected))
+            counts["Pairs"] += 1
+            counts["Pairs whose chosen one is the longer"] += len(str(answer_of(chosen))) > len(
+                str(answer_of(rejected))
+            )
+            if "chosen" in context.form:
+                counts["Pairs whose label the judge reversed"] += pair.chosen == 1
+            if self.format == "dpo":
+                records.append({"chosen": chosen, "rejected": rejected, "reward_gap": pair.gap})
+                continue
+            # With every pair, a middling completion both wins and loses, so it is neither good nor bad.
+            winners, losers = ({getattr(p, side) for p in found.pairs} for side in ("chosen", "rejected"))
+            for index, text in ((pair.chosen, chosen), (pair.rejected, rejected)):
+                if index not in labelled | (winners & losers):
+                    labelled.add(index)
+                    records.append({"completion": text, "label": index in winners, "reward_gap": pair.gap})
+        return Result([{"prompt": group.prompt} | record | rest for record in records], found.error)
+
+
+@dataclass(frozen=True)
+class _Group:
+    prompt: Any
+    task: MaybeTask
+    texts: list[Any]
+
+
+async def _groups(context: Context, rows: list[Row]) -> list[_Group]:
+    """Each row's candidates: sampled, listed, or the two of a labelled pair."""
+    prompts: list[Any] = [str(prompt) if type(prompt := row.values.get("prompt")) is int else prompt for row in rows]
+    candidates: list[list[Any] | Failure]
+    if context.sampler:
+        sampled = await context.sampler.sample(prompts)
+        candidates = [each if isinstance(each, Failure) else each.texts for each in sampled]
+        cut = sum(each.finished.count(False) for each in sampled if not isinstance(each, Failure))
+        context.summary.counts["Samples cut off at the token limit"] += cut
+    elif "completions" in context.form:
+        candidates = [_listed(row.values.get("completions")) for row in rows]
+    else:
+        split = [
+            split_prompt(p, r.values.get("chosen"), r.values.get("rejected"))
+            for p, r in zip(prompts, rows, strict=True)
+        ]
+        prompts, candidates = [prompt for prompt, *_ in split], [pair for _, *pair in split]
+    return [
+        _Group(prompt, Failure(row.error or texts.message), [])
+        if isinstance(texts, Failure)
+        else _Group(prompt, context.task(row, prompt=prompt), texts)
+        for row, prompt, texts in zip(rows, prompts, candidates, strict=True)
+    ]
+
+
+def _listed(value: Any) -> list[Any] | Failure:
+    if isinstance(value, str):  # A CSV cell.
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if not isinstance(value, list):
+        return Failure('bad completions: it must be a list; in a CSV cell, a JSON list such as ["a", "b"]')
+    if len(value) > MAX_CANDIDATES:
+        return Failure(f"bad completions: a prompt has at most {MAX_CANDIDATES:,}")
+    return value
+
+
+def _with_result(row: Row, result: Grade | Verdict, names: Sequence[str], summary: Summary) -> Result:
+    if result.rule:
+        summary.counts[f"Failed by rule, {result.rule}"] += 1
+    return _extended(row, {name: getattr(result, name) for name in names})
+
+
+def _extended(row: Row, added: Record) -> Result:
+    refuse_clash(row.given, added)
+    error = added["error"]
+    return Result([row.given | added | {"error": error and f"{row.position}: {error}"}], error)
+
+
+def refuse_clash(given: Container[str], written: Iterable[str]) -> None:
+    if clash := next((name for name in written if name in given), None):
+        raise InputError(f"The output would overwrite the input's column {clash!r}. Rename or remove that column.")

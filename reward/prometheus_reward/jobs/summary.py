@@ -1,0 +1,53 @@
+"""A job's closing summary."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from prometheus_reward.tally import Tally
+
+_LOW_LABEL_MASS = 0.5
+_BAR = 30
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    failed: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    """By cause: what stands before a message's colon."""
+    examples: dict[str, str] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    started: float = field(default_factory=time.perf_counter)
+
+    def add_row(self, position: str, error: str | None) -> None:
+        self.rows += 1
+        if error:
+            self.failed += 1
+            cause = error.partition(":")[0]
+            self.errors[cause] += 1
+            self.examples.setdefault(cause, f"{position}: {error}")
+
+    def add_failures(self, failures: dict[int, str]) -> None:
+        self.counts.update(f"Candidates that failed, {why.partition(':')[0]}" for why in failures.values())
+
+    def lines(self, tally: Tally, cache_hits: int) -> list[str]:
+        seconds = time.perf_counter() - self.started
+        lines = [
+            f"{self.rows:,} rows in {seconds:.1f} s ({self.rows / seconds:,.1f} a second), "
+            f"{self.failed:,} with an error, {cache_hits:,} cache hits."
+        ]
+        if tally.grades:
+            lines.append(f"Mean grade {tally.grade_sum / tally.grades.total():.2f}:")
+            tallest = max(tally.grades.values())
+            lines += [
+                f"  {g} {'#' * round(_BAR * tally.grades[g] / tallest):{_BAR}} {tally.grades[g]:,}" for g in range(1, 6)
+            ]
+        if tally.reads:
+            mass = tally.mass_sum / tally.reads
+            low = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
+            lines.append(f"Mean label mass {mass:.2f}.{low}")
+        lines += [f"{name}: {count:,}" for name, count in sorted(self.counts.items())]
+        return lines + [
+            f"Error in {n:,} rows, first at {self.examples[cause]}" for cause, n in self.errors.most_common()
+        ]

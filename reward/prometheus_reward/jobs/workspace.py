@@ -1,0 +1,96 @@
+"""A job's folder beside its output: the work finished so far, and the output until it is whole."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from prometheus_reward.cache import SHARED_BYTES, Store, default_path, key_of
+from prometheus_reward.errors import InputError
+
+_WORK = "work.sqlite"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    store: Store
+    draft: Path | None
+    """Where to write the output. None for standard output."""
+
+
+@contextmanager
+def work_folder(folder: Path) -> Iterator[Store]:
+    """A store in `folder`, which is removed once the job has ended well."""
+    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not (folder / "lock").exists()):
+        raise InputError(f"{folder} is in the way of this job's working folder. Move it, or choose another output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock", preserve_lock_file=True).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another job is at work in {folder}. Wait for it, or choose another output.") from None
+    with lock:
+        with closing(Store(folder / _WORK)) as store:
+            try:
+                yield store
+            except BaseException:
+                if store.is_empty():
+                    shutil.rmtree(folder, ignore_errors=True)
+                raise
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def workspace(
+    source: str, output: str, settings: object, overwrite: bool, receipts: Path | None
+) -> Iterator[Workspace]:
+    """The output appears under its name only when the block has ended well.
+
+    `settings` is whatever decides the output beside the input. `receipts` is a cache in which to note that this job
+    wrote this output, which lets the same job, and no other, write it again.
+    """
+    origin = Path(source).expanduser()
+    job = [
+        settings,
+        str(origin.resolve()),
+        *((origin.stat().st_size, origin.stat().st_mtime_ns) if origin.is_file() else ()),
+    ]
+    if output == "-":
+        with work_folder(default_path().parent / "jobs" / key_of(job).hex()) as store:
+            yield Workspace(store, None)
+        return
+
+    path = Path(output).expanduser()
+    record = Store(receipts, SHARED_BYTES) if receipts is not None and source != "-" else None
+
+    def check_free() -> None:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a file to write.")
+        if overwrite or not path.exists():
+            return
+        if origin.exists() and path.samefile(origin):
+            raise InputError(f"{path} is the input. Choose another output, or pass --overwrite.")
+        if not (record and record.get([_receipt(job, path)])):
+            raise InputError(f"{path} exists and isn't from this job. Choose another output, or pass --overwrite.")
+
+    check_free()
+    folder = path.with_name(f"{path.name}.partial")
+    with work_folder(folder) as store:
+        draft = folder / f"{path.name}.partial"
+        try:
+            yield Workspace(store, draft)
+        except BaseException:
+            draft.unlink(missing_ok=True)  # The next start writes it again from the store.
+            raise
+        if record:
+            record.put({_receipt(job, draft): True})
+        check_free()  # Days may have passed.
+        draft.replace(path)
+
+
+def _receipt(job: object, path: Path) -> bytes:
+    with path.open("rb") as file:
+        return key_of(["output of", job], hashlib.file_digest(file, "sha256").digest())

@@ -1,0 +1,78 @@
+"""What the judge returns. A result with `error` set has no number in it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from prometheus_reward.guards import Rule
+
+TIE_BAND = 0.05
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A completion's grade against a rubric."""
+
+    probs: tuple[float, ...] | None = None
+    """The probabilities of the grades 1 to 5."""
+    feedback: list[str] = field(default_factory=list)
+    label_mass: float | None = None
+    """The share of the judge's probability that fell on the labels. Low means that it ignores the format."""
+    rule: Rule | None = None
+    error: str | None = None
+    blame: Literal["row", "completion"] | None = None
+    """Where the error lies: in what the whole group shares (prompt, rubric, reference), or in this completion."""
+    reads: tuple[tuple[float, ...], ...] = ()
+    """The distribution after each critique; `probs` is their mean."""
+
+    @property
+    def score(self) -> float | None:
+        """The expected grade, from 1 to 5."""
+        if self.probs is None:
+            return None
+        return min(5.0, 1 + sum(step * p for step, p in enumerate(self.probs)))
+
+    @property
+    def reward(self) -> float | None:
+        """The expected grade, from 0 to 1."""
+        return None if (score := self.score) is None else (score - 1) / 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The comparison of two completions."""
+
+    p_a: float | None = None
+    """The probability that A is better, averaged over both orders."""
+    feedback: list[str] = field(default_factory=list)
+    """The critiques with A shown first, then those with B shown first (which call it "Response A")."""
+    label_mass: float | None = None
+    rule: Rule | None = None
+    error: str | None = None
+    blame: Literal["row", "completion"] | None = None
+    failures: tuple[str | None, str | None] = (None, None)
+    """The rule that each side broke, or why it can't be read."""
+    orders: tuple[float, float] | None = None
+    """The probability that A is better when shown first, and when shown second."""
+
+    @property
+    def winner(self) -> Literal["A", "B", "tie"] | None:
+        """A tie is a `p_a` within `TIE_BAND` of 0.5."""
+        if self.p_a is None:
+            return None
+        if abs(self.p_a - 0.5) <= TIE_BAND:
+            return "tie"
+        return "A" if self.p_a > 0.5 else "B"
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best of a prompt's candidates."""
+
+    best: int | None = None
+    rewards: list[float | None] | None = None
+    """One for each candidate, None where it couldn't be judged. A knockout gives none."""
+    order: list[int] | None = None
+    """The judged candidates, best first. A knockout gives none."""
+    error: str | None = None
+    failures: dict[int, str] = field(default_factory=dict)
+    """The rule or the error of each candidate that could not win, by its index."""

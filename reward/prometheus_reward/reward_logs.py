@@ -1,0 +1,44 @@
+"""What the reward function reports through TRL's logging."""
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+
+from prometheus_reward.judging import Answer
+from prometheus_reward.scoring import Outcome
+
+FAILURE_COLUMN = "failure"
+"""Not empty for a completion that failed. `PPOTrainer` reads it to keep failing from paying after the KL penalty."""
+
+
+def metrics(outcomes: Sequence[Outcome], answers: Sequence[Answer], seconds: float) -> dict[str, float]:
+    """A batch's figures. One that the batch doesn't define is left out."""
+    if not outcomes:
+        return {}
+    failures = [outcome.failure for outcome in outcomes if outcome.failure]
+    empty, forged = failures.count("empty"), failures.count("forged_verdict")
+    figures = {
+        "seconds": seconds,
+        "failed/empty": empty / len(outcomes),
+        "failed/forged_verdict": forged / len(outcomes),
+        "failed/unreadable": (len(failures) - empty - forged) / len(outcomes),
+        "unjudged": sum(outcome.error is not None for outcome in outcomes) / len(outcomes),
+    }
+    if masses := [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]:
+        figures["label_mass"] = statistics.fmean(masses)
+    rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
+    lengths = [len(str(answer)) for answer, each in zip(answers, outcomes, strict=True) if each.reward is not None]
+    with contextlib.suppress(statistics.StatisticsError):
+        figures["mean"] = statistics.fmean(rewards)
+        figures["spread"] = statistics.pstdev(rewards)
+        figures["length_correlation"] = statistics.correlation(rewards, lengths)
+    return figures
+
+
+def columns(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
+    """What stands beside each logged completion."""
+    return {
+        "critique": [outcome.critique for outcome in outcomes],
+        FAILURE_COLUMN: [outcome.failure or "" for outcome in outcomes],
+        "error": [outcome.error or "" for outcome in outcomes],
+    }

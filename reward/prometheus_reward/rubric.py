@@ -1,0 +1,128 @@
+"""Rubrics, and the forms in which users give them."""
+
+import difflib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from prometheus_reward import wording
+from prometheus_reward.errors import InputError
+
+DEFAULT_RUBRIC = "helpfulness"
+_DESCRIPTIONS = [f"score{grade}_description" for grade in range(1, 6)]
+_FILE_SUFFIXES = (".yaml", ".yml", ".json")
+_MAX_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Rubric:
+    """What to judge by, and optionally what each grade from 1 to 5 means."""
+
+    criteria: str
+    scores: Sequence[str] | Mapping[int, str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.criteria, str) or not self.criteria.strip():
+            raise InputError("A rubric needs `criteria`: a sentence that says what to judge by.")
+        if self.scores is None:
+            return
+        scores: Any = self.scores
+        if isinstance(scores, Mapping) and sorted(map(str, scores)) == list("12345"):
+            scores = [scores[grade] for grade in sorted(scores, key=str)]
+        if not (
+            isinstance(scores, list | tuple)
+            and len(scores) == 5
+            and all(isinstance(score, str) and score.strip() for score in scores)
+        ):
+            raise InputError("A rubric's `scores` must be five descriptions, for the grades 1 to 5.")
+        object.__setattr__(self, "scores", tuple(scores))
+
+    def text(self, format_: wording.Format = "absolute") -> str:
+        """The rubric as the judge reads it. Comparisons were trained on the criteria alone."""
+        if format_ == "relative" or self.scores is None:
+            return f"[{self.criteria}]"
+        return wording.RUBRIC_TEMPLATE.format(
+            criteria=self.criteria, **dict(zip(_DESCRIPTIONS, self.scores, strict=True))
+        )
+
+    @staticmethod
+    def load(source: "RubricLike", *, files: bool = True) -> "Rubric":
+        """From a built-in name, a file, a mapping or text.
+
+        Pass `files=False` for a value from a dataset, which must not make us read this machine's files.
+        """
+        if isinstance(source, Rubric):
+            return source
+        if isinstance(source, Mapping):
+            return _from_mapping(source)
+        if isinstance(source, Path):
+            return _from_file(source)
+        if not isinstance(source, str):
+            raise InputError(f"A rubric is a name, a file, a mapping or text, not {type(source).__name__}.")
+        text = source.strip()
+        name = re.sub(r"[- ]", "_", text.lower())
+        if name in wording.STOCK_RUBRICS:
+            return _from_text(wording.STOCK_RUBRICS[name])
+        if text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text:
+            if not files:
+                raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
+            return _from_file(Path(text))
+        # Text is a phrase. Anything shorter, or nearly a built-in name, is taken for a slip.
+        near = difflib.get_close_matches(name[:100], wording.STOCK_RUBRICS, n=1, cutoff=0.8)
+        if near or not (" " in text or "\n" in text or not text.isascii()):
+            raise InputError(
+                f"Unknown rubric {text!r}.{f' Did you mean {near[0]!r}?' if near else ''} Give one of "
+                f"{', '.join(wording.STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
+            )
+        return _from_text(text)
+
+
+RubricLike = Rubric | str | Path | Mapping[str, Any]
+
+
+def _from_text(text: str) -> Rubric:
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"A rubric has at most {_MAX_CHARACTERS:,} characters. Shorten it.")
+    text = text.replace("\r\n", "\n")
+    if text.startswith('{"'):  # A mapping, as a CSV cell holds it.
+        try:
+            return _from_mapping(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise InputError(f"The rubric looks like JSON but isn't valid: {error}.") from error
+    criteria, *described = re.split(r"\n\s*Score ([1-5]): *", text)
+    scores = [description.strip() for description in described[1::2]]
+    if described[::2] != list("12345"):
+        criteria, scores = text, []
+    criteria = criteria.strip()
+    if criteria.startswith("[") and criteria.endswith("]"):
+        criteria = criteria[1:-1]
+    return Rubric(criteria, scores or None)
+
+
+def _from_mapping(mapping: Mapping[str, Any]) -> Rubric:
+    # Arrow fills the keys that a row lacks with None.
+    given: dict[str, Any] = {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+    if unknown := given.keys() - {"criteria", "scores", *_DESCRIPTIONS}:
+        raise InputError(
+            f"Unknown rubric keys: {', '.join(sorted(unknown))}. "
+            "Use `criteria`, with `scores` or `score1_description` to `score5_description`."
+        )
+    descriptions = [given[key] for key in _DESCRIPTIONS if key in given]
+    return Rubric(given.get("criteria", ""), descriptions or given.get("scores"))
+
+
+def _from_file(path: Path) -> Rubric:
+    try:
+        data = path.expanduser().read_bytes()
+        # BaseLoader keeps `No` and `1.50` as text.
+        content = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, yaml.BaseLoader)
+        if not isinstance(content, Mapping):
+            raise InputError("it must hold a mapping with `criteria`.")
+        return _from_mapping(content)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise InputError(f"Can't read the rubric file {path}: {error}") from error

@@ -1,0 +1,95 @@
+"""Sampling completions from a policy, on the engines that the judge uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jinja2
+import xxhash
+
+from prometheus_reward.cache import Store
+from prometheus_reward.conversation import Text, prompt_text
+from prometheus_reward.engines import Engine, Request, Sampling, Source
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.memo import Memo, open_cache
+from prometheus_reward.tokenizer import as_tokens
+
+POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
+
+
+@dataclass(frozen=True)
+class Policy:
+    source: Source
+    sampling: Sampling
+    chat: bool = True
+    """Whether a plain prompt is a user's message, for a model with a chat template. Otherwise it is continued."""
+
+    def __post_init__(self) -> None:
+        sampling = self.sampling
+        if sampling.n < 1 or sampling.max_tokens < 1 or sampling.temperature < 0 or not 0 < sampling.top_p <= 1:
+            raise InputError(
+                "Sampling needs n and max tokens of 1 or more, temperature 0 or more, and top-p in (0, 1]."
+            )
+
+
+@dataclass(frozen=True)
+class Completions:
+    texts: list[Text]
+    """Messages where the prompt was messages, as TRL expects."""
+    finished: list[bool]
+    """False where the token limit cut one off."""
+
+
+class Sampler:
+    def __init__(self, engine: Engine, memo: Memo, policy: Policy) -> None:
+        self.engine, self.memo, self.sampling = engine, memo, policy.sampling
+        self._chat = policy.chat and bool(engine.tokenizer.pretrained.chat_template)
+
+    @staticmethod
+    async def open(policy: Policy, seed: int, job: Store | None) -> "Sampler":
+        engine = await policy.source.connect()
+        return Sampler(engine, Memo(engine, seed, await open_cache(engine, job, None)), policy)
+
+    async def sample(self, prompts: Sequence[Text], attempt: int = 0) -> list[Completions | Failure]:
+        """Equal prompts get equal completions, unless `attempt` differs."""
+        requests = [self._request(prompt) for prompt in prompts]
+        extra_tokens = self.sampling.n * self.sampling.max_tokens
+        valid = [request for request in requests if isinstance(request, Request)]
+        stored = iter(await self.memo.run(valid, ["samples", self.sampling, attempt], extra_tokens, self._compute))
+        results = [next(stored) if isinstance(request, Request) else request for request in requests]
+        return [
+            result if isinstance(result, Failure) else _completions(prompt, Completions(**result))
+            for prompt, result in zip(prompts, results, strict=True)
+        ]
+
+    def _request(self, prompt: Text) -> Request | Failure:
+        tokenizer = self.engine.tokenizer
+        try:
+            if len(prompt_text(prompt)) > 32 * self.engine.context:
+                return Failure("prompt too long: it is far over the policy's context")
+            if isinstance(prompt, str) and not self._chat:
+                tokens = as_tokens(tokenizer.pretrained(prompt, split_special_tokens=True)["input_ids"])
+            else:
+                tokens = tokenizer.encode_chat(
+                    [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                )
+        except (InputError, jinja2.TemplateError, TypeError) as error:
+            return Failure(f"bad prompt: {error}")
+        if len(tokens) + self.sampling.max_tokens > self.engine.context:
+            return Failure(f"prompt too long: with its completion it is over the policy's {self.engine.context} tokens")
+        return Request(tokens, xxhash.xxh3_64_intdigest(tokens.tobytes()))
+
+    async def _compute(self, requests: list[Request]) -> list[dict[str, Any] | Failure]:
+        decode = self.engine.tokenizer.decode_after
+        return [
+            samples
+            if isinstance(samples, Failure)
+            else vars(Completions([decode(request.tokens, s.tokens) for s in samples], [s.finished for s in samples]))
+            for request, samples in zip(requests, await self.engine.sample(requests, self.sampling), strict=True)
+        ]
+
+
+def _completions(prompt: Text, plain: Completions) -> Completions:
+    if isinstance(prompt, str):
+        return plain
+    return replace(plain, texts=[[{"role": "assistant", "content": str(text).lstrip(" ")}] for text in plain.texts])

@@ -1,0 +1,86 @@
+"""Running vLLM as a child that never outlives us."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+from prometheus_reward.engines import Source
+from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.serving.command import Launch
+
+logger = logging.getLogger(__name__)
+_GRACE_SECONDS = 20
+# Waits for its input to close, which happens however we die, kill -9 included. Then it ends vLLM's process group.
+_REAPER = f"""
+import contextlib, os, signal, sys, time
+sys.stdin.read()
+group = int(sys.argv[1])
+with contextlib.suppress(ProcessLookupError):
+    os.killpg(group, signal.SIGTERM)
+    for _ in range({_GRACE_SECONDS} * 10):
+        time.sleep(0.1)
+        os.killpg(group, 0)
+    os.killpg(group, signal.SIGKILL)
+"""
+
+
+def serve(launch: Launch, host: str, port: int) -> None:
+    """Until vLLM ends or we are told to stop."""
+    program = shutil.which(
+        launch.argv[0], path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    )
+    if program is None:
+        raise InputError(f"Can't find {launch.argv[0]}. Install the `vllm` extra, or name the command with --vllm.")
+    _check_free(host, port)
+    environment = {**os.environ, **launch.variables}
+    environment.pop("VLLM_API_KEY", None)  # Another server's key would lock our clients out.
+    if key := environment.pop(Source.key_variable, "").strip():
+        environment["VLLM_API_KEY"] = key
+
+    for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:  # nohup stays in force.
+            signal.signal(stop, lambda *_: sys.exit(0))
+    vllm = subprocess.Popen(
+        [program, *launch.argv[1:]], env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+    )
+    reaper = subprocess.Popen(
+        [sys.executable, "-c", _REAPER, str(vllm.pid)], stdin=subprocess.PIPE, start_new_session=True
+    )
+    try:
+        _announce(vllm, host, port)
+        raise JudgeError(f"vLLM ended with status {vllm.wait()}. Its log above gives the cause.")
+    finally:
+        assert reaper.stdin is not None
+        reaper.stdin.close()
+        vllm.wait()
+        reaper.wait()
+
+
+def _check_free(host: str, port: int) -> None:
+    """vLLM shares a port that is in use, and requests would then go to either model."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(
+            f"Can't listen on {host} port {port}: {error.strerror}. Choose another --port or --host."
+        ) from error
+
+
+def _announce(vllm: subprocess.Popen[bytes], host: str, port: int) -> None:
+    local = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
+    with httpx.Client(base_url=local, trust_env=False) as client:
+        while vllm.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if client.get("/health").is_success:
+                    logger.info("The judge is ready at %s", local.copy_with(host=host))
+                    return
+            time.sleep(0.5)

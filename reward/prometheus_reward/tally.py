@@ -1,0 +1,25 @@
+"""Running totals of what a judge has returned."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from prometheus_reward.results import Grade, Verdict
+
+
+@dataclass
+class Tally:
+    grades: Counter[int] = field(default_factory=Counter)
+    """By the nearest whole grade."""
+    grade_sum: float = 0
+    reads: int = 0
+    mass_sum: float = 0
+
+    def add(self, results: Iterable[Grade | Verdict]) -> None:
+        for result in results:
+            if result.label_mass is not None:
+                self.reads += 1
+                self.mass_sum += result.label_mass
+            if isinstance(result, Grade) and (score := result.score) is not None:
+                self.grades[round(score)] += 1
+                self.grade_sum += score

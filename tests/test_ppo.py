@@ -1,0 +1,159 @@
+"""`PPOTrainer` on tiny models, and `JudgeReward` in TRL's own trainers."""
+
+import statistics
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+import known
+import tiny
+from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeReward, JudgeUnavailable
+from prometheus_train import RLOOTrainer
+from toy import PROMPTS, QUIET, logged, ppo
+
+
+def test_the_critic_learns_a_learnable_value(tiny_model, tmp_path):
+    def by_prompt(prompts, **_):
+        return [float("now" in prompt) for prompt in prompts]
+
+    trainer = ppo(tiny_model, tmp_path, by_prompt, max_steps=80, per_device_train_batch_size=16)
+    trainer.train()
+    assert statistics.fmean(logged(trainer, "ppo/explained_variance")[-5:]) > 0.5
+
+
+def test_default_settings_learn_from_256_token_completions(tmp_path):
+    """Only the first tokens count, so the reward must travel the whole way back."""
+
+    def early_even(completion_ids, **_):
+        assert {len(ids) for ids in completion_ids} == {256}
+        return [sum(token % 2 == 0 for token in ids[:32]) / 32 for ids in completion_ids]
+
+    model = tiny.save(tmp_path / "model", hidden_size=32, num_hidden_layers=1)
+    long = {"max_completion_length": 256, "generation_kwargs": {"min_new_tokens": 256}}
+    trainer = ppo(model, tmp_path, early_even, max_steps=60, per_device_train_batch_size=16, learning_rate=1e-2, **long)
+    trainer.train()
+    rewards = logged(trainer, "reward")
+    assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.15
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_run_resumed_from_any_checkpoint_matches(tiny_model, tmp_path, lora):
+    settings = {"max_steps": 7, "steps_per_generation": 4, "gradient_accumulation_steps": 2, "lora": lora}
+    settings |= {"dataset": PROMPTS.take(16), "activation_checkpointing": lora}
+    whole = ppo(tiny_model, tmp_path, save_strategy="steps", save_steps=1, **settings)
+    whole.train()
+    assert whole.value_head.weight.abs().sum() > 0
+    for step in range(1, 7):
+        resumed = ppo(tiny_model, tmp_path / "again", **settings)
+        resumed.train(str(tmp_path / f"checkpoint-{step}"))
+        assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_saved_policy_and_the_weights_for_vllm_have_no_head(tiny_model, tmp_path, monkeypatch, lora):
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    trainer = ppo(tiny_model, tmp_path, lora=lora, max_steps=2)
+    trainer.train()
+    trainer.save_model()
+    assert not any("value" in name for file in tmp_path.glob("*.safetensors") for name in load_file(file))
+    if lora:
+        policy = AutoPeftModelForCausalLM.from_pretrained(tmp_path).merge_and_unload()
+    else:
+        policy = AutoModelForCausalLM.from_pretrained(tmp_path)
+
+    monkeypatch.setattr(VLLMGeneration, "_init_vllm", lambda self: None)
+    with_vllm = ppo(tiny_model, tmp_path, lora=lora, use_vllm=True)
+    with_vllm.model.load_state_dict(trainer.model.state_dict())
+    assert_close(dict(with_vllm.vllm_generation._iter_named_params()), dict(policy.named_parameters()))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_the_rollout_has_the_policys_values_and_kl(tiny_model, tmp_path, lora, epochs):
+    """Also pins what we rely on in TRL: the order of its passes, and the keys of its rollout."""
+    trainer = ppo(tiny_model, tmp_path, lora=lora, num_iterations=epochs, max_steps=4, learning_rate=0.02)
+    trainer.train()
+    trainer.model.train()
+    rollout = trainer._generate_and_score_completions([{"prompt": "Hello there"} for _ in range(8)])
+    ids, length = torch.cat([rollout["prompt_ids"], rollout["completion_ids"]], 1), rollout["completion_ids"].size(1)
+    hidden = trainer.model(ids, output_hidden_states=True).hidden_states[-1]
+    mask = rollout["completion_mask"].bool()
+    assert_close(rollout["old_values"][mask], trainer.value_head(hidden)[:, -length - 1 : -1][mask], atol=1e-5, rtol=0)
+    assert logged(trainer, "kl")[0] == 0 != logged(trainer, "kl")[-1]
+    assert rollout["advantages"][mask].mean().item() == pytest.approx(0, abs=1e-5)
+    assert "eval_ppo/value_loss" in trainer.evaluate()
+
+
+def test_failing_never_pays_after_kl_and_an_unjudged_row_trains_nothing(tiny_model, tmp_path, judge):
+    judged = JudgeReward(judge)
+
+    def staged(prompts, completions, **columns):
+        return judged(["Q", "Q", "Q", None], ["", "quality 1.1", "quality 1.2", "fine"], **columns)
+
+    trainer = ppo(tiny_model, tmp_path, staged, beta=1.0)
+    trainer.ref_model.lm_head.weight.data.mul_(-3)  # Far from the policy, so that the KL outweighs the grades.
+    trainer.model.train()
+    rollout = trainer._generate_and_score_completions([{"prompt": "Hello"} for _ in range(4)])
+    failed, *honest, _ = rollout["returns"][:, 0].tolist()
+    assert failed < min(honest) < 0
+    assert not rollout["completion_mask"][3].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "reward_class", "method"),
+    [("GRPO", JudgeReward, "absolute"), ("GRPO", AsyncJudgeReward, "pairwise"), ("RLOO", JudgeReward, "pairwise")],
+)
+def test_stock_trainers(tiny_model, tmp_path, name, reward_class, method):
+    reward = reward_class(Judge(tiny_model, feedbacks=1, max_feedback_tokens=4), method=method)
+    args = getattr(trl, f"{name}Config")(str(tmp_path), num_generations=2, max_steps=2, log_completions=True, **QUIET)
+    chats = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS["prompt"]]})
+    trainer = getattr(trl, f"{name}Trainer")(tiny_model, reward_funcs=reward, args=args, train_dataset=chats)
+    trainer.train()
+    assert all(0 < value < 1 for value in logged(trainer, "rewards/judge/mean") + logged(trainer, "judge/label_mass"))
+    assert len(logged(trainer, "judge/seconds")) == 2
+    assert len(trainer._logs["extra"]["judge/critique"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"method": "pairwise"}, {}, "only one completion"),
+        ({"method": "pairwise", "baseline_column": "base"}, {}, "Its columns are: prompt"),
+        ({}, {"max_completion_length": 4000}, "no room for a completion of 4000"),
+        ({}, {"dataset": PROMPTS.add_column("rubric", ["helpfullness"] * 64)}, "Did you mean"),
+    ],
+)
+def test_checks_before_the_first_step(tiny_model, tmp_path, judge, options, settings, message):
+    trainer = ppo(tiny_model, tmp_path, JudgeReward(judge, **options), max_steps=1, **settings)
+    with pytest.raises(InputError, match=message):
+        trainer.train()
+
+
+def test_rloo_with_kl_in_the_reward_needs_a_failure_penalty(tiny_model, tmp_path, judge):
+    args = trl.RLOOConfig(str(tmp_path), num_generations=2, beta=0.05, **QUIET)
+    with pytest.raises(InputError, match="failure_penalty"):
+        RLOOTrainer(tiny_model, reward_funcs=JudgeReward(judge), args=args, train_dataset=PROMPTS).train()
+
+
+def test_a_long_outage_leaves_a_checkpoint_to_resume_from(tiny_model, tmp_path):
+    class Outage(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            server.fault_rate = state.global_step >= 3
+
+    with known.server(tiny_model, faults=["503"]) as server:
+        reward = JudgeReward(Judge(url=server.url, feedbacks=0, deadline=0.5))
+        trainer = ppo(tiny_model, tmp_path, reward, max_steps=6)
+        trainer.add_callback(Outage())
+        with pytest.raises(JudgeUnavailable):
+            trainer.train()
+        assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
+        server.fault_rate = 0
+        resumed = ppo(tiny_model, tmp_path, reward, max_steps=6)
+        assert resumed.train(resume_from_checkpoint=True).global_step == 6

@@ -1,0 +1,48 @@
+"""Two CPU ranks. The assertions are in rank_worker.py."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from conftest import read_rows, write_rows
+from mock_vllm import MockVLLM
+
+
+def on_two_ranks(*words):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [sys.executable, *map(str, words)]
+    ranks = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    try:
+        return [rank.wait(300) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.parametrize("scenario", ["ddp", "fsdp"])
+def test_ppo(scenario, tiny_model, known_server, tmp_path):
+    with MockVLLM(tiny_model, fault_rate=1, faults=["503"]) as broken:
+        on_two_ranks(
+            Path(__file__).with_name("rank_worker.py"), scenario, tiny_model, tmp_path, known_server.url, broken.url
+        )
+    assert len(list(tmp_path.glob("passed-*"))) == 2
+
+
+@pytest.mark.parametrize("command", ["ppo", "dpo"])
+def test_the_commands(command, tiny_model, tmp_path):
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Question {i}"} for i in range(9)])
+    with MockVLLM(tiny_model) as server:
+        flags = f"""--model_name_or_path {tiny_model} --dataset_name {data} --heldout_dataset_name {data}
+            --judge_url {server.url} --feedbacks 0 --output_dir {tmp_path}/out --max_steps 2 --max_completion_length 5
+            --per_device_train_batch_size 2 --report_to none --use_cpu true --bf16 false"""
+        assert on_two_ranks("-m", "prometheus_train", command, *flags.split()) == [0, 0]
+    assert (tmp_path / "out/model.safetensors").exists()
+    assert '"completions": 9' in (tmp_path / "out/heldout.json").read_text()
+    assert command == "ppo" or len(read_rows(tmp_path / "out/round-1/pairs.jsonl")) == 9

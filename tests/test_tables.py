@@ -1,0 +1,114 @@
+"""Files as users really save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from prometheus_reward import InputError
+from prometheus_reward.tables import Columns, open_table, write_table
+
+TYPED = ["007", "None", "1.50", "2024-01-05", "NaN", 'a, "b"; c\td\n\né', " padded "]
+ROWS = [{"prompt": "Q", "completion": text} for text in TYPED]
+COLUMNS = Columns([["prompt", "completion"]])
+
+
+def as_csv(rows=ROWS, separator=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def read(path, columns=COLUMNS, **options):
+    return [row.error or row.values for row in open_table(str(path), columns, **options).rows]
+
+
+JSON_LINES = "".join(json.dumps(row) + "\r\n\r\n" for row in ROWS)
+FILES = {
+    "lines.jsonl": JSON_LINES.encode("utf-8-sig"),
+    "lines.json": JSON_LINES.encode(),
+    "lines.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "array.JSON": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "plain.csv": as_csv().encode(),
+    "excel.csv": ("sep=;\r\nMy prompts, final\r\n\r\n" + as_csv(separator=";") + ";\r\n").encode("utf-8-sig"),
+    "unicode.txt": as_csv(separator="\t", header=(" Prompt", "COMPLETION")).encode("utf-16"),
+    "tabs.tsv": as_csv(separator="\t").encode(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_text_stays_as_typed(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert read(tmp_path / name) == ROWS
+
+
+def test_parquet_and_saved_datasets(tmp_path):
+    parquet.write_table(pa.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == ROWS
+    whole = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=whole, test=whole.take(1)).save_to_disk(tmp_path / "saved")
+    assert read(tmp_path / "saved", split="test") == ROWS[:1]
+    with pytest.raises(InputError, match="splits train, test"):
+        read(tmp_path / "saved")
+
+
+def test_a_hub_dataset_is_asked_for_with_its_subset_and_split(monkeypatch):
+    hub = {("org/name", "small", "test"): datasets.Dataset.from_list(ROWS)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
+    assert read("org/name", split="test", subset="small") == ROWS
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12), min_size=1, max_size=4))
+def test_any_text_survives_every_format(tmp_path_factory, texts):
+    rows, folder = [{"prompt": "Q", "completion": text} for text in texts], tmp_path_factory.mktemp("rows")
+    (folder / "rows.csv").write_bytes(as_csv(rows).encode())
+    write_table(rows, folder / "rows.jsonl")
+    write_table(rows, folder / "rows.parquet")
+    assert [read(path) for path in folder.iterdir()] == [rows] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'{"prompt": "Q", "completion": "A"}\n{"prompt": \n{"prompt": "Q", "completion": "A"}', "JSON"),
+        ("a.csv", b"prompt,completion\nQ,A\nQ,well, yes\nQ,A\n", "3 cells for 2 columns"),
+        ("a.csv", b"prompt,completion\nQ,A\nQ,caf\xe9\nQ,A\n", "UTF-8"),
+        ("a.csv", b'prompt,completion\nQ,A\nQ,"so" it goes\nQ,A\n', "quotes"),
+    ],
+)
+def test_a_bad_row_costs_only_itself(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    first, bad, last = open_table(str(tmp_path / name), COLUMNS).rows
+    assert cause in bad.error
+    assert bad.position == ("line 2" if name == "a.jsonl" else "line 3")
+    assert first.values == last.values == {"prompt": "Q", "completion": "A"}
+
+
+def test_a_quote_that_swallows_other_rows_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\nQ,"open\nQ,A\nQ,B\n')
+    with pytest.raises(InputError, match="from line 2 to line 4"):
+        read(tmp_path / "a.csv")
+
+
+def test_other_column_names(tmp_path):
+    (tmp_path / "a.csv").write_text("question;completion\nQ;A\n")
+    with pytest.raises(InputError, match=r"Its columns are: question, completion\. Map one with --column prompt="):
+        read(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", Columns.mapped(COLUMNS.forms, ["prompt=question"])) == [
+        {"prompt": "Q", "completion": "A"}
+    ]
+
+
+def test_parquet_takes_a_column_that_fills_late(tmp_path):
+    write_table([{"a": None}] * 5000 + [{"a": "late", "b": 1}], tmp_path / "out.parquet")
+    assert parquet.read_table(tmp_path / "out.parquet").to_pylist()[-2:] == [
+        {"a": None, "b": None},
+        {"a": "late", "b": 1},
+    ]

@@ -1,0 +1,3 @@
+from prometheus_train.cli import main
+
+main()

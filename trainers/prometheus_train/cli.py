@@ -1,0 +1,28 @@
+"""`prometheus-train`. Each command reads TRL's config conventions: `--config FILE` and `--any_key VALUE`."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+
+from prometheus_reward import console
+from prometheus_reward.errors import InputError
+
+_COMMANDS = {
+    "ppo": ("online", "online PPO with judge rewards"),
+    "grpo": ("online", "TRL's GRPO with judge rewards"),
+    "rloo": ("online", "TRL's RLOO with judge rewards"),
+    "dpo": ("dpo", "DPO from pairs, or from prompts in judged rounds"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("prometheus-train", epilog="COMMAND --help lists a command's keys.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(sys.argv[1:2]).command
+    with console.command():
+        if importlib.util.find_spec("trl") is None:
+            raise InputError("Training needs TRL. Install prometheus-reward with its `train` extra.")
+        importlib.import_module(f"prometheus_train.{_COMMANDS[command][0]}").main(command, sys.argv[2:])

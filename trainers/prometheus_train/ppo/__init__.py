@@ -1,0 +1,1 @@
+"""PPO on the `GRPOTrainer` of TRL."""

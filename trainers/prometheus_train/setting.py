@@ -1,0 +1,8 @@
+"""Declaring a recipe's key together with its documentation."""
+
+from dataclasses import field
+from typing import Any
+
+
+def setting(default: Any, help_: str) -> Any:
+    return field(default=default, metadata={"help": help_})
