@@ -17,16 +17,16 @@ temperature: 0.8
 per_device_train_batch_size: 8
 steps_per_generation: 2  # A rollout is 16 completions.
 num_generations: 4
+num_generations_eval: 1
 num_iterations: 1
-max_steps: 36
+max_steps: 32
 lr_scheduler_type: constant
 learning_rate: 8.0e-4
-beta: 0.01
 
 use_cpu: true
 bf16: false
 activation_checkpointing: false
-logging_steps: 6
-save_steps: 12
+logging_steps: 8
+save_steps: 8
 save_total_limit: 1
 report_to: none

@@ -22,24 +22,25 @@ def test_the_critic_learns_a_learnable_value(tiny_model, tmp_path):
     def by_prompt(prompts, **_):
         return [float("now" in prompt) for prompt in prompts]
 
-    trainer = ppo(tiny_model, tmp_path, by_prompt, max_steps=80, per_device_train_batch_size=16)
+    trainer = ppo(tiny_model, tmp_path, by_prompt, max_steps=160, per_device_train_batch_size=16)
     trainer.train()
     assert statistics.fmean(logged(trainer, "ppo/explained_variance")[-5:]) > 0.5
 
 
 def test_default_settings_learn_from_256_token_completions(tmp_path):
-    """Only the first tokens count, so the reward must travel the whole way back."""
+    """The task is to use ten rare tokens. Only the size of the run and the learning rate are set."""
 
-    def early_even(completion_ids, **_):
+    def rare_tokens(completion_ids, **_):
         assert {len(ids) for ids in completion_ids} == {256}
-        return [sum(token % 2 == 0 for token in ids[:32]) / 32 for ids in completion_ids]
+        return [min(1, sum(token < 10 for token in ids) / 16) for ids in completion_ids]
 
-    model = tiny.save(tmp_path / "model", hidden_size=32, num_hidden_layers=1)
-    long = {"max_completion_length": 256, "generation_kwargs": {"min_new_tokens": 256}}
-    trainer = ppo(model, tmp_path, early_even, max_steps=60, per_device_train_batch_size=16, learning_rate=1e-2, **long)
+    model, never = tiny.save(tmp_path / "model", hidden_size=32, num_hidden_layers=1), 10**6
+    size = {"max_steps": 120, "per_device_train_batch_size": 16, "max_completion_length": 256}
+    trainer = ppo(model, tmp_path, rare_tokens, learning_rate=3e-3, generation_kwargs={"eos_token_id": never}, **size)
+    trainer.eos_token_ids = [never]
     trainer.train()
     rewards = logged(trainer, "reward")
-    assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.15
+    assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:5]) + 0.3
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -19,7 +19,7 @@ from prometheus_reward.tokenizer import Tokenizer
 MISTRAL = str(files("mistral_common") / "data" / "tokenizer.model.v1")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUBRIC = Rubric.load("helpfulness")
-ordinary_text = st.text(st.sampled_from([*"abR #\n\t.:{}1é数`*", "  ", "###", "\n\n"]), max_size=40)
+ordinary_text = st.lists(st.sampled_from([*"abR #\n\t.:{}1é数`*", "  ", "###", "\n\n"]), max_size=30).map("".join)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A model's tokenizer, which tells the text that we write from the text that users bring."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from prometheus_reward.conversation import Message
 from prometheus_reward.errors import InputError
-from prometheus_reward.hub import loading
+from prometheus_reward.hub import loading, model_file
 
 Tokens = NDArray[np.int32]
 _TEXTS_AT_ONCE = 1024
@@ -32,6 +33,7 @@ class Tokenizer:
         if chat_template is not None:
             self.pretrained.chat_template = _template_text(chat_template)
         self._with_controls = self.pretrained.backend_tokenizer
+        _restore_merge_order(self._with_controls, source)
         self._with_controls.no_truncation()
         self._with_controls.no_padding()
         self._text_only = tokenizers.Tokenizer.from_str(self._with_controls.to_str())
@@ -103,6 +105,18 @@ class Tokenizer:
         tail = prompt[-4:].tolist()
         before, whole = self.decode(tail), self.decode([*tail, *ids])
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+
+def _restore_merge_order(backend: tokenizers.Tokenizer, source: str) -> None:
+    """From a bare tokenizer.model, transformers orders merges by id and not by score, which splits spaces wrongly."""
+    if not isinstance(backend.model, tokenizers.models.BPE) or model_file(source, "tokenizer.json"):
+        return
+    if path := model_file(source, "tokenizer.model"):
+        from sentencepiece import SentencePieceProcessor
+
+        pieces, state = SentencePieceProcessor(model_file=str(path)), json.loads(backend.to_str())
+        state["model"]["merges"].sort(key=lambda pair: -pieces.get_score(pieces.piece_to_id("".join(pair))))
+        backend.model = tokenizers.Tokenizer.from_str(json.dumps(state)).model
 
 
 def _template_text(template: str) -> str:

@@ -88,8 +88,7 @@ class BeforeAndAfter(TrainerCallback):
 
     def _sample(self) -> list[Any]:
         trainer, ranks, completions = self._trainer, Ranks(), []
-        size, was_training = trainer.args.generation_batch_size * trainer.num_generations_eval, trainer.model.training
-        size //= trainer.num_generations
+        size, was_training = trainer.args.generation_batch_size, trainer.model.training
         size += -size % (ranks.size * trainer.num_generations_eval)
         trainer.model.eval()
         # Both sides get the same random numbers, and training's own stay as they were.

@@ -19,7 +19,7 @@ from prometheus_reward.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n  code(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
+_TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n\tcode(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
 _REMEMBERED_GROUPS = 16384
 _RECHECK_SECONDS = 1.0
 _LOAD_STEP = 2048  # Tokens. Loads this close count as equal, and the group's hash decides, alike in every process.

@@ -1,5 +1,6 @@
 """PPO's settings: those of `GRPOConfig`, with PPO's own defaults and its value function."""
 
+import logging
 from dataclasses import dataclass
 
 from trl import GRPOConfig
@@ -7,12 +8,14 @@ from trl import GRPOConfig
 from prometheus_reward.errors import InputError
 from prometheus_train.setting import setting
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class PPOConfig(GRPOConfig):
     num_generations: int = setting(1, "Completions for each prompt. The value function needs no group.")
     num_iterations: int = setting(2, "PPO epochs: passes over each rollout.")
-    beta: float = setting(0.02, "Weight of the per-token KL from the starting policy, taken from the reward.")
+    beta: float = setting(0.01, "Weight of the per-token KL from the starting policy, set for rewards from 0 to 1.")
     gamma: float = setting(1.0, "Discount for each token.")
     lam: float = setting(
         1.0,
@@ -33,6 +36,8 @@ class PPOConfig(GRPOConfig):
             raise InputError(
                 "`loss_type`, `sync_ref_model` and `multi_objective_aggregation` are GRPO's. Leave them out."
             )
+        if self.beta and not self.use_vllm and (self.top_k or self.top_p < 1 or self.min_p):
+            logger.warning("With top_k, top_p or min_p the KL estimate is biased, and a policy can drive it below 0.")
         generations = self.num_generations
         self.num_generations = _One(1) if generations == 1 else generations
         super().__post_init__()

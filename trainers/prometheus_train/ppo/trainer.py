@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from prometheus_reward.errors import InputError
@@ -159,7 +160,8 @@ class PPOTrainer(GRPOTrainer):
             return
         self.value_head.load(Path(checkpoint), weights=not self.is_deepspeed_enabled)  # DeepSpeed restores them itself.
         if (path := Path(checkpoint) / self._rollout_file).exists():
-            self._step, self._buffered_inputs = torch.load(path, self.accelerator.device, weights_only=True)
+            self._step, batches = torch.load(path, "cpu", weights_only=True)
+            self._buffered_inputs = send_to_device(batches, self.accelerator.device)
 
     @property
     def _rollout_file(self) -> str:

@@ -70,7 +70,11 @@ class ValueHead(nn.Linear):
         """Every rank must call it, since shards are gathered."""
         whole = {name: p.full_tensor() if isinstance(p, DTensor) else p for name, p in self.named_parameters()}
         if write:
-            save_file({name: tensor.detach().cpu() for name, tensor in whole.items()}, folder / FILE, {"offset": json.dumps(self.offset)})
+            save_file(
+                {name: tensor.detach().cpu() for name, tensor in whole.items()},
+                folder / FILE,
+                {"offset": json.dumps(self.offset)},
+            )
 
     @torch.no_grad()
     def load(self, folder: Path, weights: bool) -> None:
