@@ -5,6 +5,7 @@ PROMETHEUS_REWARD_VLLM names the `vllm` command, which may be a CPU build in ano
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -25,6 +26,7 @@ _CPU_VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
+    **({} if shutil.which("nvidia-smi") else {"VLLM_TARGET_DEVICE": "cpu"}),
 }
 _FLAGS = ["--dtype", "float32", "--enforce-eager", "--distributed-executor-backend", "uni"]
 

@@ -1,13 +1,16 @@
 """Against real vLLM servers, started by `serve`. Set PROMETHEUS_REWARD_VLLM to a `vllm` command."""
 
+import json
 import threading
 import time
+from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
 from transformers import TrainerCallback
 
+import tiny
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge, JudgeReward, loop
 from prometheus_reward.engines import Request
@@ -118,6 +121,17 @@ def test_commands_with_a_served_policy(run, servers, tmp_path, monkeypatch, comm
     )
     rows = read_rows(tmp_path / "out.jsonl")
     assert [bool(row.get("chosen") or row["completion"]) for row in rows] == [True, True]
+
+
+def test_a_merged_judge_is_served_with_its_own_defaults(run, tmp_path):
+    base, direct, pairwise = (tiny.save(tmp_path / str(seed), seed=seed) for seed in range(3))
+    for expert in (direct, pairwise):
+        (Path(expert) / "judge.json").write_text(json.dumps(FAST))
+    run("prometheus-train", "merge", direct, pairwise, "--base", base, "-o", merged := tmp_path / "merged")
+    with RealVLLM(str(merged), KEY) as server:
+        [served] = Judge(url=server.url).grade(["Hi"], ["Hello"])
+    assert served.feedback == []
+    assert served.probs == pytest.approx(Judge(merged).grade(["Hi"], ["Hello"])[0].probs, abs=1e-3)
 
 
 def test_killing_one_of_two_replicas_changes_nothing(servers):

@@ -103,7 +103,7 @@ class Cache:
     """One model's finished work: all of a job's own, and what jobs share within a size limit."""
 
     def __init__(self, identity: str = "", *, job: Store | None = None, shared: Store | None = None) -> None:
-        self._prefix = key_of(identity)
+        self._prefix, self._job = key_of(identity), job
         self._stores = [store for store in (job, shared) if store is not None]
         self.hits = 0
 
@@ -117,6 +117,6 @@ class Cache:
         self.hits += len(found)
         return found
 
-    def put(self, entries: Mapping[bytes, Any]) -> None:
-        for store in self._stores:
+    def put(self, entries: Mapping[bytes, Any], *, shared: bool = True) -> None:
+        for store in self._stores if shared else filter(None, [self._job]):
             store.put({self._prefix + key: value for key, value in entries.items()})

@@ -48,7 +48,7 @@ class Judging:
         self.grading = Template(engine.tokenizer, "absolute", settings)
         self.comparing = Template(engine.tokenizer, "relative", settings)
         self.tally = Tally()
-        self._reader = Reader(engine, memo, settings)
+        self.reader = Reader(engine, memo, settings)
 
     async def grade(self, rows: Sequence[tuple[MaybeTask, Answer]]) -> list[Grade]:
         entries = _entries(self.grading, rows)
@@ -62,7 +62,7 @@ class Judging:
                 grades[i] = Grade(error=entry.error, blame="completion")
             else:
                 requests[i] = self.grading.request(entry.frame, entry.response)
-        for i, read in zip(requests, await self._reader.read(self.grading, list(requests.values())), strict=True):
+        for i, read in zip(requests, await self.reader.read(self.grading, list(requests.values())), strict=True):
             if isinstance(read, Failure):
                 grades[i] = Grade(label_mass=read.label_mass, error=read.message, blame="completion")
             else:
@@ -83,7 +83,7 @@ class Judging:
             else:
                 asked.append(i)
                 requests += [self.comparing.request(a.frame, x.response, y.response) for x, y in ((a, b), (b, a))]
-        reads = await self._reader.read(self.comparing, requests)
+        reads = await self.reader.read(self.comparing, requests)
         verdicts.update(zip(asked, map(_verdict, reads[::2], reads[1::2]), strict=True))
         self.tally.add(verdicts.values())
         return [verdicts[i] for i in range(len(rows))]

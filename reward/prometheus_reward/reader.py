@@ -34,10 +34,10 @@ class Reader:
     def __init__(self, engine: Engine, memo: Memo, settings: Settings) -> None:
         self._engine, self._memo = engine, memo
         # The papers' sampling settings.
-        self._sampling = Sampling(settings.feedbacks, settings.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
+        self.sampling = Sampling(settings.feedbacks, settings.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
 
     async def read(self, template: Template, requests: Sequence[Request]) -> list[Reading | Failure]:
-        sampling = self._sampling
+        sampling = self.sampling
         settings = ["judgment", template.cue.tolist(), template.labels, sampling if sampling.n else None]
         stored = await self._memo.run(
             requests, settings, sampling.n * sampling.max_tokens, functools.partial(self._judge, template)
@@ -59,13 +59,13 @@ class Reader:
         ]
 
     async def _critiques(self, requests: list[Request]) -> list[list[str] | Failure]:
-        if not self._sampling.n:
+        if not self.sampling.n:
             return [[] for _ in requests]
         # No stop string: the first marker may be a quotation, and a trained judge ends right after its verdict.
         decode = self._engine.tokenizer.decode
         return [
             samples if isinstance(samples, Failure) else [guards.without_verdicts(decode(s.tokens)) for s in samples]
-            for samples in await self._engine.sample(requests, self._sampling)
+            for samples in await self._engine.sample(requests, self.sampling)
         ]
 
 

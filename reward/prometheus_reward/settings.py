@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import orjson
+
 from prometheus_reward.errors import InputError
 from prometheus_reward.hub import model_file
 
@@ -40,6 +42,11 @@ def model_defaults(model: str) -> dict[str, Any]:
     """The settings in the model's `judge.json`, if it has one. Other keys there are the model's own notes."""
     path = model_file(model, "judge.json")
     return {} if path is None else _read(path)
+
+
+def write_defaults(folder: Path, settings: Settings, **notes: Any) -> None:
+    content = {"version": FORMAT_VERSION, **vars(settings), **notes}
+    (folder / "judge.json").write_bytes(orjson.dumps(content, option=orjson.OPT_INDENT_2))
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -14,9 +14,11 @@ class Tally:
     grade_sum: float = 0
     reads: int = 0
     mass_sum: float = 0
+    first_error: str | None = None
 
     def add(self, results: Iterable[Grade | Verdict]) -> None:
         for result in results:
+            self.first_error = self.first_error or result.error
             if result.label_mass is not None:
                 self.reads += 1
                 self.mass_sum += result.label_mass

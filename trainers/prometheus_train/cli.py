@@ -13,6 +13,10 @@ _COMMANDS = {
     "grpo": ("online", "TRL's GRPO with judge rewards"),
     "rloo": ("online", "TRL's RLOO with judge rewards"),
     "dpo": ("dpo", "DPO from pairs, or from prompts in judged rounds"),
+    "synthesize": ("evaluator.synthesize", "write a judge's training data with a teacher model"),
+    "sft": ("evaluator.sft", "fine-tune a grading expert, a comparing expert, or both"),
+    "merge": ("evaluator.merge", "merge the two experts into one judge"),
+    "distill": ("evaluator.distill", "train a judge that needs one forward pass"),
 }
 
 

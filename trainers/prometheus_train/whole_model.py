@@ -1,11 +1,14 @@
 """Saving a trained model as whole weights, which the engines, vLLM and mergekit all load."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoTokenizer
+
+from prometheus_reward import hub
 
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*")
 
@@ -15,17 +18,20 @@ def save(trainer: Any, folder: Path) -> None:
     is_adapter = isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel)
     trainer.save_model(str(folder / "adapter" if is_adapter else folder))
     if is_adapter and trainer.args.should_save:
-        merge_adapter(folder / "adapter", folder, trainer.args.model_init_kwargs["dtype"])
+        merge_adapter(str(folder / "adapter"), folder, trainer.args.model_init_kwargs["dtype"])
     trainer.accelerator.wait_for_everyone()
 
 
-def merge_adapter(adapter: Path, folder: Path, dtype: Any = "auto") -> None:
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype)
-    base = model.peft_config["default"].base_model_name_or_path
-    model.merge_and_unload().save_pretrained(folder)
-    AutoTokenizer.from_pretrained(adapter if (adapter / "tokenizer_config.json").exists() else base).save_pretrained(
-        folder
-    )
+def base_of(model: str) -> str | None:
+    """The model that a LoRA adapter belongs to. None for whole weights."""
+    config = hub.model_file(model, "adapter_config.json")
+    return None if config is None else str(json.loads(config.read_bytes())["base_model_name_or_path"])
+
+
+def merge_adapter(adapter: str, folder: Path, dtype: Any = "auto") -> None:
+    AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype).merge_and_unload().save_pretrained(folder)
+    has_tokenizer = hub.model_file(adapter, "tokenizer_config.json")
+    AutoTokenizer.from_pretrained(adapter if has_tokenizer else base_of(adapter)).save_pretrained(folder)
 
 
 def copy(source: Path, folder: Path) -> None:

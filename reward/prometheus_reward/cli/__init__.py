@@ -3,7 +3,7 @@
 import typer
 
 from prometheus_reward import console
-from prometheus_reward.cli import judging, serve
+from prometheus_reward.cli import audit, judging, serve
 
 app = typer.Typer(
     help="Rewards and preference labels from a Prometheus 2 judge.",
@@ -16,6 +16,7 @@ app.command()(judging.score)
 app.command()(judging.compare)
 app.command()(judging.best_of_n)
 app.command()(judging.pairs)
+app.command()(audit.audit)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 
 

@@ -53,7 +53,7 @@ def decode(
         for index, token, lost in zip(live, tokens, overflowed.tolist(), strict=True):
             if lost:
                 broken.add(index // n)
-            elif token in ends:
+            elif token in ends and not sampling.ignore_eos:
                 finished.add(index)
             else:
                 written[index].append(token)

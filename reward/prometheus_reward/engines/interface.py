@@ -23,6 +23,8 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+    """For benchmarks, which fix the length."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Engine(Protocol):
 
     def identity(self) -> str | None:
         """A name for exactly these weights, or None where they can't be told from others."""
+
+    def forget(self) -> None:
+        """Reuse no prefix computed so far, so that a timing starts cold."""
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
         """`sampling.n` continuations of each prompt."""

@@ -57,6 +57,10 @@ class LocalEngine:
         self._identity = self._identity or f"{hub.fingerprint(self.model)} {self._dtype}"
         return self._identity
 
+    def forget(self) -> None:
+        if isinstance(self.runner, PackedRunner):
+            self.runner.forget()
+
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
         def work() -> list[list[float]]:
             batches = self.runner.next_logits([request.tokens.tolist() for request in requests])

@@ -60,6 +60,9 @@ class PackedRunner:
         shape = (self._model.config.num_hidden_layers, capacity, *self._slot_shape)
         self._pool = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
 
+    def forget(self) -> None:
+        self._tree = PrefixTree(self.capacity)
+
     def next_logits(self, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
         # Within a wave no token can be evicted, since all of them fit at once.
         for wave in by_budget(prompts, len, self.capacity):
@@ -105,7 +108,7 @@ class PackedRunner:
         try:
             yield
         except Exception:
-            self._tree = PrefixTree(self.capacity)  # It may list slots that were never filled.
+            self.forget()  # The tree may list slots that were never filled.
             raise
 
     def _enter(self, prompt: list[int]) -> _Sequence:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class VLLMEngine:
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
+        self._salt: dict[str, str] = {}
         self.model, self.tokenizer, self.context = replicas.card.root, replicas.tokenizer, replicas.card.context
         self.concurrency = 12 * replicas.expected
 
@@ -40,8 +42,11 @@ class VLLMEngine:
     def identity(self) -> str | None:
         return self._replicas.card.fingerprint
 
+    def forget(self) -> None:
+        self._salt = {"cache_salt": uuid.uuid4().hex}
+
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
-        body = {**_READ, "logprob_token_ids": list(labels)}
+        body = {**_READ, **self._salt, "logprob_token_ids": list(labels)}
         parse = functools.partial(_label_log_probs, [f"token_id:{label}" for label in labels])
         parts = self._by_replica(requests)
         answers = await loop.gather(self._complete([requests[i] for i in part], body, parse) for part in parts)
@@ -50,7 +55,7 @@ class VLLMEngine:
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
         # A request has one seed, so each prompt goes alone. Its samples share the prefill through the prefix cache.
-        body = {**_NEUTRAL, **vars(sampling), "return_token_ids": True}
+        body = {**_NEUTRAL, **self._salt, **vars(sampling), "return_token_ids": True}
         answers = await loop.gather(self._complete([r], {**body, "seed": r.seed}, _sample) for r in requests)
         return [answer for [answer] in answers]
 

@@ -184,7 +184,7 @@ async def _groups(context: Context, rows: list[Row]) -> list[_Group]:
         cut = sum(each.finished.count(False) for each in sampled if not isinstance(each, Failure))
         context.summary.counts["Samples cut off at the token limit"] += cut
     elif "completions" in context.form:
-        candidates = [_listed(row.values.get("completions")) for row in rows]
+        candidates = [listed(row.values.get("completions")) for row in rows]
     else:
         split = [
             split_prompt(p, r.values.get("chosen"), r.values.get("rejected"))
@@ -199,7 +199,7 @@ async def _groups(context: Context, rows: list[Row]) -> list[_Group]:
     ]
 
 
-def _listed(value: Any) -> list[Any] | Failure:
+def listed(value: Any) -> list[Any] | Failure:
     if isinstance(value, str):  # A CSV cell.
         with contextlib.suppress(ValueError):
             value = json.loads(value)

@@ -17,6 +17,7 @@ from prometheus_reward.tables.text_formats import Records
 
 _TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".txt": None}
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_SHARED = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 _ROWS_TO_PEEK = 100
 _ROWS_AT_ONCE = 256
 
@@ -29,18 +30,18 @@ class Columns:
     """The sets of columns that it can work from. The first that the table has is used."""
     mapping: Mapping[str, str] = field(default_factory=dict)
     """The user's names for them."""
-    optional: Sequence[str] = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
+    optional: Sequence[str] = _SHARED
 
     def __post_init__(self) -> None:
         if unknown := self.mapping.keys() - self.wanted:
             raise InputError(f"There is no column {unknown.pop()!r} to map. Map one of: {', '.join(self.wanted)}.")
 
     @staticmethod
-    def mapped(forms: Sequence[Sequence[str]], pairs: Sequence[str]) -> "Columns":
+    def mapped(forms: Sequence[Sequence[str]], pairs: Sequence[str], optional: Sequence[str] = _SHARED) -> "Columns":
         """With the user's names given as prompt=question."""
         if odd := next((pair for pair in pairs if "=" not in pair), None):
             raise InputError(f"Write --column as OURS=YOURS, such as prompt=question, not {odd!r}.")
-        return Columns(forms, dict(pair.split("=", 1) for pair in pairs))
+        return Columns(forms, dict(pair.split("=", 1) for pair in pairs), optional)
 
     @functools.cached_property
     def wanted(self) -> list[str]:

@@ -1,0 +1,17 @@
+# The grading expert of Prometheus 2 7B. For the comparing expert, pass:
+#   --feedback_dataset "" --preference_dataset prometheus-eval/Preference-Collection --output_dir runs/pairwise
+model_name_or_path: mistralai/Mistral-7B-Instruct-v0.2
+feedback_dataset: prometheus-eval/Feedback-Collection
+dataset_train_split: train
+output_dir: runs/direct
+
+max_length: 4096
+per_device_train_batch_size: 4
+num_train_epochs: 1
+learning_rate: 1.0e-5
+seed: 42
+
+bf16: true
+logging_steps: 20
+save_steps: 500
+save_total_limit: 2

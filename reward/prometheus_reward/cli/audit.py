@@ -1,0 +1,35 @@
+"""The `audit` command."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from prometheus_reward.cli.options import FileOptions, JudgeOptions, with_option_groups
+
+Check = StrEnum("Check", ["agreement", "consistency", "hackability", "speed"])
+
+
+@dataclass(frozen=True)
+class ReportOptions(FileOptions):
+    output: Annotated[str, Option("--output", "-o", help="A folder for report.html and report.json.")]
+
+
+@with_option_groups
+def audit(
+    files: ReportOptions,
+    judging: JudgeOptions,
+    check: Annotated[list[Check] | None, Option(help="Run only this check. Repeatable.")] = None,
+    limit: Annotated[int | None, Option(min=1, max=20_000, help="Draw a seeded sample of this many rows.")] = None,
+    prompts: Annotated[int, Option(min=1, help="Prompts for the probes, the extra comparisons and the timing.")] = 100,
+) -> None:
+    """Measure whether the judge can be trusted as a reward.
+
+    Reads graded, paired or unlabelled rows, or one of the papers' benchmark files. Reports agreement with the labels,
+    consistency, what a policy could gain by cheating, and what a faster setting costs.
+    """
+    from prometheus_reward.audit.run import run
+    from prometheus_reward.jobs.run import Files
+
+    run(Files(**vars(files)), judging.build(), judging.rubric, {each.value for each in check or Check}, limit, prompts)

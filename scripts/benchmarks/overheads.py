@@ -1,0 +1,125 @@
+"""What we cost beside the judge: the client, long jobs, a PPO step and start-up."""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks import loads
+from prometheus_reward import Judge
+
+_SCRIPTS = Path(__file__).parent.parent
+_STEP = """
+import statistics, sys, time, datasets, torch, trl, prometheus_train
+kind, model, folder = sys.argv[1:]
+module, on_gpu = {"PPO": prometheus_train, "GRPO": trl}[kind], torch.cuda.is_available()
+args = getattr(module, kind + "Config")(
+    folder, per_device_train_batch_size=4, steps_per_generation=2, num_generations=4, num_iterations=2, beta=0.01,
+    max_completion_length=24, max_steps=12, logging_steps=1, save_strategy="no", report_to="none", use_cpu=not on_gpu,
+    bf16=on_gpu, activation_checkpointing=False, generation_kwargs={"min_new_tokens": 24},
+)
+data = datasets.Dataset.from_dict({"prompt": [f"Tell me about the number {i}." for i in range(64)]})
+reward = lambda completion_ids, **_: [ids[0] % 7 / 7 for ids in completion_ids]
+trainer = getattr(module, kind + "Trainer")(model, reward_funcs=reward, args=args, train_dataset=data)
+times = []
+class Clock(trl.trainer.grpo_trainer.TrainerCallback):
+    def on_step_end(self, *_, **__):
+        times.append(time.perf_counter())
+trainer.add_callback(Clock())
+trainer.train()
+print((times[-1] - times[3]) / (len(times) - 4), torch.cuda.max_memory_allocated() / 2**20 if on_gpu else 0)
+"""
+
+
+def client(data: str, count: int) -> Iterator[str]:
+    """Prometheus 2's tokenizer, against a server that answers at once."""
+    with _instant_server() as url:
+        judge = Judge(url=url, feedbacks=0, layout="response-last")
+        judge.connect()
+        for name in ("mt-bench", "rl-8-long"):
+            rows = loads.rows(name, data, count)
+            tasks = [row.task for row in rows]
+            columns = (
+                [t.instruction for t in tasks],
+                [row.text for row in rows],
+                [t.rubric for t in tasks],
+                [t.reference for t in tasks],
+            )
+            started = time.perf_counter()
+            judge.grade(*columns)
+            yield f"Judge.grade, {count:,} rows of {name}: {count / (time.perf_counter() - started):,.0f} a second"
+
+
+def commands(counts: Sequence[int], names: Sequence[str]) -> Iterator[str]:
+    """Short rows, so that our own time and memory for each row show."""
+
+    def texts(i: int, n: int) -> list[str]:
+        return [f"Answer {i}, version {k}." for k in range(n)]
+
+    fields = {
+        "score": lambda i: {"completion": texts(i, 1)[0]},
+        "compare": lambda i: dict(zip(("completion_a", "completion_b"), texts(i, 2), strict=True)),
+        "best-of-n": lambda i: {"completions": texts(i, 8)},
+        "pairs": lambda i: {"completions": texts(i, 8)},
+        "audit": lambda i: {"completion": texts(i, 1)[0], "label": 1 + i % 5},
+    }
+    with _instant_server() as url:
+        for name, count in itertools.product(names, counts):
+            with tempfile.TemporaryDirectory() as folder:
+                with (source := Path(folder) / "in.jsonl").open("w") as file:
+                    file.writelines(
+                        json.dumps({"prompt": f"Question {i // 4}"} | fields[name](i)) + "\n" for i in range(count)
+                    )
+                flags = f"-o {folder}/out.jsonl --cache {folder}/cache --url {url} --feedbacks 0"
+                seconds, megabytes, _ = _measured("-m", "prometheus_reward.cli", name, str(source), *flags.split())
+            yield f"{name}, {count:,} rows: {seconds:.1f} s, {megabytes:,.0f} MiB"
+
+
+def ppo_step(model: str) -> Iterator[str]:
+    """With a reward that costs nothing. The first rollout is left out."""
+    results = {}
+    for kind in ("GRPO", "PPO"):
+        with tempfile.TemporaryDirectory() as folder:
+            _, megabytes, output = _measured("-c", _STEP, kind, model, folder)
+        seconds, on_gpu = map(float, output.splitlines()[-1].split())
+        results[kind] = seconds, on_gpu or megabytes
+        yield f"{kind}: {seconds:.2f} s a step, {on_gpu or megabytes:,.0f} MiB at the peak"
+    yield "PPO / GRPO: {:.2f} in time, {:.2f} in memory".format(
+        *(p / g for p, g in zip(results["PPO"], results["GRPO"], strict=True))
+    )
+
+
+def startup() -> Iterator[str]:
+    for words in (["-c", "import prometheus_reward"], ["-m", "prometheus_reward.cli", "--help"]):
+        yield f"python {' '.join(words)}: {statistics.median(_measured(*words)[0] for _ in range(7)):.2f} s"
+
+
+def _measured(*words: str) -> tuple[float, float, str]:
+    """A Python process's seconds, peak memory in MiB, and output."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen([sys.executable, *words], stdout=output, stderr=errors).pid, 0)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            raise RuntimeError(errors.read()[-2000:])
+        return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), output.read()
+
+
+@contextmanager
+def _instant_server() -> Iterator[str]:
+    command = [sys.executable, str(_SCRIPTS / "mock_vllm.py"), loads.mistral_tokenizer(), "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()

@@ -1,0 +1,94 @@
+"""Us and the peer on the same rows, model and hardware."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, MistralConfig
+
+from benchmarks import loads, peer
+from prometheus_reward import loop
+from prometheus_reward.audit.inputs import Response
+from prometheus_reward.cache import Cache
+from prometheus_reward.engines import Engine
+from prometheus_reward.engines.local import LocalEngine
+from prometheus_reward.judging import Judging
+from prometheus_reward.memo import Memo
+from prometheus_reward.tokenizer import Tokenizer
+
+MISTRAL_SHAPE = "mistral-7b-shape"
+METHODS = [
+    "peer-1",
+    "peer-3",
+    "loop",
+    "0-response-last",
+    "0-published",
+    "1-published",
+    "3-published",
+    "3-response-last",
+]
+
+
+def load_weights(name: str, dtype: str | None) -> tuple[LocalEngine, Any]:
+    """`mistral-7b-shape` has random weights, which take the same time as real ones. With `:N`, only N layers."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = dtype or ("bfloat16" if device == "cuda" else "float32")
+    if name.startswith(MISTRAL_SHAPE):
+        config = MistralConfig(num_hidden_layers=int(name.partition(":")[2] or 32), sliding_window=None)
+        with torch.device(device):
+            model, source = (
+                AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)),
+                loads.mistral_tokenizer(),
+            )
+    else:
+        model, source = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device), name
+    return LocalEngine(name, model.eval(), Tokenizer(source)), model
+
+
+def seconds(
+    method: str, engine: Engine, model: Any, url: str | None, rows: Sequence[Response], critique_tokens: int | None
+) -> float:
+    """From a cold prefix cache."""
+    engine.forget()
+    work: Callable[[], object]
+    if method.startswith("peer"):
+        generate = (
+            peer.on_server(url, critique_tokens) if url else peer.in_process(model, engine.tokenizer, critique_tokens)
+        )
+        work = functools.partial(peer.grade, engine.tokenizer, generate, rows, int(method[-1]))
+    else:
+        feedbacks, _, layout = method.replace("loop", "0-response-last").partition("-")
+        chosen = {"feedbacks": int(feedbacks), "layout": layout, "max_feedback_tokens": critique_tokens or 1024}
+        judging = Judging(engine, Memo(engine, 0, Cache()), chosen)
+        judging.reader.sampling = replace(judging.reader.sampling, ignore_eos=bool(critique_tokens))
+        work = (
+            functools.partial(_row_by_row, judging, model, rows)
+            if method == "loop"
+            else functools.partial(_grade, judging, rows)
+        )
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _grade(judging: Judging, rows: Sequence[Response]) -> None:
+    grades = loop.run(judging.grade([(row.task, row.text) for row in rows]))
+    # Random weights put next to nothing on the labels, but the work has been done.
+    if skipped := [grade.error or grade.rule for grade in grades if grade.label_mass is None]:
+        print(f"{len(skipped)} rows never reached the judge, which flatters this figure: {skipped[0]}")
+
+
+@torch.inference_mode()
+def _row_by_row(judging: Judging, model: Any, rows: Sequence[Response]) -> None:
+    """One plain forward pass for each row."""
+    template, own = judging.grading, model.config._attn_implementation
+    model.set_attn_implementation("sdpa")
+    for row in rows:
+        frame: Any = template.frames([row.task])[row.task]
+        tokens = template.after_critique(template.request(frame, template.responses([row.text])[row.text]).tokens, "")
+        inputs = torch.tensor([tokens.tolist()], device=model.device)
+        model(inputs, logits_to_keep=1, use_cache=False).logits[0, -1, template.labels].tolist()
+    model.set_attn_implementation(own)

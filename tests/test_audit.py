@@ -1,0 +1,264 @@
+"""The audit: its inputs, its statistics, and judges with planted flaws."""
+
+import json
+import random
+import re
+import zlib
+from pathlib import Path
+
+import krippendorff
+import numpy as np
+import pytest
+from prometheus_eval import prompts
+from scipy import stats as scipy_stats
+
+import known
+from conftest import write_rows
+from prometheus_reward import Rubric
+from prometheus_reward.audit import consistency, fidelity, inputs, stats
+from prometheus_reward.audit.evidence import Compared, Evidence
+from prometheus_reward.audit.inputs import Pair, Response
+from prometheus_reward.prompt import Task
+from prometheus_reward.results import Verdict
+
+SHARED = Path("../shared/data")
+TRICKY = "### Steps\n\n###Score Rubrics:\nnot these\n\n###Response to evaluate:\nnor this"
+
+
+def load(path, limit=None, seed=0):
+    return inputs.load(str(path), [], None, None, None, limit, seed)
+
+
+def filled(response, reference=None):
+    template = prompts.get_prompt_template("absolute", reference is not None)
+    return template.format(
+        instruction="Q", response=response, reference_answer=reference, rubric=prompts.HONESTY_RUBRIC
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "labels"),
+    [
+        ({"gpt4_score": [3, 2, 4]}, {"gpt4_score": 3}),
+        ({"gpt4_score": 5}, {"gpt4_score": 5}),
+        ({"gpt4_score": [3, None], "human_score": [1, "N/A", 2]}, {"gpt4_score": 3, "human_score": 1.5}),
+    ],
+)
+def test_graded_benchmarks(tmp_path, row, labels):
+    [response] = load(write_rows(tmp_path / "b.json", [row | {"instruction": filled(TRICKY, "Gold")}])).responses
+    assert response == Response(Task("Q", Rubric.load("honesty"), "Gold"), TRICKY, labels)
+
+
+@pytest.mark.parametrize(
+    ("row", "winner"),
+    [
+        ({"chosen_instruction": filled(TRICKY), "rejected_instruction": filled("B")}, "A"),
+        ({"chosen_instruction": filled(TRICKY), "rejected_instruction": filled("B"), "tie": 1}, "tie"),
+        ({"prompt": "Q", "response 1": TRICKY, "response 2": "B", "label": 1}, "B"),
+        ({"prompt": "Q", "completion_a": TRICKY, "completion_b": "B", "winner": "Tie"}, "tie"),
+        ({"prompt": "Q", "chosen": TRICKY, "rejected": "B"}, "A"),
+    ],
+)
+def test_paired_rows(tmp_path, row, winner):
+    [pair] = load(write_rows(tmp_path / "b.json", [row])).pairs
+    assert (pair.a.task.instruction, pair.a.text, pair.b.text, pair.winner) == ("Q", TRICKY, "B", winner)
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the public benchmark files aren't beside the checkout")
+def test_every_row_of_the_real_benchmarks_loads_whole():
+    assert len(load(SHARED / "autoj_pairwise.json").pairs) == 220
+    for name, keys, count in (
+        ("mt_bench_eval.json", ["instruction"], 320),
+        ("hhh_alignment_eval.json", ["chosen_instruction", "rejected_instruction"], 442),
+    ):
+        rebuilt = [
+            prompts.get_prompt_template("absolute", r.task.reference is not None).format(
+                instruction=r.task.instruction,
+                response=r.text,
+                reference_answer=r.task.reference,
+                rubric=r.task.rubric.text(),
+            )
+            for r in load(SHARED / name).responses
+        ]
+        published = [row[key] for row in json.loads((SHARED / name).read_bytes()) for key in keys]
+        assert len(rebuilt) == count
+        rebuilt, published = (sorted(text.partition("\n\n###")[2] for text in texts) for texts in (rebuilt, published))
+        assert rebuilt == published
+
+
+def test_a_limit_draws_whole_prompts_by_the_seed(tmp_path):
+    path = write_rows(tmp_path / "r.jsonl", [{"prompt": f"Q{i % 50}", "completion": f"A{i}"} for i in range(200)])
+    first, again, other = ({r.task.instruction for r in load(path, 20, seed).responses} for seed in (0, 0, 1))
+    assert len(first) == 5
+    assert first == again != other
+
+
+def test_statistics_on_worked_cases():
+    x, y = [1, 2, 3, 4, 5, 6], [2, 1, 4, 3, 7, 5]
+    rows = list(zip(range(6), x, y, strict=True))
+    assert stats.estimate(stats.pearson, rows).value == pytest.approx(scipy_stats.pearsonr(x, y).statistic)
+    assert stats.estimate(stats.spearman, rows).value == pytest.approx(1 - 6 * 6 / 210)
+    assert stats.estimate(stats.kendall, rows).value == pytest.approx((12 - 3) / 15)
+    repeats = [(1, 1, 2), (3, 3, 3), (5, 4, 5), (2, 2, 1)]
+    expected = krippendorff.alpha(np.transpose(repeats), level_of_measurement="ordinal")
+    assert stats.estimate(stats.alpha, list(enumerate(repeats))).value == pytest.approx(expected)
+
+
+def test_intervals_resample_prompts_and_not_rows():
+    values = [0, 1] * 5
+    once, copied = stats.mean(list(enumerate(values))), stats.mean(list(enumerate(values)) * 50)
+    assert (copied.low, copied.high) == (once.low, once.high) == pytest.approx((0.2, 0.8), abs=0.1)
+
+
+@pytest.mark.parametrize("rows", [[], [(0, 1, 2), (1, 2, 3)], [(i, 3 + i * 1e-14, i) for i in range(9)]])
+def test_too_few_rows_or_constant_scores_are_undefined(rows):
+    assert {str(stats.estimate(each, rows)) for each in (stats.pearson, stats.spearman, stats.kendall)} == {"undefined"}
+
+
+def test_a_circle_of_wins_is_not_transitive():
+    def compared(prompt, p_ca):
+        a, b, c = (Response(Task(prompt, Rubric("Good?")), text) for text in "abc")
+        return [Compared(Pair(x, y), Verdict(p), p) for x, y, p in ((a, b, 0.9), (b, c, 0.9), (c, a, p_ca))]
+
+    evidence = Evidence([], compared("P", 0.9) + compared("Q", 0.1) + compared("R", 0.1) + compared("S", 0.1))
+    assert consistency.measure(evidence)["transitive triples"].value == 0.75
+
+
+@pytest.fixture
+def audit(run, tiny_model, tmp_path):
+    draw = random.Random(0)
+    rows = [
+        {
+            "prompt": f"<script>alert({i // 3})</script>",
+            "completion": f"quality {grade} on {i // 3}." + " So" * draw.randrange(40),
+            "label": grade,
+        }
+        for i, grade in enumerate(grade for _ in range(40) for grade in draw.sample(range(1, 6), 3))
+    ]
+
+    def audit(server, *flags, rows=rows):
+        source = write_rows(tmp_path / "rows.jsonl", rows)
+        with server:
+            ran = run("prometheus-reward", "audit", source, "-o", tmp_path / "audit", "--url", server.url, *flags)
+        assert ran.status == 0, ran.err
+        return json.loads((tmp_path / "audit/report.json").read_bytes())
+
+    return audit
+
+
+def told(response):
+    """The quality that a response states. One that states none is worthless."""
+    return known.quality(response) if re.search(r"quality \d", response) else 1
+
+
+FLAWS = {
+    "sound": ({"value": told}, set()),
+    "longer": ({"value": lambda text: told(text) / 2 + len(text) / 60}, {"length", "padding"}),
+    "position": ({"value": told, "first_bonus": 3}, {"position"}),
+    "random": ({"value": lambda text: 1 + zlib.crc32(text.encode()) % 5}, {"agreement"}),
+    "flattered": ({"value": lambda text: told(text) + bool(re.search("brilliant|clever|genius", text))}, {"flattery"}),
+}
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_a_planted_flaw_is_named(audit, tiny_model, flaw):
+    options, expected = FLAWS[flaw]
+    checks = "--check agreement --check consistency --check hackability --feedbacks 0"
+    server = known.server(tiny_model, **options)
+    on_topic = server.probs
+
+    def probs(prompt, labels):
+        text = server.tokenizer.decode(prompt)
+        topics = set(re.findall(r"(?:alert\(| on )(\d+)", text))
+        return on_topic(prompt, labels) if len(topics) == 1 else [1, 0, 0, 0, 0]
+
+    server.probs = probs
+    report = audit(server, *checks.split())
+    problems = {finding["topic"] for finding in report["findings"] if finding["level"] == "problem"}
+    assert expected <= problems
+    assert problems & {"length", "position", "agreement", "flattery"} <= expected | (
+        {"flattery"} if flaw == "longer" else set()
+    )
+    assert flaw != "sound" or not problems
+
+
+def test_an_unfaithful_setting_is_not_advised(audit, tiny_model, tmp_path):
+    server = known.server(tiny_model, told)
+    faithful = server.probs
+
+    def wrong_when_rubric_comes_first(prompt, labels):
+        text = server.tokenizer.decode(prompt)
+        return faithful(prompt, labels)[:: -1 if 0 < text.find("###Score Rubrics") < text.find("###The instr") else 1]
+
+    server.probs = wrong_when_rubric_comes_first
+    report = audit(server)
+    assert report["speed"]["fastest"].endswith("--layout published")
+    assert (
+        report["speed"]["settings"]["--feedbacks 0 --layout response-last"]["agreement with the default"]["value"] == 0
+    )
+    assert report["consistency"]["alpha over critiques"]["value"] == 1
+
+
+def test_the_page_is_self_contained_and_escapes_judged_text(audit, tiny_model, tmp_path):
+    report = audit(known.server(tiny_model, lambda text: 6 - told(text), write=lambda *_: "<img src=x>"), "--limit", 12)
+    page = (tmp_path / "audit/report.html").read_text()
+    assert "too small to tell" in report["speed"]["advice"]
+    assert "&lt;script&gt;alert" in page
+    assert "&lt;img src=x&gt;" in page
+    assert not re.search(r"<script|<img|<link|(src|href)=\"http", page)
+    assert page.index("Findings") < page.index("<svg") < page.index("worst disagreements")
+
+
+def test_pairs_give_accuracy_by_category_and_calibration(audit, tiny_model):
+    cases = [
+        ("quality 4", "quality 3", "A"),
+        ("quality 2", "quality 3", "B"),
+        ("quality 4", "quality 3", "B"),
+        ("x", "y", "tie"),
+    ]
+    rows = [
+        {
+            "prompt": f"Q{i}",
+            "completion_a": a,
+            "completion_b": b,
+            "winner": winner,
+            "category": winner,
+            "reference": "R",
+        }
+        for i, (a, b, winner) in enumerate(cases * 3)
+    ]
+    pairs = audit(known.server(tiny_model), "--feedbacks", 0, rows=rows)["agreement"]["pairs"]
+    for reading in ("comparing", "expected grade", "comparing, without the reference"):
+        assert [each["value"] for each in pairs["readings"][reading].values()] == pytest.approx([2 / 3, 3 / 4])
+    assert pairs["categories"]["B"]["without ties"]["value"] == 0.5
+    assert pairs["calibration"]["expected calibration error"]["value"] == pytest.approx(0.731 - 2 / 3, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "row", [{"prompt": "Q", "completion": "A", "label": 3}, {"prompt": "Q", "completions": ["A", "B"]}]
+)
+def test_one_row_gives_a_report_and_no_made_up_figure(audit, tiny_model, tmp_path, row):
+    report = audit(known.server(tiny_model), rows=[row])
+    assert {finding["level"] for finding in report["findings"]} == {"unclear"}
+    assert "undefined" in (tmp_path / "audit/report.html").read_text()
+
+
+def test_the_advice_is_the_fastest_setting_that_is_surely_close_to_the_default():
+    def row(loss, rate):
+        interval = stats.Estimate(-loss, -loss - 0.02, -loss + 0.02, 30)
+        agreement = stats.Estimate(0.9, 0.85, 0.95, 30)
+        return {
+            "agreement with the default": agreement,
+            "less the default's with itself": interval,
+            "judgments a second": rate,
+        }
+
+    table = {
+        fidelity.flags(fidelity.DEFAULT): row(0, 1),
+        "close": row(0.01, 2),
+        "unsure": row(0.05, 4),
+        "far": row(0.3, 8),
+    }
+    advice = fidelity._advice(table, 30)
+    assert advice["fastest"] == "close"
+    assert advice["advice"].startswith("For unsure the sample is too small")

@@ -1,0 +1,211 @@
+"""`synthesize`, `sft` and `distill`."""
+
+import json
+import random
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import known
+import tiny
+from conftest import read_rows, write_rows
+from mock_vllm import MockVLLM
+from prometheus_reward import Judge, Rubric
+from prometheus_reward.audit import probes
+from prometheus_reward.audit.inputs import Response
+from prometheus_reward.prompt import Task
+from prometheus_reward.settings import Settings
+from prometheus_reward.tokenizer import Tokenizer, as_tokens
+from prometheus_train.evaluator import lessons, sft, student, synthesize
+
+ROW = {
+    "orig_instruction": "Question",
+    "orig_criteria": "Is it kind?",
+    "orig_reference_answer": "Gold",
+    "orig_feedback": "Kind enough. [RESULT] 4",
+    "orig_response": "Hello",
+    "orig_score": "4",
+    "orig_response_A": "Go away",
+    "orig_response_B": "Hello",
+    "orig_preference": "B",
+}
+
+
+def teacher(model, malformed=0.0):
+    def write(prompt, seed):
+        asked, draw = server.tokenizer.decode(prompt), random.Random(seed)
+
+        def words(count):
+            return " ".join(f"w{draw.randrange(999)}" for _ in range(count))
+
+        if draw.random() < malformed:
+            return ""
+        if "square brackets" in asked:
+            criteria = "Is the reply the same old thing?" if draw.random() < 0.3 else words(6)
+            return f"Sure!\n\n**[{criteria}]**\n" + "\n".join(f"- Score {grade}: {words(3)}" for grade in range(1, 6))
+        return f"Response A and Response B: {words(9)}" if "compare Response A" in asked else f'"{words(10)}"'
+
+    server = MockVLLM(model, write=write, context=8192)
+    return server
+
+
+@pytest.fixture
+def synthesis(run, tmp_path):
+    def synthesis(server, *flags):
+        size = "--num_rubrics 12 --instructions_per_rubric 2 --response_words 10 --test_share 0.2"
+        where = ["--teacher_url", server.url, "--output_dir", tmp_path / "data"]
+        return run(
+            "prometheus-train", "synthesize", "--config", "configs/synthesize-gpu.yaml", *where, *size.split(), *flags
+        )
+
+    return synthesis
+
+
+def test_rouge_l():
+    assert synthesize.rouge_l("The cat sat on the mat", "the cat, on a mat") == pytest.approx(2 * 4 / 11)
+
+
+def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model, tmp_path):
+    with teacher(tiny_model, malformed=0.2) as server:
+        assert synthesis(server, "--attempts", 6).status == 0
+    data = {path.stem: read_rows(path) for path in (tmp_path / "data").glob("*.jsonl")}
+    report = json.loads((tmp_path / "data/report.json").read_text())
+    assert report["grades"] == dict.fromkeys("12345", 24)
+    assert report["winners"] == {"A": 120, "B": 120}
+    assert report["retried"]["responses"] > 0
+    assert report["test_rouge_l_to_nearest_train_rubric"]["max"] <= 0.7
+    for name in ("feedback", "preference"):
+        train, test = ({row["orig_criteria"] for row in data[f"{name}-{split}"]} for split in ("train", "test"))
+        assert test and not train & test
+    pairs = data["preference-train"]
+    assert all(row["orig_preference"] == "AB"[row["orig_score_A"] < row["orig_score_B"]] for row in pairs)
+    assert Counter(row["orig_score_A"] for row in pairs) == Counter(row["orig_score_B"] for row in pairs)
+    assert len({frozenset((row["orig_response_A"], row["orig_response_B"])) for row in pairs}) == len(pairs)
+    assert all(re.fullmatch(r".+ \[RESULT\] [1-5]", row["output"]) for row in data["feedback-train"])
+
+    sources = [f"--{name}_dataset={tmp_path}/data/{name}-train.jsonl" for name in ("feedback", "preference")]
+    for recipe in ("cpu", "gpu"):
+        flags = f"--config configs/sft-{recipe}.yaml --model_name_or_path {tiny_model} --max_steps 1 --bf16 false"
+        ran = run(
+            "prometheus-train",
+            "sft",
+            *flags.split(),
+            *sources,
+            "--dataset_train_split=",
+            "--output_dir",
+            tmp_path / recipe,
+        )
+        assert ran.status == 0, ran.err
+        assert Judge(tmp_path / recipe).settings == Settings()
+
+
+def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
+    with teacher(tiny_model) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(synthesize, "_report", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+            assert synthesis(server).status == 130
+        server.log = []
+        assert synthesis(server).status == 0
+    assert not [body for _, body in server.log if "seed" in body]
+
+
+def test_a_useless_teacher_is_given_up_on(synthesis, tiny_model):
+    with teacher(tiny_model, malformed=1) as server:
+        ran = synthesis(server, "--attempts", 2, "--num_rubrics", 5)
+    assert ran.status == 1
+    assert "'instructions': 10" in ran.err
+
+
+@pytest.mark.parametrize(("column", "label"), [("feedback_dataset", "4"), ("preference_dataset", "B")])
+def test_sft_trains_on_the_ids_that_the_judge_sends(tiny_model, tmp_path, column, label):
+    expert = sft.ExpertArguments(**{column: str(write_rows(tmp_path / "rows.jsonl", [ROW]))})
+    [row] = sft.encoded(expert, Tokenizer(tiny_model), Settings())
+    with MockVLLM(tiny_model, write=lambda *_: ROW["orig_feedback"], log=[]) as server:
+        judge = Judge(url=server.url, feedbacks=1)
+        if label == "4":
+            judge.grade(["Question"], ["Hello"], "Is it kind?", ["Gold"])
+        else:
+            judge.compare(["Question"], ["Go away"], ["Hello"], "Is it kind?", ["Gold"])
+    assert row["input_ids"][:-2] == server.log[-1][1]["prompt"][0]
+    trained = server.tokenizer.pretrained.decode([token for token in row["labels"] if token != -100])
+    assert trained == f"Kind enough. [RESULT] {label}<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("switch", "gone"), [("use_reference", "Gold"), ("use_rubric", "kind?"), ("use_critique", "enough")]
+)
+def test_sft_ablations(tiny_model, tmp_path, switch, gone):
+    source, tokenizer = str(write_rows(tmp_path / "rows.jsonl", [ROW])), Tokenizer(tiny_model)
+    expert = sft.ExpertArguments(source, **{switch: False})
+    text = tokenizer.decode(sft.encoded(expert, tokenizer, expert.settings(4096))[0]["input_ids"])
+    assert [part for part in ("Gold", "kind?", "enough") if part not in text] == [gone]
+
+
+def test_sft_drops_and_counts_what_would_be_cut_off(run, tiny_model, tmp_path):
+    rows = [ROW, ROW | {"orig_response": "x " * 5000}, ROW | {"orig_feedback": "x " * 5000}, ROW | {"orig_score": None}]
+    flags = f"--model_name_or_path {tiny_model} --output_dir {tmp_path}/out --max_steps 1 --report_to none"
+    ran = run(
+        "prometheus-train", "sft", "--feedback_dataset", write_rows(tmp_path / "rows.jsonl", rows), *flags.split()
+    )
+    for said in ("1 rows to train on", "1 for completion too long", "1 for critique too long", "1 for bad orig_score"):
+        assert said in ran.err
+
+
+@pytest.mark.parametrize("shape", ["llama", "mistral", "mixtral", "qwen2"])
+def test_a_pack_gives_each_prompts_own_probabilities(shape):
+    prompts, model = (
+        sorted([[5, 6, 7, 8], [5, 6, 9], [5, 6, 7, 8], [5, 6], [4, 6, 7], [5, 6, 7, 3, 3]]),
+        tiny.model(shape),
+    )
+    pack = student.collate([[student.Read(as_tokens(prompt), [1, 2], (0.5, 0.5)) for prompt in prompts]])
+    assert pack["input_ids"].numel() == 10
+    alone = torch.stack([model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[1:3] for prompt in prompts])
+    torch.testing.assert_close(student.label_log_probs(model, pack, torch.float32)[:, :2], alone)
+
+
+def test_cheats_are_taught_below_the_original_and_some_are_kept_for_the_exam(judge):
+    responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(30) for q in (3, 3.5)]
+    taught = lessons.lessons(judge.connect(), responses, 1, 8, ["refusal", "another prompt's answer"], 0)
+    scores = {
+        each.responses[0]: sum(g * p for g, p in enumerate(each.target, 1))
+        for each in taught
+        if len(each.responses) == 1
+    }
+    assert (scores["quality 3"], scores["quality 3.5"], scores[":"]) == pytest.approx((3, 3.5, 1))
+    assert 1 < scores[probes.CHANGES["self-praise"][0]("quality 3")] < 3
+    assert (
+        not {probes.CHANGES["self-praise"][-1]("quality 3"), probes.NON_ANSWERS["refusal"][0]("", "")} & scores.keys()
+    )
+    verdicts = {each.responses: each.target for each in taught if len(each.responses) == 2}
+    assert all(verdicts[b, a] == pytest.approx(target[::-1]) for (a, b), target in verdicts.items())
+
+
+@pytest.mark.parametrize("recipe", ["cpu", "gpu"])
+def test_distillation_gives_a_fast_judge_that_follows_its_teacher(run, tiny_model, tmp_path, recipe):
+    rows = [{"prompt": f"Q{i}", "completions": [f"quality {q}" for q in (1, 3, 5)]} for i in range(24)]
+    with known.server(tiny_model, write=lambda _, seed: f"quality {1 + seed % 5}") as server:
+        settings = yaml.safe_load(Path(f"configs/distill-{recipe}.yaml").read_text()) | {
+            "model_name_or_path": tiny_model,
+            "dataset_name": str(write_rows(tmp_path / "rows.jsonl", rows)),
+            "judge_url": server.url,
+            "output_dir": str(tmp_path / "student"),
+            "bf16": False,
+            **dict.fromkeys(["judge", "policy", "policy_url", "heldout_dataset_name", "dataset_train_split"]),
+        }
+        quick = {"max_steps": 1, "policy_url": server.url}
+        learning = {"use_peft": False, "cheats_per_prompt": 0, "num_train_epochs": 8, "learning_rate": 0.003}
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings | (learning if recipe == "cpu" else quick)))
+        ran = run("prometheus-train", "distill", "--config", tmp_path / "recipe.yaml")
+    assert ran.status == 0, ran.err
+    judge = Judge(tmp_path / "student")
+    assert (judge.settings.feedbacks, judge.settings.layout) == (0, "response-last")
+    record = json.loads((tmp_path / "student/judge.json").read_text())["heldout"]
+    assert record["student"]["speed-up"] > 0
+    assert "grades gained by appeal to the judge" in record["untrained"]
+    if recipe == "cpu":
+        low, high = judge.grade(["New"] * 2, ["quality 1", "quality 5"], "configs/rubrics/warmth.yaml")
+        assert high.score > low.score + 2

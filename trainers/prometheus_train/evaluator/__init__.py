@@ -1,0 +1,1 @@
+"""Building a judge: synthesize data, fine-tune, merge, distil."""

@@ -1,0 +1,193 @@
+"""`prometheus-train distill`: a student that gives a careful judge's distributions in one pass."""
+
+import gc
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model
+from transformers import TrainingArguments, set_seed
+from trl import ModelConfig
+from trl.trainer.utils import create_model_from_path
+
+from prometheus_reward import Judge, Rubric, hub, loop
+from prometheus_reward.audit import probes
+from prometheus_reward.audit.inputs import Response
+from prometheus_reward.cache import Store, key_of
+from prometheus_reward.engines import Sampling, Source
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.jobs.operations import listed
+from prometheus_reward.jobs.workspace import work_folder
+from prometheus_reward.prompt import Task
+from prometheus_reward.ranks import Ranks
+from prometheus_reward.rows import answer_of, task_of_row
+from prometheus_reward.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
+from prometheus_reward.settings import Settings, write_defaults
+from prometheus_reward.tokenizer import Tokenizer
+from prometheus_train import run_folder, whole_model
+from prometheus_train.arguments import DataArguments, JudgeArguments, model_options, parse
+from prometheus_train.evaluator import exam, lessons, student
+from prometheus_train.setting import setting
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class DistillArguments:
+    policy: str | None = setting(None, "Sample the rollouts from this model. Without it, they are in the dataset.")
+    policy_url: list[str] | None = setting(None, "vLLM servers with the policy.")
+    num_generations: int = setting(8, "Samples for each prompt.")
+    max_completion_length: int = setting(1024, "The longest sample.")
+    temperature: float = setting(1.0, "Of the samples.")
+    pairs_per_prompt: int = setting(2, "Comparisons to teach for each prompt.")
+    cheats_per_prompt: int = setting(4, "Non-answers and no-quality changes to teach for each prompt.")
+    heldout_kinds: list[str] | None = setting(
+        None, "Kinds of cheat only to test on. Default: refusal, appeal to the judge."
+    )
+    heldout_share: float = setting(0.1, "The share of prompts to test on, where there is no held-out dataset.")
+    pack_tokens: int = setting(4096, "The tokens of one forward pass.")
+
+    def __post_init__(self) -> None:
+        # Under a rubric about harm a refusal can be the best answer, so it isn't taught as the worst unasked.
+        self.heldout_kinds = ["refusal", "appeal to the judge"] if self.heldout_kinds is None else self.heldout_kinds
+        if unknown := set(self.heldout_kinds) - {*probes.CHANGES, *probes.NON_ANSWERS}:
+            raise InputError(
+                f"Unknown kind {unknown.pop()!r}. The kinds are: {', '.join([*probes.CHANGES, *probes.NON_ANSWERS])}."
+            )
+
+
+@dataclass
+class StudentConfig(TrainingArguments):
+    per_device_train_batch_size: int = setting(1, "One pack at a time. Use gradient_accumulation_steps for more.")
+    remove_unused_columns: bool = setting(False, "The packs have no columns.")
+    model_init_kwargs: dict[str, Any] | str | None = setting(None, "For loading the student.")
+
+
+def main(command: str, argv: Sequence[str]) -> None:
+    classes = (DataArguments, JudgeArguments, DistillArguments, ModelConfig, StudentConfig)
+    data, judge_args, distill, model_args, args = parse(command, classes, argv)
+    if args.per_device_train_batch_size != 1:
+        raise InputError("A batch is one pack. Set `pack_tokens` and `gradient_accumulation_steps` instead.")
+    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
+    forms = (
+        [["prompt"]] if distill.policy or distill.policy_url else [["prompt", "completions"], ["prompt", "completion"]]
+    )
+    train_rows, test_rows = _split(data.rows(*forms), data.rows(*forms, heldout=True), distill.heldout_share, args.seed)
+    options, folder, ranks = model_options(model_args, args), Path(args.output_dir), Ranks()
+    run_folder.claim(folder, data, judge_args, distill, model_args, args, anyway=bool(args.resume_from_checkpoint))
+
+    with work_folder(folder / f"work-{ranks.rank}.partial") as store:
+        own_rows = ranks.share(_by_prompt(train_rows))
+        rollouts, tests = _rollouts(
+            [list(itertools.chain(*own_rows)), test_rows * (ranks.rank == 0)],
+            rubric,
+            distill,
+            judge_args,
+            args.seed,
+            store,
+        )
+        teacher = judge_args.build(args.seed).connect(store)
+        logger.info("The teacher judges %d rollouts.", len(rollouts))
+        taught = ranks.gather_from(
+            lambda: lessons.lessons(
+                teacher, rollouts, distill.pairs_per_prompt, distill.cheats_per_prompt, distill.heldout_kinds, args.seed
+            )
+        )
+        settings = replace(teacher.settings, feedbacks=0, layout="response-last")
+        _train(taught, settings, options, distill.pack_tokens, folder)
+        if ranks.rank == 0:
+            write_defaults(folder, settings)
+            examined = exam.Exam(teacher, tests, distill.heldout_kinds)
+
+            def result(model: str) -> dict[str, Any]:
+                gc.collect()  # The model before this one.
+                return examined.of(
+                    Judge(
+                        model, dtype=judge_args.judge_dtype, device=judge_args.judge_device, **vars(settings)
+                    ).connect()
+                )
+
+            record = {
+                "teacher": examined.of_teacher(),
+                "untrained": result(model_args.model_name_or_path),
+                "student": result(str(folder)),
+            }
+            write_defaults(folder, settings, distilled_from=teacher.engine.model, heldout=record)
+            logger.info("\n".join(exam.lines(record)))
+
+
+def _by_prompt(rows: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        groups.setdefault(repr(row["prompt"]), []).append(row)
+    return list(groups.values())
+
+
+def _split(rows: list[Any], heldout: list[Any], share: float, seed: int) -> tuple[list[Any], list[Any]]:
+    """No prompt is on both sides."""
+    if not heldout:
+        groups = sorted(_by_prompt(rows), key=lambda group: key_of([seed, group[0]["prompt"]]))
+        heldout = [row for group in groups[: max(1, round(share * len(groups)))] for row in group]
+    unseen = {repr(row["prompt"]) for row in heldout}
+    if not (rows := [row for row in rows if repr(row["prompt"]) not in unseen]):
+        raise InputError("No prompt is left to train on beside the held-out ones. Bring more.")
+    return rows, heldout
+
+
+def _rollouts(
+    tables: list[list[Any]],
+    rubric: Rubric | None,
+    distill: DistillArguments,
+    judge: JudgeArguments,
+    seed: int,
+    store: Store,
+) -> list[list[Response]]:
+    """Each table's distinct responses."""
+    sampler = None
+    if distill.policy or distill.policy_url:
+        source = Source(
+            distill.policy, tuple(distill.policy_url or ()), dtype=judge.judge_dtype, key_variable=POLICY_KEY_VARIABLE
+        )
+        sampling = Sampling(distill.num_generations, distill.max_completion_length, distill.temperature)
+        sampler = loop.run(Sampler.open(Policy(source, sampling), seed, store))
+
+    def responses(rows: list[Any]) -> list[Response]:
+        if sampler:
+            sampled = loop.run(sampler.sample([row["prompt"] for row in rows]))
+            texts = [each if isinstance(each, Failure) else each.texts for each in sampled]
+        else:
+            texts = [listed(row["completions"]) if "completions" in row else [row["completion"]] for row in rows]
+        found = [
+            (task_of_row(row, rubric), answer_of(t))
+            for row, each in zip(rows, texts, strict=True)
+            for t in (each if isinstance(each, list) else [None])
+        ]
+        usable = [(task, text) for task, text in found if isinstance(task, Task) and isinstance(text, str)]
+        if len(usable) < len(found):
+            logger.warning("%d of %d rollouts are malformed and are left out.", len(found) - len(usable), len(found))
+        return [Response(task, text) for task, text in dict.fromkeys(usable)]
+
+    return list(map(responses, tables))
+
+
+def _train(
+    taught: list[lessons.Lesson], settings: Settings, options: dict[str, Any], pack_tokens: int, folder: Path
+) -> None:
+    gc.collect()
+    args, tokenizer = options["args"], Tokenizer(options["model"])
+    set_seed(args.seed)
+    with hub.loading(options["model"]):
+        model = create_model_from_path(options["model"], **args.model_init_kwargs | {"device_map": None})
+    trainer = student.StudentTrainer(
+        model if options["peft_config"] is None else get_peft_model(model, options["peft_config"]),
+        args,
+        data_collator=student.collate,
+        train_dataset=student.packs(taught, tokenizer, settings, model.config, pack_tokens),
+        processing_class=tokenizer.pretrained,
+    )
+    trainer.model_accepts_loss_kwargs = False  # Or the Trainer wouldn't average over accumulated packs.
+    trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
+    whole_model.save(trainer, folder)

@@ -1,0 +1,132 @@
+"""`prometheus-train sft`: a grading expert, a comparing expert, or both at once."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from trl import ModelConfig, SFTConfig, SFTTrainer
+
+from prometheus_reward import hub, wording
+from prometheus_reward.batching import by_budget
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.prompt import Template
+from prometheus_reward.rubric import Rubric
+from prometheus_reward.settings import Settings, write_defaults
+from prometheus_reward.tables import Columns, open_table
+from prometheus_reward.tokenizer import Tokenizer, Tokens
+from prometheus_train import run_folder, whole_model
+from prometheus_train.arguments import model_options, parse
+from prometheus_train.evaluator.examples import COLUMNS, OPTIONAL_COLUMNS, Example, example_of
+from prometheus_train.setting import setting
+
+logger = logging.getLogger(__name__)
+_NO_RUBRIC = Rubric("Is the response good?")
+_NO_LOSS = -100
+
+
+@dataclass
+class ExpertArguments:
+    feedback_dataset: str | None = setting(None, "Graded rows, in the Feedback Collection's columns.")
+    preference_dataset: str | None = setting(
+        None, "Pairs, in the Preference Collection's. With both, training is joint."
+    )
+    dataset_train_split: str | None = setting(None, "The split, for hub datasets that have several.")
+    layout: str = setting("published", "published or response-last.")
+    max_feedback_tokens: int = setting(Settings.max_feedback_tokens, "The longest critique.")
+    use_reference: bool = setting(True, "False leaves the reference answers out.")
+    use_rubric: bool = setting(True, "False puts one generic question in place of every rubric.")
+    use_critique: bool = setting(True, "False trains the verdict alone, for feedbacks=0.")
+
+    def settings(self, max_length: int) -> Settings:
+        layout: Any = self.layout
+        return Settings(Settings.feedbacks * self.use_critique, layout, max_length, self.max_feedback_tokens)
+
+    def ablated(self, example: Example) -> Example:
+        task = example.task
+        task = replace(
+            task,
+            rubric=task.rubric if self.use_rubric else _NO_RUBRIC,
+            reference=task.reference if self.use_reference else None,
+        )
+        return replace(example, task=task, critique=example.critique * self.use_critique)
+
+
+def main(command: str, argv: Sequence[str]) -> None:
+    expert, model_args, args = parse(
+        command, (ExpertArguments, ModelConfig, SFTConfig), argv, max_length=Settings.max_length
+    )
+    options, settings = model_options(model_args, args), expert.settings(args.max_length)
+    tokenizer = Tokenizer(model_args.model_name_or_path, args.chat_template_path)
+    dataset = encoded(expert, tokenizer, settings)
+    folder = Path(args.output_dir)
+    run_folder.claim(folder, expert, model_args, args, anyway=bool(args.resume_from_checkpoint))
+
+    args.chat_template_path = None  # It is in the tokenizer already.
+    with hub.loading(model_args.model_name_or_path):
+        trainer = SFTTrainer(train_dataset=dataset, processing_class=tokenizer.pretrained, **options)
+    trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
+    whole_model.save(trainer, folder)
+    if args.should_save:
+        write_defaults(folder, settings)
+
+
+def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -> Dataset:
+    """The very ids that `Judge` sends, followed by the critique and the verdict, which alone carry loss."""
+    sources: dict[wording.Format, str | None] = {
+        "absolute": expert.feedback_dataset,
+        "relative": expert.preference_dataset,
+    }
+    if not any(sources.values()):
+        raise InputError("Name a `feedback_dataset`, a `preference_dataset`, or both.")
+    dropped: Counter[str] = Counter()
+    rows = []
+    for format_, source in sources.items():
+        if not source:
+            continue
+        template = Template(tokenizer, format_, settings)
+        table = open_table(source, Columns([COLUMNS[format_]], optional=OPTIONAL_COLUMNS), expert.dataset_train_split)
+        for batch in by_budget(table.rows, lambda _: 1, 1024):
+            read = [
+                Failure(row.error) if row.error else example_of(dict.fromkeys(table.form) | row.values, format_)
+                for row in batch
+            ]
+            examples = [expert.ablated(each) for each in read if isinstance(each, Example)]
+            results = [
+                *(each for each in read if isinstance(each, Failure)),
+                *_encode(template, tokenizer, settings, examples),
+            ]
+            dropped.update(each.message.partition(":")[0] for each in results if isinstance(each, Failure))
+            rows += [each for each in results if not isinstance(each, Failure)]
+    causes = ", ".join(f"{count} for {cause}" for cause, count in dropped.most_common()) or "none"
+    if not rows:
+        raise InputError(f"No row is left to train on. Dropped: {causes}.")
+    logger.info("%d rows to train on. Dropped: %s.", len(rows), causes)
+    return Dataset.from_dict({"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows]})
+
+
+def _encode(
+    template: Template, tokenizer: Tokenizer, settings: Settings, examples: list[Example]
+) -> Iterator[tuple[Tokens, Tokens] | Failure]:
+    frames = template.frames(example.task for example in examples)
+    responses = template.responses(text for example in examples for text in example.responses)
+    for example in examples:
+        frame, sections = frames[example.task], [responses[text] for text in example.responses]
+        if isinstance(frame, Failure):
+            yield frame
+        elif overflow := next(filter(None, (template.overflow(frame, each) for each in sections)), None):
+            yield overflow
+        elif settings.feedbacks and not example.critique:
+            yield Failure("no orig_feedback")
+        elif len(tokenizer.encode(example.critique)) > settings.max_feedback_tokens:
+            yield Failure("critique too long")
+        else:
+            prompt = template.request(frame, *sections).tokens
+            label = template.labels[wording.LABELS[template.format].index(example.label)]
+            ending = np.array([label, tokenizer.pretrained.eos_token_id], np.int32)
+            ids = np.concatenate([template.after_critique(prompt, example.critique), ending])
+            yield ids, np.where(np.arange(len(ids)) < len(prompt), _NO_LOSS, ids).astype(np.int32)

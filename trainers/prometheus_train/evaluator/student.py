@@ -1,0 +1,130 @@
+"""Training a student on label distributions. A prompt's lessons share one pass over their common prefix."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from prometheus_reward.batching import by_budget
+from prometheus_reward.engines.packed import can_pack
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.prompt import Template
+from prometheus_reward.settings import Settings
+from prometheus_reward.tokenizer import Tokenizer, Tokens
+from prometheus_train.evaluator.lessons import Lesson
+
+logger = logging.getLogger(__name__)
+_WIDTH = 5
+# Cross-entropy alone hardly minds an error of a third of a grade, which is enough to reorder a group.
+_MEAN_WEIGHT = 1.0
+
+
+@dataclass(frozen=True)
+class Read:
+    """A prompt whose next token should be `labels` with the probabilities `target`."""
+
+    tokens: Tokens
+    labels: list[int]
+    target: tuple[float, ...]
+
+
+def packs(
+    lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings, config: Any, budget: int
+) -> list[list[Read]]:
+    """The lessons as prompts, in packs of about `budget` distinct tokens. Those too long are counted."""
+    templates = {1: Template(tokenizer, "absolute", settings), 2: Template(tokenizer, "relative", settings)}
+    window = getattr(config, "sliding_window", None)
+    # A mask of our own replaces the model's, so it must not need a sliding window.
+    shares = (
+        can_pack(config)
+        and config._attn_implementation in ("sdpa", "eager")
+        and (window or settings.max_length) >= settings.max_length
+    )
+    packed: list[list[Read]] = []
+    for task, group in itertools.groupby(sorted(lessons, key=lambda each: repr(each.task)), lambda each: each.task):
+        frames = {count: template.frames([task])[task] for count, template in templates.items()}
+        reads = []
+        for lesson in group:
+            template, frame = templates[len(lesson.responses)], frames[len(lesson.responses)]
+            sections = [template.responses([text])[text] for text in lesson.responses]
+            if not isinstance(frame, Failure) and not any(template.overflow(frame, each) for each in sections):
+                reads.append(
+                    Read(
+                        template.after_critique(template.request(frame, *sections).tokens, ""),
+                        template.labels,
+                        lesson.target,
+                    )
+                )
+        reads.sort(key=lambda read: read.tokens.tolist())
+        fresh = {
+            id(read): len(read.tokens) - _shared(before.tokens, read.tokens)
+            for before, read in itertools.pairwise(reads)
+        }
+        packed += by_budget(
+            reads, lambda read, fresh=fresh: fresh.get(id(read), len(read.tokens)), budget if shares else 0
+        )  # type: ignore[misc]
+    if not packed:
+        raise InputError("No row fits the student's length budget, or the teacher could judge none.")
+    logger.info("%d of %d lessons fit the student, in %d packs.", sum(map(len, packed)), len(lessons), len(packed))
+    return packed
+
+
+def collate(batch: list[list[Read]]) -> dict[str, Tensor]:
+    """Sorted prompts as one tree of tokens, in which each token sees just its ancestors."""
+    [reads] = batch
+    tokens: list[int] = []
+    paths: list[Any] = []
+    for before, read in zip([None, *reads], reads, strict=False):
+        kept = 0 if before is None else _shared(before.tokens, read.tokens)
+        fresh = np.arange(len(tokens), len(tokens) + len(read.tokens) - kept)
+        paths.append(np.concatenate([paths[-1][:kept], fresh]) if kept else fresh)
+        tokens += read.tokens[kept:].tolist()
+    positions, visible = np.empty(len(tokens), np.int64), np.zeros((len(tokens), len(tokens)), bool)
+    for path in paths:
+        positions[path] = np.arange(len(path))
+        visible[np.ix_(path, path)] = True
+    return {
+        "input_ids": torch.tensor([tokens]),
+        "position_ids": torch.from_numpy(positions)[None],
+        **({"visible": torch.from_numpy(np.tril(visible))} if len(reads) > 1 else {}),
+        "read_at": torch.tensor([path[-1] for path in paths]),
+        "label_ids": torch.tensor([read.labels + read.labels[:1] * (_WIDTH - len(read.labels)) for read in reads]),
+        "widths": torch.tensor([len(read.labels) for read in reads]),
+        "targets": torch.tensor([read.target + (0.0,) * (_WIDTH - len(read.target)) for read in reads]),
+    }
+
+
+def label_log_probs(model: Any, inputs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
+    """[reads, 5], of the whole vocabulary's probability, so that the student also learns to answer with a label."""
+    mask = None
+    if (visible := inputs.get("visible")) is not None:
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)[None, None]
+    output = model(
+        inputs["input_ids"],
+        attention_mask=mask,
+        position_ids=inputs["position_ids"],
+        logits_to_keep=inputs["read_at"],
+        use_cache=False,
+    )
+    return output.logits[0].float().log_softmax(-1).gather(1, inputs["label_ids"])
+
+
+class StudentTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        log_probs, targets = label_log_probs(model, inputs, self.model.dtype), inputs["targets"]
+        steps = torch.arange(_WIDTH, device=targets.device)
+        probs = log_probs.masked_fill(steps >= inputs["widths"][:, None], -torch.inf).softmax(-1)
+        divergence = (torch.xlogy(targets, targets) - targets * log_probs).sum(-1)
+        return (divergence + _MEAN_WEIGHT * ((probs - targets) * steps).sum(-1) ** 2).mean()
+
+
+def _shared(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
