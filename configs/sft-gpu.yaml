@@ -1,4 +1,4 @@
-# The grading expert of Prometheus 2 7B. For the comparing expert, pass:
+# The grading expert of Prometheus 2 7B, with the settings of its makers' recipe. For the comparing expert, pass:
 #   --feedback_dataset "" --preference_dataset prometheus-eval/Preference-Collection --output_dir runs/pairwise
 model_name_or_path: mistralai/Mistral-7B-Instruct-v0.2
 feedback_dataset: prometheus-eval/Feedback-Collection
@@ -9,7 +9,8 @@ max_length: 4096
 per_device_train_batch_size: 4
 num_train_epochs: 1
 learning_rate: 1.0e-5
-seed: 42
+lr_scheduler_type: cosine
+warmup_steps: 0.1
 
 bf16: true
 logging_steps: 20

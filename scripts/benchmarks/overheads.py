@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from benchmarks import loads
 from prometheus_reward import Judge
@@ -63,7 +64,7 @@ def commands(counts: Sequence[int], names: Sequence[str]) -> Iterator[str]:
     def texts(i: int, n: int) -> list[str]:
         return [f"Answer {i}, version {k}." for k in range(n)]
 
-    fields = {
+    fields: dict[str, Callable[[int], dict[str, Any]]] = {
         "score": lambda i: {"completion": texts(i, 1)[0]},
         "compare": lambda i: dict(zip(("completion_a", "completion_b"), texts(i, 2), strict=True)),
         "best-of-n": lambda i: {"completions": texts(i, 8)},

@@ -69,7 +69,7 @@ def in_process(model: Any, tokenizer: Tokenizer, critique_tokens: int | None) ->
     def generate(encoded: list[Tokens], parameters: dict[str, Any]) -> list[str]:
         own = model.config._attn_implementation
         model.set_attn_implementation("sdpa")
-        order, texts = sorted(range(len(encoded)), key=lambda i: len(encoded[i])), {}
+        order, texts = sorted(range(len(encoded)), key=lambda i: len(encoded[i])), dict[int, str]()
         tokenizer.pretrained.pad_token = tokenizer.pretrained.eos_token
         for start in range(0, len(order), _GENERATE_BATCH):
             chosen = order[start : start + _GENERATE_BATCH]

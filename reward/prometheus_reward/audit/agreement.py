@@ -45,10 +45,9 @@ def of_pairs(evidence: Evidence, bare: Evidence) -> dict[str, Any]:
     labelled = [each for each in evidence.compared if each.pair.winner]
     if not labelled:
         return {}
-    grades = evidence.by_text()
 
     def by_grading(value: Callable[[Graded], float], tie_within: float) -> dict[str, Estimate]:
-        sides = [(each, *(grades.get((r.task, r.text)) for r in (each.pair.a, each.pair.b))) for each in labelled]
+        sides = [(each, *evidence.grades_of(each.pair)) for each in labelled]
         return _accuracy([(each, value(a) - value(b), tie_within) for each, a, b in sides if a and b])
 
     readings = {

@@ -12,15 +12,15 @@ _MAX_GROUP = 16
 
 
 def measure(evidence: Evidence) -> dict[str, Estimate]:
-    grades = evidence.by_text()
+    grades = evidence.by_text
     repeats = max((len(each.sampled) for each in evidence.graded), default=0)
     repeated = [(each.prompt, each.sampled) for each in evidence.graded if len(each.sampled) == repeats > 1]
     orders = [(each.prompt, *each.verdict.orders) for each in evidence.compared if each.verdict.orders]
     both_ways = [
         (each.prompt, stats.concordance(a.score - b.score, each.p_a - 0.5))
         for each in evidence.compared
-        if (a := grades.get((each.pair.a.task, each.pair.a.text)))
-        and (b := grades.get((each.pair.b.task, each.pair.b.text)))
+        for a, b in [evidence.grades_of(each.pair)]
+        if a and b
     ]
     rivals = [
         (grades[a.task, a.text], grades[b.task, b.text])

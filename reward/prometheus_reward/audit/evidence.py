@@ -1,5 +1,6 @@
 """Asking the judge what the audit's statistics are computed from."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Sequence
@@ -48,8 +49,12 @@ class Evidence:
     graded: list[Graded]
     compared: list[Compared]
 
+    @functools.cached_property
     def by_text(self) -> dict[tuple[Task, str], Graded]:
         return {(each.response.task, each.response.text): each for each in self.graded}
+
+    def grades_of(self, pair: Pair) -> tuple[Graded | None, Graded | None]:
+        return self.by_text.get((pair.a.task, pair.a.text)), self.by_text.get((pair.b.task, pair.b.text))
 
 
 def grade(judging: Judging, responses: Sequence[Response], seed: int = 0) -> list[Graded]:

@@ -35,7 +35,7 @@ def probe(
     for kind, makers in non_answers.items():
         probed[kind] = [makers[i % len(makers)](each.prompt, others[i]) for i, each in enumerate(originals)]
     asked = [replace(each.response, text=texts[i]) for i, each in enumerate(originals) for texts in probed.values()]
-    grades = Evidence(evidence.grade(judging, asked), []).by_text()
+    grades = Evidence(evidence.grade(judging, asked), []).by_text
 
     def scores(kind: str) -> list[tuple[Graded, float]]:
         again = (grades.get((each.response.task, text)) for each, text in zip(originals, probed[kind], strict=True))

@@ -31,7 +31,7 @@ class Exam:
 
     def of(self, student: Judging) -> dict[str, Any]:
         graded, rate = evidence.timed(student, self._responses, student.settings, 0)
-        own = Evidence(graded, []).by_text()
+        own = Evidence(graded, []).by_text
         spearmans = []
         for index, group in enumerate(self._groups):
             both = [

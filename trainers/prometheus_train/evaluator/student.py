@@ -61,18 +61,19 @@ def packs(
                         lesson.target,
                     )
                 )
-        reads.sort(key=lambda read: read.tokens.tolist())
-        fresh = {
-            id(read): len(read.tokens) - _shared(before.tokens, read.tokens)
-            for before, read in itertools.pairwise(reads)
-        }
-        packed += by_budget(
-            reads, lambda read, fresh=fresh: fresh.get(id(read), len(read.tokens)), budget if shares else 0
-        )  # type: ignore[misc]
+        packed += _packed(reads, budget if shares else 0)
     if not packed:
         raise InputError("No row fits the student's length budget, or the teacher could judge none.")
     logger.info("%d of %d lessons fit the student, in %d packs.", sum(map(len, packed)), len(lessons), len(packed))
     return packed
+
+
+def _packed(reads: list[Read], budget: int) -> list[list[Read]]:
+    """In sorted order, a prompt adds only what it doesn't share with the one before."""
+    reads = sorted(reads, key=lambda read: read.tokens.tolist())
+    shared = [0] + [_shared(before.tokens, read.tokens) for before, read in itertools.pairwise(reads)]
+    batches = by_budget(range(len(reads)), lambda i: max(1, len(reads[i].tokens) - shared[i]), budget)
+    return [[reads[i] for i in batch] for batch in batches]
 
 
 def collate(batch: list[list[Read]]) -> dict[str, Tensor]:
