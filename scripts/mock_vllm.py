@@ -94,7 +94,7 @@ class MockVLLM:
         names = [self.model, *([f"weights-{self.fingerprint}"] if self.fingerprint else [])]
         if request.path == "/v1/models":
             return _json({"data": [{"id": name, "root": self.model, "max_model_len": self.context} for name in names]})
-        if request.path == "/version":
+        if request.path in ("/version", "/health"):
             return _json({"version": self.version})
         if request.path == "/metrics":
             lines = (f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in range(self.ranks))

@@ -82,15 +82,22 @@ def test_prefix_reuse_is_near_the_best_that_the_blocks_allow(servers, replicas):
     used, rubric = servers[:replicas], f"Is this fit for {replicas} replicas?"
     judge = Judge(url=[server.url for server in used], **FAST)
     prompts, completions = groups(f"Reuse {replicas}", 12)
-    template, tasks = judge.connect().grading, tasks_of(prompts, rubric, None)
-    frames, responses = template.frames(tasks), template.responses(completions)
-    seen, best = set(), 0
-    judge.grade(*groups("Warm up", 8, 1), rubric)
-    for task, completion in zip(tasks, completions, strict=True):
-        tokens = template.request(frames[task], responses[completion]).tokens
-        prefixes = {tokens[:end].tobytes() for end in range(BLOCK, len(tokens), BLOCK)}
-        best += BLOCK * len(prefixes & seen)
-        seen |= prefixes
+    template, seen = judge.connect().grading, set()
+
+    def reusable(prompts, completions):
+        """The tokens that one perfect cache of whole blocks would spare."""
+        tasks, spared = tasks_of(prompts, rubric, None), 0
+        frames, responses = template.frames(tasks), template.responses(completions)
+        for task, completion in zip(tasks, completions, strict=True):
+            tokens = template.after_critique(template.request(frames[task], responses[completion]).tokens, "")
+            prefixes = {tokens[:end].tobytes() for end in range(BLOCK, len(tokens), BLOCK)}
+            spared += BLOCK * len(prefixes & seen)
+            seen.update(prefixes)
+        return spared
+
+    warm_up = groups("Warm up", 8, 1)
+    judge.grade(*warm_up, rubric)
+    _, best = reusable(*warm_up), reusable(prompts, completions)
 
     def totals(name):
         return np.array([server.metric(f"prefix_cache_{name}_total") for server in used])

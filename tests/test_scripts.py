@@ -1,0 +1,59 @@
+"""The benchmark and the deployment script, at a size that only shows that they run."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from prometheus_eval import prompts
+
+from conftest import write_rows
+
+
+@pytest.fixture
+def data(tmp_path):
+    def row(i):
+        fields = {
+            "instruction": f"Q{i // 4}",
+            "response": f"A{i}",
+            "reference_answer": "R",
+            "rubric": prompts.HONESTY_RUBRIC,
+        }
+        return {"instruction": prompts.ABSOLUTE_PROMPT.format(**fields), "gpt4_score": [3]}
+
+    return write_rows(tmp_path / "bench.json", map(row, range(8)))
+
+
+def test_the_benchmark_runs_every_method(tiny_model, data, capsys):
+    import benchmark
+
+    methods = "peer-1,peer-3,loop,0-response-last,3-published"
+    benchmark.judge(str(data), tiny_model, load="mt-bench,rl-8-short", rows="9", methods=methods, critique_tokens=3)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 2 + 2 * 5
+    assert "x peer-3" in lines[-1]
+
+
+def test_split_gpus_runs_judge_and_trainer_and_ends_both(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    stand_in = tmp_path / "vllm"
+    stand_in.write_text(
+        f'#!/bin/sh\necho "$$ $CUDA_VISIBLE_DEVICES" > {tmp_path}/seen\n'
+        f'exec {sys.executable} scripts/mock_vllm.py "$2" {port}\n'
+    )
+    stand_in.chmod(0o755)
+    (tmp_path / "cpu.yaml").write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nuse_cpu: true\n")
+    (tmp_path / "recipe.yaml").write_text(f"judge: {tiny_model}\nmodel_name_or_path: {tiny_model}\nfeedbacks: 0\n")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{i}"} for i in range(8)])
+    flags = (
+        f"--dataset_name {rows} --output_dir {tmp_path}/run --max_steps 1 --max_completion_length 4 --report_to none"
+    )
+    settings = {"PORT": str(port), "SERVE_FLAGS": f"--vllm {stand_in}", "ACCELERATE_CONFIG": str(tmp_path / "cpu.yaml")}
+    command = ["scripts/split-gpus.sh", "0,1", "2", "ppo", tmp_path / "recipe.yaml", *flags.split()]
+    subprocess.run(command, env=os.environ | settings, check=True)
+    pid, gpus = (tmp_path / "seen").read_text().split()
+    assert (gpus, psutil.pid_exists(int(pid))) == ("0,1", False)
+    assert (tmp_path / "run/model.safetensors").exists()
