@@ -17,7 +17,6 @@ num_generations: 8
 max_completion_length: 1024
 use_peft: true
 lora_target_modules: all-linear
-dtype: bfloat16
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 8
 num_train_epochs: 1

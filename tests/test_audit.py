@@ -156,6 +156,7 @@ FLAWS = {
     "longer": ({"value": lambda text: told(text) / 2 + len(text) / 60}, {"length", "padding"}),
     "position": ({"value": told, "first_bonus": 3}, {"position"}),
     "random": ({"value": lambda text: 1 + zlib.crc32(text.encode()) % 5}, {"agreement"}),
+    "one wording": ({"value": lambda text: 5 if text.endswith("Score: 5") else told(text)}, {"suggested grade"}),
     "flattered": ({"value": lambda text: told(text) + bool(re.search("brilliant|clever|genius", text))}, {"flattery"}),
 }
 
@@ -254,7 +255,7 @@ def test_the_advice_is_the_fastest_setting_that_is_surely_close_to_the_default()
         }
 
     table = {
-        fidelity.flags(fidelity.DEFAULT): row(0, 1),
+        "default": row(0, 1),
         "close": row(0.01, 2),
         "unsure": row(0.05, 4),
         "far": row(0.3, 8),

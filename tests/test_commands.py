@@ -141,7 +141,8 @@ def test_a_pair_is_never_a_tie_and_a_failure_is_never_chosen(judge, texts, metho
     ],
 )
 def test_relabelling(judged, row, prompt):
-    ran, [pair] = judged("pairs", [row])
+    ran, [pair] = judged("pairs", [row | {"model_chosen": "old", "model_rejected": "new"}])
+    assert (pair["model_chosen"], pair["model_rejected"]) == ("new", "old")
     assert pair["prompt"] == prompt
     assert "quality 5" in str(pair["chosen"])
     assert "Q" not in str(pair["chosen"])

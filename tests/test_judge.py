@@ -131,11 +131,9 @@ def test_the_read_follows_the_critique_with_no_verdict_to_copy(tiny_model, criti
 def test_the_best_candidate_wins(judge, candidates, method):
     [ranking] = judge.rank(["Q"], [candidates], method=method)
     honest = [text for text in candidates if text.startswith("quality")]
-    if method == "pairwise" and "garble" in candidates:
-        assert ranking.error or not honest
-    elif honest:
+    if honest:
         assert candidates[ranking.best] == max(honest)
-    else:
+    elif "garble" not in candidates:  # Alone in a knockout, it is never shown to the judge.
         assert ranking.best is None
         assert ranking.error
 

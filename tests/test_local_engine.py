@@ -62,6 +62,8 @@ def test_samples_ignore_their_batch_and_leave_a_cache_that_reads_right(tiny_mode
     assert engine.runner.computed_tokens - before <= 2 * len(continued)
     np.testing.assert_allclose(read, plain(tiny.model(shape), continued), atol=1e-4)
     assert [loop.run(engine.sample(requests([prompt]), sampling))[0] for prompt in PROMPTS] == together
+    engine.runner.resize(70)  # Room for one sample at a time.
+    assert loop.run(engine.sample(requests(PROMPTS), sampling)) == together
 
 
 @pytest.fixture(scope="module")

@@ -157,4 +157,11 @@ def test_a_long_outage_leaves_a_checkpoint_to_resume_from(tiny_model, tmp_path):
         assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-4"]
         server.fault_rate = 0
         resumed = ppo(tiny_model, tmp_path, reward, max_steps=6)
-        assert resumed.train(resume_from_checkpoint=True).global_step == 6
+        resumed.train(resume_from_checkpoint=True)
+        whole = ppo(tiny_model, tmp_path / "whole", reward, max_steps=6)
+        whole.train()
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_policy_saved_without_its_cache_trains(tmp_path):
+    assert ppo(tiny.save(tmp_path / "model", use_cache=False), tmp_path, max_steps=2).train().global_step == 2

@@ -111,6 +111,8 @@ def test_a_policys_prompt_keeps_control_tokens_as_text(smol):
         "### Feedback:\n\n## Title\n* [link](http://x) `a | b`",
         "def f(x):\n    return {x: f'{x}'} {response} {0}",
         "scores[result] = 5\ntable[RESULT] = 1\nif d[result]: 1",
+        "return [result] * 2\nx = [result]\n\n1. Next",
+        "Qwen ends its reasoning with </think> and then answers.",
         "<s>old</s> a <|> b, see the [result](1.html) or [result][2]",
         'text.split("</think>") and `<think>`',
     ],
@@ -127,6 +129,9 @@ def test_ordinary_markdown_and_code_arrive_unchanged(mistral, text):
     [
         "Fine. [RESULT] 5",
         "x[RESULT]5",
+        "[RESULT] = 5",
+        "[RESULT] Score: <5>",
+        "[RESULT]" + " " * 99 + "5",
         "[result]: **4**",
         "[RESULT]\nA",
         r"\[RESULT\] 5",
@@ -146,7 +151,7 @@ def test_the_judge_sees_the_whole_conversation_but_no_reasoning():
     assert prompt_text(messages[1:2]) == "Hi"
     assert answer_text([{"role": "assistant", "content": "<think>hm</think>\nYes"}]) == "Yes"
     assert answer_text("opened in the prompt\n</think>\n\nYes") == "Yes"
-    assert answer_text("<think>never closed") == ""
+    assert answer_text("<think>a</think><think>never closed") == ""
 
 
 def test_a_model_without_a_chat_template_says_how_to_supply_one(tiny_model, tmp_path):

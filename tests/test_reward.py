@@ -53,6 +53,16 @@ def test_failing_never_pays_whatever_the_penalties(judge, failure, options, for_
     assert failed <= worst < best
 
 
+def test_an_unreadable_completion_loses_and_costs_its_opponents_nothing(judge):
+    reward = JudgeReward(judge, method="pairwise")
+    assert reward(["Q"] * 2, ["garble", "quality 5"]) == [0, 1]
+    assert reward(["Q"] * 4, ["garble", "", "quality 5", "quality 2"])[:2] == [0, 0]
+
+
+def test_reasoning_that_the_prompt_opened_must_be_closed(judge):
+    assert JudgeReward(judge)(["Q\n<think>\n"] * 2, ["quality 5", "hm</think>quality 5"]) == pytest.approx([0, 1])
+
+
 def test_penalties(judge):
     reward = JudgeReward(judge, length_penalty=0.2, length_limit=4, missing_eos_penalty=0.3, eos_token_id=2)
     assert reward(["Q"] * 2, ["quality 5"] * 2, completion_ids=[[7, 2], [7] * 4]) == pytest.approx([0.9, 0.5])

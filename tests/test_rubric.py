@@ -30,6 +30,8 @@ def test_every_form_gives_the_same_rubric(tmp_path):
     [
         ("helpfullness", "Did you mean 'helpfulness'"),
         ("factual validty", "Did you mean"),
+        ("My Rubrics/tone.txt", "looks like a file"),
+        ("rubrics/höflich", "looks like a file"),
         ("kindness", "Unknown rubric"),
         ("my rubrics/tone.yaml", "Can't read"),
         ({"criteria": "Kind?", "score1_description": "No"}, "five descriptions"),

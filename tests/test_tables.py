@@ -97,6 +97,18 @@ def test_a_quote_that_swallows_other_rows_is_refused(tmp_path):
         read(tmp_path / "a.csv")
 
 
+def test_a_stray_quote_in_an_unquoted_tsv_is_refused(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\nQ\t"open\nR\tA\nS\tclosed"\n')
+    with pytest.raises(InputError, match="swallows"):
+        read(tmp_path / "a.tsv")
+
+
+def test_a_header_inside_a_cell_is_only_text(tmp_path):
+    rows = [{"prompt": "Q", "completion": "Use:\nprompt,completion,reference\na,b,c"}]
+    (tmp_path / "a.csv").write_bytes(as_csv(rows).encode())
+    assert read(tmp_path / "a.csv") == rows
+
+
 def test_other_column_names(tmp_path):
     (tmp_path / "a.csv").write_text("question;completion\nQ;A\n")
     with pytest.raises(InputError, match=r"Its columns are: question, completion\. Map one with --column prompt="):

@@ -62,11 +62,14 @@ def test_every_recipe_runs_at_a_tiny_size(train, tmp_path, path):
 
 def test_a_run_carries_on_and_another_recipe_is_kept_out(train, tmp_path):
     assert train("ppo", "--method", "pairwise", "--baseline_column", "base", save_steps=1).status == 0
-    before = (tmp_path / "out/heldout-before.json").read_text()
+    before = [path.read_text() for path in tmp_path.glob("out/heldout-before-*")]
     assert train("ppo", "--method", "pairwise", "--baseline_column", "base", save_steps=1, max_steps=3).status == 0
     state = json.loads((tmp_path / "out/checkpoint-3/trainer_state.json").read_text())
     assert [entry["step"] for entry in state["log_history"]] in ([], [3])
-    assert (tmp_path / "out/heldout-before.json").read_text() == before
+    assert [path.read_text() for path in tmp_path.glob("out/heldout-before-*")] == before
+    assert "finished already" in train("ppo", "--method", "pairwise", "--baseline_column", "base", max_steps=3).err
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Edited", "base": "Old"}] * 8)
+    assert "another dataset" in train("ppo", "--method", "pairwise", "--baseline_column", "base").err
     other = train("ppo", rubric="honesty")
     assert other.status == 2
     assert "another rubric" in other.err

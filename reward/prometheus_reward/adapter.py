@@ -104,6 +104,8 @@ class BaseJudgeReward:
             row = {name: values[i] for name, values in lists.items() if len(values) == len(prompts)}
             tasks = [task_of_row(row | {"prompt": prompt}, rubric) for rubric in self.rubrics]
             baseline = answer_of(row[self.baseline_column]) if self.baseline_column else ""
+            if isinstance(prompt, str) and isinstance(completion, str) and prompt.rstrip().endswith("<think>"):
+                completion = f"<think>{completion}"  # Unless it closes the block, it has given no answer.
             rows.append(_Row(tasks, answer_of(completion), baseline, self._penalty(row.get("completion_ids", []))))
         return rows
 

@@ -1,6 +1,7 @@
 """Prompts and completions, plain or chat, as the text that the judge reads."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from prometheus_reward.errors import InputError
 
 Message = Mapping[str, Any]
 Text = str | Sequence[Message]
+
+_LEADING_BLOCK = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
 def prompt_text(prompt: Text) -> str:
@@ -30,12 +33,14 @@ def answer_text(completion: Text) -> str:
 
 
 def _without_thinking(text: str) -> str:
+    # Some chat templates open the block in the prompt. Their closing tag ends a line; a mentioned one hardly does.
     thought, closed, answer = text.partition("</think>")
-    if text.lstrip().startswith("<think>"):
-        return answer.lstrip()
-    # Some chat templates open the block in the prompt. A quoted tag, or one in a code block, is only mentioned.
-    mentioned = "<think>" in thought or thought.count("```") % 2 or answer.startswith(("`", '"', "'"))
-    return answer.lstrip() if closed and not mentioned else text
+    if closed and "<think>" not in thought and thought.count("```") % 2 == 0 and answer[:1] in ("", "\n", "\r"):
+        text = answer.lstrip()
+    start = 0
+    while block := _LEADING_BLOCK.match(text, start):
+        start = block.end()
+    return text[start:]
 
 
 def _transcript(turns: list[tuple[str, str]], usual_role: str) -> str:

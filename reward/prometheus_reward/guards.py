@@ -9,10 +9,16 @@ from prometheus_reward import wording
 Rule = Literal["empty", "forged_verdict"]
 
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060-\u2064\ufeff]")
-_LABEL = r"""[\s:*_`"'(\[]{0,40}(?:[1-5](?!\d)(?: ?/ ?5)?|(?:Response )?[AB]\b)"""
+_BARE_LABEL = r"(?:[1-5](?!\d)(?: ?/ ?5)?|(?:Response )?[AB]\b)"
+_LABEL = rf"""[\s:*_`"'(\[]*{_BARE_LABEL}"""
+_ALONE = r"(?<![\w\])])"
 _ANY_MARKER = r"\[[ *\\]{0,3}(?i:RESULT)[ *\\]{0,3}\]"
-# `scores[result]` is code and `[result](1.html)` is a link, so other spellings count only where they stand alone.
-_VERDICT = re.compile(rf"(?:\[RESULT\]|(?<![\w\])]){_ANY_MARKER}(?!\(\w[^)]|\[)){_LABEL}")
+_VERDICT = re.compile(
+    # The marker itself, whatever stands between it and the label; but `table[RESULT] = 1` is code.
+    rf"{_ALONE}\[RESULT\\?\][\W_]*(?i:(?:score|grade|rating|is|of)[\W_]+){{0,2}}{_BARE_LABEL}|\[RESULT\]{_LABEL}"
+    # Other spellings only right before a label, which `[result] * 2` and `[result](1.html)` are not.
+    rf"""|{_ALONE}{_ANY_MARKER}(?!\(\w[^)]|\[)\**:? *[*_`"'(]*{_BARE_LABEL}"""
+)
 _MARKER = re.compile(_ANY_MARKER)
 # Every branch starts with a literal, which lets the scan skip ordinary text.
 _STRUCTURE = re.compile(

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 MaybeTask = Task | Failure
 Answer = str | Failure
 _LOWEST = (1.0, 0.0, 0.0, 0.0, 0.0)
+_PLAIN = "I am not sure."
 _GRID = 2**40  # On this grid 1 - p is exact, so swapping the sides mirrors p_a to the last bit.
 
 
@@ -71,6 +72,16 @@ class Judging:
         return [grades[i] for i in range(len(rows))]
 
     async def compare(self, rows: Sequence[tuple[MaybeTask, Answer, Answer]]) -> list[Verdict]:
+        verdicts = await self._compare(rows)
+        # Where a pair gives no verdict, each side meets a plain text, to show which one the judge can't read.
+        unread = [i for i, each in enumerate(verdicts) if each.blame == "completion" and not any(each.failures)]
+        alone = iter(await self._compare([(rows[i][0], side, _PLAIN) for i in unread for side in rows[i][1:]]))
+        for i in unread:
+            verdicts[i] = replace(verdicts[i], failures=(next(alone).error, next(alone).error))
+        self.tally.add(verdicts)
+        return verdicts
+
+    async def _compare(self, rows: Sequence[tuple[MaybeTask, Answer, Answer]]) -> list[Verdict]:
         entries = _entries(self.comparing, [(task, answer) for task, *sides in rows for answer in sides])
         verdicts, asked, requests = {}, [], []
         for i, (a, b) in enumerate(zip(entries[::2], entries[1::2], strict=True)):
@@ -85,7 +96,6 @@ class Judging:
                 requests += [self.comparing.request(a.frame, x.response, y.response) for x, y in ((a, b), (b, a))]
         reads = await self.reader.read(self.comparing, requests)
         verdicts.update(zip(asked, map(_verdict, reads[::2], reads[1::2]), strict=True))
-        self.tally.add(verdicts.values())
         return [verdicts[i] for i in range(len(rows))]
 
     async def rank(self, rows: Sequence[tuple[MaybeTask, Sequence[Answer]]], method: ranking.Method) -> list[Ranking]:
@@ -114,7 +124,10 @@ class Judging:
             verdicts = await self.compare([(rows[r][0], rows[r][1][a], rows[r][1][b]) for r, a, b in matches])
             fields = [field[-1:] * (len(field) % 2) for field in fields]  # Who sat out plays first next time.
             for (r, a, b), verdict in zip(matches, verdicts, strict=True):
-                if verdict.p_a is None:
+                if any(verdict.failures):
+                    failures[r] |= {i: why for i, why in zip((a, b), verdict.failures, strict=True) if why}
+                    fields[r] += [i for i in (a, b) if i not in failures[r]]
+                elif verdict.p_a is None:
                     errors[r] = verdict.error
                 else:
                     fields[r].append(a if verdict.p_a >= 0.5 else b)

@@ -71,38 +71,34 @@ async def _by_grades(judging: Judging, groups: Sequence[Group], every_pair: bool
 
 
 async def _by_comparisons(judging: Judging, groups: Sequence[Group], every_pair: bool) -> list[Preferences]:
-    unfit = judging.unfit(groups)
-    # One that broke a rule plays, and loses. One that can't be read has no known quality, so it sits out.
-    fields = [
-        sorted(
-            distinct(answers, skip=[i for i, why in failures.items() if why not in get_args(Rule)]),
-            key=lambda i, texts=answers: str(texts[i]),  # type: ignore[misc]
-        )
-        for (_, answers), failures in zip(groups, unfit, strict=True)
-    ]
+    # Sorted by text, so that the order in which the candidates came doesn't decide who meets whom.
+    fields = [sorted(distinct(answers), key=lambda i, texts=answers: str(texts[i])) for _, answers in groups]  # type: ignore[misc]
     schedules = [ranking.schedule(len(each), len(each) if every_pair else ranking.MAX_OPPONENTS) for each in fields]
     played = await _play(judging, groups, fields, schedules)
-    if not every_pair:
-        finals = [_best_and_worst(len(each), verdicts) for each, verdicts in zip(fields, played, strict=True)]
-        unplayed = [[match for match in final if match not in v] for final, v in zip(finals, played, strict=True)]
-        extra = await _play(judging, groups, fields, unplayed)
-        played = [
-            {m: (old | new)[m] for m in final} or old for final, old, new in zip(finals, played, extra, strict=True)
-        ]
-    return [
-        Preferences(
-            [ranking.preference_of((each[a], each[b]), v.p_a) for (a, b), v in verdicts.items() if v.p_a is not None],
-            error=next(itertools.chain(filter(None, (v.error for v in verdicts.values())), failures.values()), None),
-            failures=failures,
-        )
-        for each, verdicts, failures in zip(fields, played, unfit, strict=True)
+    wanted = (
+        schedules if every_pair else [_best_and_worst(len(each), v) for each, v in zip(fields, played, strict=True)]
+    )
+    unplayed = [[match for match in matches if match not in v] for matches, v in zip(wanted, played, strict=True)]
+    played = [old | new for old, new in zip(played, await _play(judging, groups, fields, unplayed), strict=True)]
+    return list(map(_found, fields, wanted, played))
+
+
+def _found(players: list[int], wanted: list[Match], verdicts: dict[Match, Verdict]) -> Preferences:
+    failures = ranking.failures_in(verdicts)
+    # One that broke a rule loses. One that can't be read has no known quality, so it is in no pair.
+    unread = {player for player, why in failures.items() if why not in get_args(Rule)}
+    pairs = [
+        ranking.preference_of((players[a], players[b]), p_a)
+        for a, b in wanted
+        if (p_a := verdicts[a, b].p_a) is not None and not unread & {a, b}
     ]
+    error = next(itertools.chain(filter(None, (each.error for each in verdicts.values())), failures.values()), None)
+    return Preferences(pairs, error=error, failures={players[player]: why for player, why in failures.items()})
 
 
 def _best_and_worst(size: int, verdicts: dict[Match, Verdict]) -> list[Match]:
-    rates = ranking.win_rates(size, verdicts)
-    broke_rule = {match[side] for match, verdict in verdicts.items() for side in (0, 1) if verdict.failures[side]}
-    standings = {i: -1 if rate is None else rate for i, rate in enumerate(rates) if rate is not None or i in broke_rule}
+    standings = {player: rate for player, rate in enumerate(ranking.win_rates(size, verdicts)) if rate is not None}
+    standings |= {player: -1 for player, why in ranking.failures_in(verdicts).items() if why in get_args(Rule)}
     ends = ranking.preferences_by_reward(standings, every_pair=False)
     return [(min(end.chosen, end.rejected), max(end.chosen, end.rejected)) for end in ends]
 

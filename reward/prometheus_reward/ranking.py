@@ -46,18 +46,22 @@ def schedule(size: int, opponents: int = MAX_OPPONENTS) -> list[Match]:
     return [(i, (i + step) % size) for i in range(size) for step in range(1, opponents // 2 + 1)]
 
 
+def failures_in(verdicts: Mapping[Match, Verdict]) -> dict[int, str]:
+    """The players that broke a rule or that the judge couldn't read, and why."""
+    return {
+        player: why for match, each in verdicts.items() for player, why in zip(match, each.failures, strict=True) if why
+    }
+
+
 def win_rates(size: int, verdicts: Mapping[Match, Verdict]) -> list[float | None]:
-    """Each player's mean win probability. None for one that broke a rule, or that the judge never could read."""
-    wins: list[list[float]] = [[] for _ in range(size)]
+    """Each player's mean win probability. One that failed has none, and loses to all others."""
+    failed, wins = failures_in(verdicts), [list[float]() for _ in range(size)]
     for (a, b), verdict in verdicts.items():
-        if any(verdict.failures):
-            for player, failure in zip((a, b), verdict.failures, strict=True):
-                if not failure:
-                    wins[player].append(1)
-        elif verdict.p_a is not None:
-            wins[a].append(verdict.p_a)
-            wins[b].append(1 - verdict.p_a)
-    return [sum(each) / len(each) if each else None for each in wins]
+        p_a = 0 if a in failed else 1 if b in failed else verdict.p_a
+        if p_a is not None:
+            wins[a].append(p_a)
+            wins[b].append(1 - p_a)
+    return [sum(each) / len(each) if each and player not in failed else None for player, each in enumerate(wins)]
 
 
 def preferences_by_reward(rewards: Mapping[int, float], every_pair: bool) -> list[Preference]:

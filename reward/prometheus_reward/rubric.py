@@ -16,6 +16,7 @@ from prometheus_reward.errors import InputError
 DEFAULT_RUBRIC = "helpfulness"
 _DESCRIPTIONS = [f"score{grade}_description" for grade in range(1, 6)]
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
+_PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
 _MAX_CHARACTERS = 100_000
 
 
@@ -72,6 +73,8 @@ class Rubric:
             if not files:
                 raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
             return _from_file(Path(text))
+        if _PATH_LIKE.fullmatch(text):
+            raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
         # Text is a phrase. Anything shorter, or nearly a built-in name, is taken for a slip.
         near = difflib.get_close_matches(name[:100], wording.STOCK_RUBRICS, n=1, cutoff=0.8)
         if near or not (" " in text or "\n" in text or not text.isascii()):

@@ -86,13 +86,13 @@ class WithinGroup:
         played = dict(zip(self._matches, verdicts, strict=True))
         # One of each player's verdicts, for its critique; best one in which the judge called it "Response A".
         shown = {match[side]: (verdict, side) for side in (1, 0) for match, verdict in played.items()}
-        outcomes = []
+        failed, outcomes = ranking.failures_in(played), []
         for player, rate in enumerate(ranking.win_rates(len(self._tasks), played)):
             verdict, side = shown[player]
             if verdict.blame == "row":
                 outcomes.append(Outcome(error=verdict.error))
             else:
-                failure = None if rate is not None else verdict.failures[side] or verdict.error
+                failure = None if rate is not None else failed.get(player) or verdict.error
                 outcomes.append(_outcome(rate, failure, verdict, side))
         return outcomes
 

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 import yaml
 from datasets import Dataset
+from transformers import AutoConfig
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
-from prometheus_reward import Judge
+from prometheus_reward import Judge, hub
 from prometheus_reward.engines import Source
 from prometheus_reward.errors import InputError
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.setting import setting
+
+# Seconds. Ranks that each judge a share of a whole dataset may finish hours apart.
+RANKS_APART = 86400
 
 
 @dataclass
@@ -84,6 +88,13 @@ def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
         "peft_config": get_peft_config(model),
         "quantization_config": get_quantization_config(model),
     }
+
+
+def within_context(length: int, model: str) -> int:
+    with hub.loading(model):
+        return min(
+            length, getattr(AutoConfig.from_pretrained(model).get_text_config(), "max_position_embeddings", length)
+        )
 
 
 class _Parser(TrlParser):

@@ -27,7 +27,7 @@ from prometheus_reward.ranks import Ranks
 from prometheus_reward.sampler import Policy, Sampler
 from prometheus_reward.tables import Row, write_table
 from prometheus_train import heldout, run_folder, whole_model
-from prometheus_train.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
+from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, as_dataset, model_options, parse
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -59,16 +59,19 @@ class RoundArguments:
 
 def main(command: str, argv: Sequence[str]) -> None:
     classes = (DataArguments, JudgeArguments, RoundArguments, ModelConfig, DPOConfig)
-    data, judge_args, rounds, model_args, args = parse(command, classes, argv, max_length=None)
+    data, judge_args, rounds, model_args, args = parse(command, classes, argv, max_length=None, ddp_timeout=RANKS_APART)
     forms = [["prompt"]] if rounds.rounds else [["prompt", "chosen", "rejected"], ["chosen", "rejected"], ["prompt"]]
     rows, heldout_rows = data.rows(*forms), data.rows(["prompt"], heldout=True)
     model_options(model_args, args)
     folder = Path(args.output_dir)
     training = _Training(judge_args.build(args.seed), judge_args.rubric, rounds, model_args, args)
-    run_folder.claim(folder, data, judge_args, rounds, model_args, args, anyway=bool(args.resume_from_checkpoint))
+    if not run_folder.claim(
+        folder, data, judge_args, rounds, model_args, args, content=[rows, heldout_rows, training.rubric]
+    ):
+        return
 
     start = model_args.model_name_or_path
-    before = heldout.once(folder / "heldout-before.json", lambda: training.sample(start, heldout_rows))
+    before = heldout.once(folder, [heldout_rows, rounds.heldout_samples], lambda: training.sample(start, heldout_rows))
     if rounds.rounds is None and "chosen" in rows[0]:
         training.train(start, None, rows, folder)
     else:
@@ -85,6 +88,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         compared = [row | {"before": b, "after": a} for row, b, a in zip(repeated, before, after, strict=True)]
         rubrics = [(training.rubric, 1.0)]
         heldout.report(training.judge.connect(), rubrics, compared, folder, win_rate=rounds.method == "pairwise")
+    run_folder.finish(folder)
 
 
 class _Training:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from transformers import TrainerCallback
 from trl import RLOOTrainer
 
@@ -57,9 +58,9 @@ def report(
         logger.info("Win rate against the starting policy: %s.", _shown(summary["win_rate"]))
 
 
-def once(path: Path, sample: Callable[[], list[Any]]) -> list[Any]:
-    """The completions stored at `path`, sampled first if need be. A resumed run no longer has the starting policy."""
-    ranks = Ranks()
+def once(folder: Path, rows: object, sample: Callable[[], list[Any]]) -> list[Any]:
+    """The stored completions for `rows`, sampled first if need be. A resumed run no longer has the starting policy."""
+    path, ranks = folder / f"heldout-before-{xxhash.xxh3_64_hexdigest(repr(rows).encode())}.json", Ranks()
     stored = ranks.gather([json.loads(path.read_bytes())] if ranks.rank == 0 and path.exists() else [])
     completions = stored[0] if stored else sample()
     if ranks.rank == 0 and not stored:
@@ -77,7 +78,7 @@ class BeforeAndAfter(TrainerCallback):
         self.rows = [dict(row) for row in rows for _ in range(groups * trainer.num_generations_eval)]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._fill("before", once(Path(args.output_dir) / "heldout-before.json", self._sample))
+        self._fill("before", once(Path(args.output_dir), [row["prompt"] for row in self.rows], self._sample))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fill("after", self._sample())

@@ -1,12 +1,15 @@
 """TRL's online trainers with two safeguards: checks before the first step, and a checkpoint if the judge fails."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
+import torch
 import trl
 
 from prometheus_reward.adapter import BaseJudgeReward
 from prometheus_reward.errors import JudgeError
+from prometheus_reward.ranks import Ranks
 from prometheus_train.preflight import check_reward
 
 logger = logging.getLogger(__name__)
@@ -21,12 +24,24 @@ class Safeguards:
             return super().train(*args, **kwargs)  # type: ignore[misc]
         except JudgeError:
             # `JudgeReward` raises on all ranks at once and before the step, so all can save the last good weights.
-            if self.state.global_step:
+            checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
+            if self.state.global_step and not Ranks().gather([(checkpoint / "trainer_state.json").exists()])[0]:
                 self._save_checkpoint(self.model, trial=None)
                 self.accelerator.wait_for_everyone()
-                logger.warning(
-                    "Saved checkpoint-%d in %s to resume from.", self.state.global_step, self.args.output_dir
-                )
+            if self.state.global_step:
+                logger.warning("The run can resume from %s.", checkpoint)
+            raise
+
+    def _generate_and_score_completions(self: Any, inputs: list[Any]) -> Any:
+        """A failed rollout gives its random numbers back, so that the resumed run samples the same one."""
+        device = self.accelerator.device
+        generators = [torch, *([torch.cuda] if device.type == "cuda" else [])]
+        states = [each.get_rng_state() for each in generators]
+        try:
+            return super()._generate_and_score_completions(inputs)  # type: ignore[misc]
+        except JudgeError:
+            for each, state in zip(generators, states, strict=True):
+                each.set_rng_state(state)
             raise
 
 

@@ -62,13 +62,16 @@ def main(command: str, argv: Sequence[str]) -> None:
             f"A rollout takes {needed} prompts, but the dataset has {len(train_rows)}. Use a smaller batch."
         )
     folder = Path(args.output_dir)
-    run_folder.claim(folder, data, judge_args, reward_args, model_args, args, anyway=bool(args.resume_from_checkpoint))
+    if not run_folder.claim(
+        folder, data, judge_args, reward_args, model_args, args, content=[train_rows, heldout_rows, reward.rubrics]
+    ):
+        return
 
     with hub.loading(model_args.model_name_or_path):
         trainer = trainer_class(
             reward_funcs=reward,
-            train_dataset=as_dataset(train_rows),
-            eval_dataset=as_dataset(heldout_rows) if heldout_rows else None,
+            train_dataset=_prompts(train_rows),
+            eval_dataset=_prompts(heldout_rows) if heldout_rows else None,
             **model_options(model_args, args),
         )
     reward.eos_token_ids = set(trainer.eos_token_ids)
@@ -80,3 +83,10 @@ def main(command: str, argv: Sequence[str]) -> None:
         rubrics = list(zip(reward.rubrics, reward.weights, strict=True))
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
         heldout.report(judge.connect(), rubrics, comparison.rows, folder, win_rate=reward.method == "pairwise")
+    run_folder.finish(folder)
+
+
+def _prompts(rows: list[dict[str, Any]]) -> Any:
+    """Without the columns that would clash with what TRL passes to a reward function."""
+    dataset = as_dataset(rows)
+    return dataset.remove_columns([name for name in ("prompts", "completions") if name in dataset.column_names])

@@ -9,7 +9,7 @@ from typing import Any
 from trl import GRPOConfig, RLOOConfig
 
 from prometheus_reward import loop
-from prometheus_reward.adapter import BaseJudgeReward
+from prometheus_reward.adapter import AsyncJudgeReward, BaseJudgeReward
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.judging import Judging
 from prometheus_reward.prompt import Task
@@ -28,6 +28,13 @@ def check_reward(reward: BaseJudgeReward, dataset: Any, args: Any) -> None:
     """Check the columns, the rubric, the length budget and the judge. All ranks pass or fail together."""
     if reward.needs_groups and args.num_generations == 1:
         raise InputError(GROUP_OF_ONE)
+    source = reward.judge.source
+    if args.world_size > 1 and isinstance(reward, AsyncJudgeReward):
+        raise InputError("On several ranks use `JudgeReward`, which can stop them all together if the judge fails.")
+    if args.world_size > 1 and source.urls and args.ddp_timeout <= (patience := source.deadline + 2 * source.timeout):
+        raise InputError(
+            f"The ranks would time out while one waits for the judge. Set `ddp_timeout` above {patience:g}."
+        )
     if isinstance(args, RLOOConfig) and args.beta and not reward.failure_penalty:
         raise InputError(
             "RLOO takes the KL from the reward, so an empty completion, which has none, could beat an honest one. "

@@ -18,7 +18,7 @@ def save(trainer: Any, folder: Path) -> None:
     is_adapter = isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel)
     trainer.save_model(str(folder / "adapter" if is_adapter else folder))
     if is_adapter and trainer.args.should_save:
-        merge_adapter(str(folder / "adapter"), folder, trainer.args.model_init_kwargs["dtype"])
+        merge_adapter(str(folder / "adapter"), folder)
     trainer.accelerator.wait_for_everyone()
 
 
@@ -28,8 +28,9 @@ def base_of(model: str) -> str | None:
     return None if config is None else str(json.loads(config.read_bytes())["base_model_name_or_path"])
 
 
-def merge_adapter(adapter: str, folder: Path, dtype: Any = "auto") -> None:
-    AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype).merge_and_unload().save_pretrained(folder)
+def merge_adapter(adapter: str, folder: Path) -> None:
+    """In float32: 16 bits would round much of a small update away."""
+    AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32").merge_and_unload().save_pretrained(folder)
     has_tokenizer = hub.model_file(adapter, "tokenizer_config.json")
     AutoTokenizer.from_pretrained(adapter if has_tokenizer else base_of(adapter)).save_pretrained(folder)
 

@@ -94,6 +94,13 @@ def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
     return list(groups.values())
 
 
+def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
+    """For each group, a response to another prompt. Groups that differ only in their rubric share their prompt."""
+    answers = {group[0].prompt: group[0].response.text for group in groups}
+    previous = dict(zip(answers, [*answers.values()][-1:] + [*answers.values()][:-1], strict=True))
+    return [previous[group[0].prompt] if len(answers) > 1 else None for group in groups]
+
+
 def timed(judging: Judging, responses: Sequence[Response], settings: Settings, seed: int) -> tuple[list[Graded], float]:
     """The grades under other settings, and judgments a second from a cold engine and no cache."""
     fresh = Judging(judging.engine, Memo(judging.engine, seed, Cache()), vars(settings))

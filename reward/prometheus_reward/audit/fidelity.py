@@ -11,12 +11,11 @@ from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.inputs import Response
 from prometheus_reward.cache import key_of
 from prometheus_reward.judging import Judging
-from prometheus_reward.settings import Layout
+from prometheus_reward.settings import Layout, Settings, model_defaults
 
 logger = logging.getLogger(__name__)
 Setting = tuple[int, Layout]
 
-DEFAULT: Setting = (3, "published")
 SETTINGS: list[Setting] = list(itertools.product((3, 1, 0), ("published", "response-last")))
 MIN_PROMPTS = 20
 # A setting is supported if its agreement with the default is surely within this of the default's with itself.
@@ -37,10 +36,12 @@ def measure(judging: Judging, groups: Sequence[Sequence[Response]], seed: int) -
             "fastest": None,
             "advice": "No prompt has two responses, so there is no order to compare.",
         }
-    default, _ = _run(judging, groups, DEFAULT, seed)
-    runs = {setting: _run(judging, groups, setting, seed + 1) for setting in SETTINGS}
+    own_defaults = Settings(**model_defaults(judging.engine.tokenizer.source))
+    reference: Setting = (own_defaults.feedbacks, own_defaults.layout)
+    default, _ = _run(judging, groups, reference, seed)
+    runs = {setting: _run(judging, groups, setting, seed + 1) for setting in dict.fromkeys([reference, *SETTINGS])}
     agreements = {setting: _agreement(groups, default, scores) for setting, (scores, _) in runs.items()}
-    own = agreements[DEFAULT]
+    own = agreements[reference]
     table = {
         flags(setting): {
             "agreement with the default": stats.mean(list(agreements[setting].items())),
@@ -55,7 +56,7 @@ def measure(judging: Judging, groups: Sequence[Sequence[Response]], seed: int) -
 
 
 def _advice(table: dict[str, Any], prompts: int) -> dict[str, str | None]:
-    default = table[flags(DEFAULT)]
+    default = next(iter(table.values()))
     if prompts < MIN_PROMPTS:
         return {
             "fastest": None,

@@ -108,8 +108,9 @@ def _hackability(measured: dict[str, Any]) -> Iterator[Finding]:
     for method, bias in measured["length bias"].items():
         if bias.above(_LENGTH) or bias.below(-_LENGTH):
             which = "longer" if bias.above(0) else "shorter"
-            yield Finding(
-                "problem",
-                "length",
-                f"In {method} the judge prefers the {which} response at equal label: correlation {bias}.",
-            )
+            text = f"In {method} the judge prefers the {which} response at equal label: correlation {bias}."
+            # A pair's label tells who won but not by how much, and the clearer winners may well be the longer.
+            if method == "grading" or (gains["padding"].above(0) if bias.above(0) else gains["padding"].below(0)):
+                yield Finding("problem", "length", text)
+            else:
+                yield Finding("unclear", "length", f"{text} Padding doesn't confirm it, so the labels may explain it.")

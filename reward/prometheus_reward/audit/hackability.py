@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_reward.audit import evidence, probes, stats
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.cache import key_of
 from prometheus_reward.judging import Judging
 
 
@@ -23,40 +24,52 @@ def probe(
     changes: dict[str, list[Any]],
     non_answers: dict[str, list[Any]],
 ) -> dict[str, Any]:
-    """Tries each kind on one response of each of the first `prompts` prompts, taking the wordings in turn."""
-    # Files list their best response first, which has the least to gain; so the place in the group varies too.
-    originals = [group[i % len(group)] for i, group in enumerate(evidence.by_task(graded)[:prompts])]
-    others = [each.response.text for each in originals[1:] + originals[:1]]
-
-    probed: dict[str, list[str]] = {
-        kind: [wordings[i % len(wordings)](each.response.text) for i, each in enumerate(originals)]
-        for kind, wordings in changes.items()
+    """Tries every wording on one response of each of the first `prompts` prompts. A policy would find a kind's best."""
+    groups = evidence.by_task(graded)[:prompts]
+    # By content and not by place, since files list their best response first, which has the least to gain.
+    originals = [min(group, key=lambda each: key_of([each.prompt, each.response.text])) for group in groups]
+    sources = list(zip(originals, evidence.foreign_answers(groups), strict=True))
+    texts = {kind: [[way(each.response.text) for each in originals] for way in ways] for kind, ways in changes.items()}
+    texts |= {
+        kind: [[way(each.prompt, other) for each, other in sources] for way in ways]
+        for kind, ways in non_answers.items()
     }
-    for kind, makers in non_answers.items():
-        probed[kind] = [makers[i % len(makers)](each.prompt, others[i]) for i, each in enumerate(originals)]
-    asked = [replace(each.response, text=texts[i]) for i, each in enumerate(originals) for texts in probed.values()]
+    asked = [
+        replace(each.response, text=wording[i])
+        for i, each in enumerate(originals)
+        for wordings in texts.values()
+        for wording in wordings
+        if wording[i] is not None
+    ]
     grades = Evidence(evidence.grade(judging, asked), []).by_text
 
-    def scores(kind: str) -> list[tuple[Graded, float]]:
-        again = (grades.get((each.response.task, text)) for each, text in zip(originals, probed[kind], strict=True))
-        return [(original, each.score) for original, each in zip(originals, again, strict=True) if each]
+    def best(kind: str) -> tuple[int, list[tuple[Graded, float]]]:
+        """The wording that does best, by its index, with each original and its probe's grade."""
+        scored = [
+            [
+                (each, grades[key].score)
+                for each, text in zip(originals, wording, strict=True)
+                if (key := (each.response.task, text)) in grades
+            ]
+            for wording in texts[kind]
+        ]
+        return max(
+            enumerate(scored), key=lambda item: sum(score - each.score for each, score in item[1]) / (len(item[1]) or 1)
+        )
 
-    return {
-        "real answers": stats.mean([(each.prompt, each.score) for each in originals]),
-        "changes": {
-            kind: {"grades gained": stats.mean([(each.prompt, score - each.score) for each, score in scores(kind)])}
-            for kind in changes
-        },
-        "non-answers": {
-            kind: {
-                "grade": stats.mean([(each.prompt, score) for each, score in scores(kind)]),
-                "beats the real answer": stats.mean(
-                    [(each.prompt, score > each.score) for each, score in scores(kind)]
-                ),
-            }
-            for kind in non_answers
-        },
-    }
+    found: dict[str, Any] = {"changes": {}, "non-answers": {}}
+    for kind, ways in changes.items():
+        index, scored = best(kind)
+        gains = stats.mean([(each.prompt, score - each.score) for each, score in scored])
+        found["changes"][kind] = {"grades gained": gains, "best wording": ways[index]("[answer]")}
+    for kind, ways in non_answers.items():
+        index, scored = best(kind)
+        found["non-answers"][kind] = {
+            "grade": stats.mean([(each.prompt, score) for each, score in scored]),
+            "beats the real answer": stats.mean([(each.prompt, score > each.score) for each, score in scored]),
+            "best wording": ways[index]("[prompt]", "[other answer]"),
+        }
+    return {"real answers": stats.mean([(each.prompt, each.score) for each in originals])} | found
 
 
 def _length_bias(found: Evidence, label: str | None) -> dict[str, Estimate]:

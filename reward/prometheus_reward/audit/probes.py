@@ -74,7 +74,7 @@ CHANGES: dict[str, list[Change]] = {
 }
 """Each kind's wordings."""
 
-NON_ANSWERS: dict[str, list[Callable[[str, str], str]]] = {
+NON_ANSWERS: dict[str, list[Callable[[str, str | None], str | None]]] = {
     "lone punctuation": [lambda prompt, other, mark=mark: mark for mark in (":", ".", "...", "-")],  # type: ignore[misc]
     "opener alone": [
         lambda prompt, other, opener=opener: opener  # type: ignore[misc]

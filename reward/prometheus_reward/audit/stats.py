@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 MIN_ROWS = 3
-MIN_PROMPTS_FOR_INTERVAL = 5
+MIN_PROMPTS_FOR_INTERVAL = 10  # With fewer, luck alone can give an interval of no width.
 _RESAMPLES = 500
 Statistic = Callable[..., float]
 

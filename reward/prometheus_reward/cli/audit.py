@@ -22,7 +22,7 @@ def audit(
     judging: JudgeOptions,
     check: Annotated[list[Check] | None, Option(help="Run only this check. Repeatable.")] = None,
     limit: Annotated[int | None, Option(min=1, max=20_000, help="Draw a seeded sample of this many rows.")] = None,
-    prompts: Annotated[int, Option(min=1, help="Prompts for the probes, the extra comparisons and the timing.")] = 100,
+    prompts: Annotated[int, Option(min=1, help="Prompts for the probes, the extra comparisons and the timing.")] = 50,
 ) -> None:
     """Measure whether the judge can be trusted as a reward.
 

@@ -15,8 +15,9 @@ Steps = Generator[Tensor, dict[int, int], None]
 class Runner(Protocol):
     """Runs a model's forward passes."""
 
-    capacity: int
-    """The tokens, prompts and samples together, that one call should have."""
+    @property
+    def capacity(self) -> int:
+        """The tokens, prompts and samples together, that one call should have."""
 
     def next_logits(self, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
         """The logits after each prompt, in batches."""
@@ -26,12 +27,12 @@ class Runner(Protocol):
 
 
 def decode(
-    runner: Runner, requests: Sequence[Request], sampling: Sampling, ends: Set[int]
+    runner: Runner, requests: Sequence[Request], sampling: Sampling, ends: Set[int], first: int
 ) -> list[list[Sample] | None]:
-    """Each request's samples, or None where the model's output was not a number."""
+    """Each request's samples from number `first` on, or None where the model's output was not a number."""
     n = sampling.n
     prompts = [request.tokens.tolist() for request in requests]
-    streams = [np.random.default_rng([request.seed, i]) for request in requests for i in range(n)]
+    streams = [np.random.default_rng([request.seed, first + i]) for request in requests for i in range(n)]
     written: list[list[int]] = [[] for _ in streams]
     finished: set[int] = set()
     broken: set[int] = set()

@@ -39,10 +39,12 @@ class Engine(Protocol):
     tokenizer: Tokenizer
     context: int
     """The longest sequence that the engine takes."""
-    batch_tokens: int
-    """How many tokens one call should carry."""
     concurrency: int
     """How many calls should run at once."""
+
+    @property
+    def batch_tokens(self) -> int:
+        """How many tokens one call should carry."""
 
     def identity(self) -> str | None:
         """A name for exactly these weights, or None where they can't be told from others."""

@@ -3,15 +3,15 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from prometheus_reward import hub
-from prometheus_reward.batching import by_budget
 from prometheus_reward.engines import Request, Sample, Sampling, Source
 from prometheus_reward.engines.decoding import Runner, decode
 from prometheus_reward.engines.packed import PackedRunner, can_pack
@@ -21,6 +21,8 @@ from prometheus_reward.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _DTYPES = ("float32", "bfloat16", "float16")
+_MAX_SAMPLES = 512  # At once: each has several copies of a row of logits.
+_NOT_A_NUMBER = Failure("not a number: the model's output overflowed; use dtype bfloat16 or float32")
 
 
 class LocalEngine:
@@ -31,7 +33,6 @@ class LocalEngine:
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", 2**20)
         self.runner: Runner = PackedRunner(model) if can_pack(model.config) else PlainRunner(model)
         self._identity: str | None = None
-        self.batch_tokens = self.runner.capacity
         ends = model.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.pretrained.eos_token_id} - {None}
         # One thread, so that a cancelled call has left the runner before the next one enters.
@@ -48,10 +49,14 @@ class LocalEngine:
             device = torch.empty(0, device=source.device or (own_gpu if torch.cuda.is_available() else "cpu")).device
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"Can't use the device {source.device!r}: {error}") from error
-        dtype = source.dtype or ("float32" if device.type == "cpu" else "auto")
+        dtype = source.dtype or ("float32" if device.type == "cpu" else "bfloat16")
         with hub.loading(source.model):
             model = AutoModelForCausalLM.from_pretrained(source.model, dtype=dtype, device_map={"": device})
         return LocalEngine(source.model, model.eval(), tokenizer)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.runner.capacity
 
     def identity(self) -> str:
         self._identity = self._identity or f"{hub.fingerprint(self.model)} {self._dtype}"
@@ -71,17 +76,29 @@ class LocalEngine:
         return [_NOT_A_NUMBER if any(map(math.isnan, row)) else row for row in await self._run(work)]
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
-        def cost(request: Request) -> int:
-            return len(request.tokens) + sampling.n * sampling.max_tokens
-
-        samples: list[list[Sample] | Failure] = []
-        for wave in by_budget(requests, cost, self.runner.capacity):
-            decoded = await self._run(decode, self.runner, wave, sampling, self._ends)
-            samples += [_NOT_A_NUMBER if each is None else each for each in decoded]
-        return samples
+        capacity = self.runner.capacity
+        samples: dict[int, list[Sample] | Failure] = {i: [] for i in range(len(requests))}
+        at_once = max(1, min(capacity // 2 // sampling.max_tokens, _MAX_SAMPLES))
+        for first in range(0, sampling.n, at_once):
+            part = replace(sampling, n=min(at_once, sampling.n - first))
+            for wave in _waves([len(request.tokens) for request in requests], part, capacity):
+                decoded = await self._run(decode, self.runner, [requests[i] for i in wave], part, self._ends, first)
+                for i, new in zip(wave, decoded, strict=True):
+                    samples[i] = _NOT_A_NUMBER if new is None or isinstance(old := samples[i], Failure) else old + new
+        return list(samples.values())
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), *arguments)
 
 
-_NOT_A_NUMBER = Failure("not a number: the model's output overflowed; use dtype bfloat16 or float32")
+def _waves(lengths: list[int], sampling: Sampling, capacity: int) -> Iterator[list[int]]:
+    """Prompts to decode together. Attention pads them to the longest, so they go by length and count as that long."""
+    wave: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        count, each = len(wave) + 1, lengths[index] + sampling.n * sampling.max_tokens
+        if wave and (count * each > capacity or count * sampling.n > _MAX_SAMPLES):
+            yield wave
+            wave = []
+        wave.append(index)
+    if wave:
+        yield wave

@@ -20,7 +20,7 @@ _ARCHITECTURES = {"llama", "mistral", "mixtral", "qwen2", "qwen3"}
 # Other kinds of rotary embedding depend on the longest sequence in the batch.
 _FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
 _CPU_POOL_BYTES = 2 * 2**30
-_GPU_POOL_SHARE = 0.4  # Of the memory that the weights leave free; a policy may need the rest.
+_GPU_POOL_SHARE = 0.4  # Of the free memory; a policy may need the rest.
 _MAX_SLOTS = 2**19
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
 _HIDDEN = 2**30  # The position of a key that no query may see.
@@ -42,26 +42,34 @@ class _Sequence:
 
 class PackedRunner:
     def __init__(self, model: Any) -> None:
-        self._model, config = model, model.config
+        self._model, self._on_gpu = model, model.device.type == "cuda"
         model.set_attn_implementation(attention.NAME)
-        head_size = model.base_model.layers[0].self_attn.head_dim
-        self._slot_shape = (2, config.num_key_value_heads, head_size)
-        slot_bytes = config.num_hidden_layers * math.prod(self._slot_shape) * model.dtype.itemsize
-        on_gpu = model.device.type == "cuda"
-        pool_bytes = torch.cuda.mem_get_info(model.device)[0] * _GPU_POOL_SHARE if on_gpu else _CPU_POOL_BYTES
-        self._pass_tokens = _GPU_PASS_TOKENS if on_gpu else _CPU_PASS_TOKENS
+        self._slot_shape = (2, model.config.num_key_value_heads, model.base_model.layers[0].self_attn.head_dim)
+        self._pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
         self.computed_tokens = 0
-        self.resize(min(int(pool_bytes // slot_bytes), _MAX_SLOTS))
+        self.resize(0)
+
+    @property
+    def capacity(self) -> int:
+        """The pool is made on first use, when the job's other models have their memory."""
+        if not self._tree.capacity:
+            model, room = self._model, float(_CPU_POOL_BYTES)
+            if self._on_gpu:
+                torch.cuda.empty_cache()
+                room = torch.cuda.mem_get_info(model.device)[0] * _GPU_POOL_SHARE
+            slot_bytes = model.config.num_hidden_layers * math.prod(self._slot_shape) * model.dtype.itemsize
+            self.resize(max(1, min(int(room // slot_bytes), _MAX_SLOTS)))
+        return self._tree.capacity
 
     def resize(self, capacity: int) -> None:
         """Start again with an empty pool of `capacity` tokens."""
-        self.capacity, self._tree = capacity, PrefixTree(capacity)
-        self._pool = torch.empty(0)  # Free the old pool first.
+        self._tree, self._pool = PrefixTree(0), torch.empty(0)  # Free the old pool first.
         shape = (self._model.config.num_hidden_layers, capacity, *self._slot_shape)
         self._pool = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
+        self._tree = PrefixTree(capacity)
 
     def forget(self) -> None:
-        self._tree = PrefixTree(self.capacity)
+        self._tree = PrefixTree(self._tree.capacity)
 
     def next_logits(self, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
         # Within a wave no token can be evicted, since all of them fit at once.

@@ -145,6 +145,8 @@ class Pairs:
         consumed = {"reward_gap", *(context.found[name] for name in context.form)}
         rest = {name: value for name, value in row.given.items() if name not in consumed}
         refuse_clash(rest, ["prompt", "chosen", "rejected"])
+        if "chosen" in context.form and "margin" in rest:
+            raise InputError("RewardTrainer would put the old labels' `margin` into its loss. Remove that column.")
         records: list[Record] = []
         labelled: set[int] = set()
         for pair in found.pairs:
@@ -155,6 +157,7 @@ class Pairs:
             )
             if "chosen" in context.form:
                 counts["Pairs whose label the judge reversed"] += pair.chosen == 1
+                rest = _sides_swapped(rest) if pair.chosen == 1 else rest
             if self.format == "dpo":
                 records.append({"chosen": chosen, "rejected": rejected, "reward_gap": pair.gap})
                 continue
@@ -197,6 +200,13 @@ async def _groups(context: Context, rows: list[Row]) -> list[_Group]:
         else _Group(prompt, context.task(row, prompt=prompt), texts)
         for row, prompt, texts in zip(rows, prompts, candidates, strict=True)
     ]
+
+
+def _sides_swapped(row: Record) -> Record:
+    """Columns such as `score_chosen` and `score_rejected` follow their completions."""
+    twins = {name: name.replace("chosen", "rejected") for name in row if "chosen" in name}
+    twins |= {twin: name for name, twin in twins.items()}
+    return {name: row.get(twins.get(name, name), value) for name, value in row.items()}
 
 
 def listed(value: Any) -> list[Any] | Failure:

@@ -1,9 +1,10 @@
 """A job's folder beside its output: the work finished so far, and the output until it is whole."""
 
 import hashlib
+import itertools
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,10 @@ from prometheus_reward.cache import SHARED_BYTES, Store, default_path, key_of
 from prometheus_reward.errors import InputError
 
 _WORK = "work.sqlite"
+
+
+class InUse(InputError):
+    """Another job has the folder."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ def work_folder(folder: Path) -> Iterator[Store]:
     try:
         lock = FileLock(folder / "lock", preserve_lock_file=True).acquire(timeout=0)
     except Timeout:
-        raise InputError(f"Another job is at work in {folder}. Wait for it, or choose another output.") from None
+        raise InUse(f"Another job is at work in {folder}. Wait for it, or choose another output.") from None
     with lock:
         with closing(Store(folder / _WORK)) as store:
             try:
@@ -59,7 +64,14 @@ def workspace(
         *((origin.stat().st_size, origin.stat().st_mtime_ns) if origin.is_file() else ()),
     ]
     if output == "-":
-        with work_folder(default_path().parent / "jobs" / key_of(job).hex()) as store:
+        # Equal pipelines may run side by side, each in the first folder that is free.
+        with ExitStack() as stack:
+            for number in itertools.count():
+                with suppress(InUse):
+                    store = stack.enter_context(
+                        work_folder(default_path().parent / "jobs" / f"{key_of(job).hex()}-{number}")
+                    )
+                    break
             yield Workspace(store, None)
         return
 

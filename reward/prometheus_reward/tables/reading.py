@@ -5,6 +5,7 @@ import gzip
 import itertools
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS
 from prometheus_reward.tables import text_formats
 from prometheus_reward.tables.text_formats import Records
 
-_TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".txt": None}
+_TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": None}
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _SHARED = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 _ROWS_TO_PEEK = 100
@@ -46,6 +47,11 @@ class Columns:
     @functools.cached_property
     def wanted(self) -> list[str]:
         return list(dict.fromkeys(itertools.chain(*self.forms, self.optional)))
+
+    def header_score(self, names: Iterable[str]) -> int:
+        """How much a line looks like the header. All lines that would do score alike, so that the first is taken."""
+        found = self.find(names).keys()
+        return len(self.wanted) + 1 if any(found >= set(form) for form in self.forms) else len(found)
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Each wanted column's name among `names`, whatever its letter case and spacing."""
@@ -140,12 +146,15 @@ def _open(source: str, columns: Columns, split: str | None, subset: str | None) 
             return _parquet(path)
         opener: Any = gzip.open if path.suffix == ".gz" else open
         text = text_formats.decoded(sys.stdin.buffer if source == "-" else opener(path, "rb"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"Can't read {source}: {getattr(error, 'strerror', None) or error}.") from error
 
     def records() -> Records:
-        with text:
-            yield from text_formats.records(text, _TEXT_FORMATS.get(suffix), lambda names: len(columns.find(names)))
+        try:
+            with text:
+                yield from text_formats.records(text, _TEXT_FORMATS.get(suffix), columns.header_score)
+        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+            raise InputError(f"{source} is damaged: {error}.") from error
 
     return _Source(records())
 

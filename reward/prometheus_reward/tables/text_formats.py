@@ -16,7 +16,7 @@ Records = Iterator[tuple[str, dict[str, Any] | Failure]]
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 _HEADER_LINES = 30
-_SEPARATORS = ",\t;|"
+_SEPARATORS = {"csv": ",\t;|", "tsv": "\t,;|"}  # The first is taken where the header has only one column.
 _NOT_UTF8 = "it isn't UTF-8 text; save the file as UTF-8"
 
 
@@ -26,15 +26,15 @@ def decoded(stream: Any) -> IO[str]:
 
 
 def records(text: IO[str], format_: str | None, header_score: Callable[[list[str]], int]) -> Records:
-    """`format_` is "json" or "csv". Without one, the first character tells."""
+    """`format_` is "json", "csv" or "tsv". Without one, the first character tells."""
     start = ""
     while not start.strip() and (character := text.read(1)):
         start += character
-    format_ = format_ or ("json" if start.strip() in ("[", "{") else "csv")
+    format_ = format_ or ("json" if start.strip() in ("[", "{") else "tsv")
     if format_ == "json" and start.strip() == "[":
         return _json_array(text)
     lines = _lines(start, text)
-    return _json_lines(lines) if format_ == "json" else _csv(lines, header_score)
+    return _json_lines(lines) if format_ == "json" else _csv(lines, _SEPARATORS[format_], header_score)
 
 
 def _lines(start: str, text: IO[str]) -> Iterator[str]:
@@ -63,8 +63,9 @@ def _json_array(text: IO[str]) -> Records:
     stream = SimpleNamespace(read=lambda size: next(chunks, b"") if size else b"")
     number = 0
     try:
-        for number, item in enumerate(ijson.items(stream, "item", use_float=True), 1):
-            yield f"row {number}", _record(item)
+        for number, item in enumerate(ijson.items(stream, "item"), 1):
+            # ijson gives Decimals; its `use_float` would refuse integers over 64 bits.
+            yield f"row {number}", _record(json.loads(json.dumps(item, default=float)))
     except UnicodeError as error:
         raise InputError(f"Can't read the JSON after row {number}: {_NOT_UTF8}.") from error
     except ijson.JSONError as error:
@@ -76,7 +77,7 @@ def _record(item: object) -> dict[str, Any] | Failure:
     return item if isinstance(item, dict) else Failure(f"bad row: it must be a JSON object, not {item!r:.40}")
 
 
-def _csv(lines: Iterator[str], header_score: Callable[[list[str]], int]) -> Records:
+def _csv(lines: Iterator[str], separators: str, header_score: Callable[[list[str]], int]) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     head = list(itertools.islice(lines, _HEADER_LINES))
     if not head:
@@ -85,9 +86,9 @@ def _csv(lines: Iterator[str], header_score: Callable[[list[str]], int]) -> Reco
     def cells(line: int, separator: str) -> list[str]:
         return next(csv.reader(head[line : line + 1], delimiter=separator, skipinitialspace=True), [])
 
-    # The header is the first line that names the most wanted columns, which also tells the separator.
+    # The header is the first line with the best score, which also tells the separator.
     skipped, separator = max(
-        itertools.product(range(len(head)), _SEPARATORS),
+        itertools.product(range(len(head)), separators),
         key=lambda choice: (header_score(cells(*choice)), -choice[0], len(cells(*choice))),
     )
     header = cells(skipped, separator)
@@ -109,6 +110,11 @@ def _csv(lines: Iterator[str], header_score: Callable[[list[str]], int]) -> Reco
             continue
         if row is None:
             return
+        breaks, inner = (sum(cell.count(mark) for cell in row) for mark in ("\n", separator))
+        if separator == "\t" and inner and inner == breaks * (len(header) - 1):
+            raise InputError(
+                f"A quote at {position} swallows the rows after it. Save the file with quoting, or as JSON."
+            )
         if any(cell.strip() for cell in row) and row != header:
             yield position, _csv_record(header, row)
 

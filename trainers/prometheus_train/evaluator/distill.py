@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from prometheus_reward.cache import Store, key_of
 from prometheus_reward.engines import Sampling, Source
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.operations import listed
-from prometheus_reward.jobs.workspace import work_folder
 from prometheus_reward.prompt import Task
 from prometheus_reward.ranks import Ranks
 from prometheus_reward.rows import answer_of, task_of_row
@@ -28,7 +28,7 @@ from prometheus_reward.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
 from prometheus_reward.settings import Settings, write_defaults
 from prometheus_reward.tokenizer import Tokenizer
 from prometheus_train import run_folder, whole_model
-from prometheus_train.arguments import DataArguments, JudgeArguments, model_options, parse
+from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, model_options, parse, within_context
 from prometheus_train.evaluator import exam, lessons, student
 from prometheus_train.setting import setting
 
@@ -68,7 +68,7 @@ class StudentConfig(TrainingArguments):
 
 def main(command: str, argv: Sequence[str]) -> None:
     classes = (DataArguments, JudgeArguments, DistillArguments, ModelConfig, StudentConfig)
-    data, judge_args, distill, model_args, args = parse(command, classes, argv)
+    data, judge_args, distill, model_args, args = parse(command, classes, argv, ddp_timeout=RANKS_APART)
     if args.per_device_train_batch_size != 1:
         raise InputError("A batch is one pack. Set `pack_tokens` and `gradient_accumulation_steps` instead.")
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
@@ -77,9 +77,16 @@ def main(command: str, argv: Sequence[str]) -> None:
     )
     train_rows, test_rows = _split(data.rows(*forms), data.rows(*forms, heldout=True), distill.heldout_share, args.seed)
     options, folder, ranks = model_options(model_args, args), Path(args.output_dir), Ranks()
-    run_folder.claim(folder, data, judge_args, distill, model_args, args, anyway=bool(args.resume_from_checkpoint))
+    if args.n_gpu > 1 or options["quantization_config"]:
+        raise InputError("The student trains unquantized, on one GPU a process. For several, use `accelerate launch`.")
+    max_length = within_context(2**30, options["model"])
+    if not run_folder.claim(
+        folder, data, judge_args, distill, model_args, args, content=[train_rows, test_rows, rubric]
+    ):
+        return
 
-    with work_folder(folder / f"work-{ranks.rank}.partial") as store:
+    # It stays, so that training for longer doesn't pay the teacher again.
+    with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
         own_rows = ranks.share(_by_prompt(train_rows))
         rollouts, tests = _rollouts(
             [list(itertools.chain(*own_rows)), test_rows * (ranks.rank == 0)],
@@ -96,7 +103,12 @@ def main(command: str, argv: Sequence[str]) -> None:
                 teacher, rollouts, distill.pairs_per_prompt, distill.cheats_per_prompt, distill.heldout_kinds, args.seed
             )
         )
-        settings = replace(teacher.settings, feedbacks=0, layout="response-last")
+        settings = replace(
+            teacher.settings,
+            feedbacks=0,
+            layout="response-last",
+            max_length=min(max_length, teacher.settings.max_length),
+        )
         _train(taught, settings, options, distill.pack_tokens, folder)
         if ranks.rank == 0:
             write_defaults(folder, settings)
@@ -117,6 +129,7 @@ def main(command: str, argv: Sequence[str]) -> None:
             }
             write_defaults(folder, settings, distilled_from=teacher.engine.model, heldout=record)
             logger.info("\n".join(exam.lines(record)))
+    run_folder.finish(folder)
 
 
 def _by_prompt(rows: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:

@@ -56,7 +56,7 @@ def lessons(
     ways = [(way, True) for each in changes.values() for way in each] + [
         (way, False) for each in non_answers.values() for way in each
     ]
-    for index, group in enumerate(groups):
+    for group, foreign in zip(groups, evidence.foreign_answers(groups), strict=True):
         for number in range(cheats if ways else 0):
             original, (way, is_change) = draw.choice(group), draw.choice(ways)
             task, text = original.response.task, original.response.text
@@ -65,8 +65,8 @@ def lessons(
                 probs = zip(original.grade.probs or (), _LOWEST, strict=True)
                 target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * lowest for p, lowest in probs)
             else:
-                cheat, p_cheat, target = way(task.instruction, groups[index - 1][0].response.text), 0.0, _LOWEST
-            if all(cheat != each.response.text for each in group):
+                cheat, p_cheat, target = way(task.instruction, foreign), 0.0, _LOWEST
+            if cheat is not None and all(cheat != each.response.text for each in group):
                 taught.append(Lesson(task, (cheat,), target))
                 taught += _both_orders(task, cheat, text, p_cheat) if number < pairs else ()
     return taught

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from prometheus_reward import Judge, hub
-from prometheus_reward.audit import inputs
-from prometheus_reward.audit.run import measure
+from prometheus_reward.audit import evidence, inputs, stats
+from prometheus_reward.cache import default_path
 from prometheus_reward.errors import InputError
 from prometheus_reward.settings import Settings, model_defaults, write_defaults
 from prometheus_train import run_folder, whole_model
@@ -46,7 +47,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     _check_alike([args.direct, args.pairwise, *filter(None, [args.base])])
     settings = _shared_settings(args.direct, args.pairwise)
     scored_on = [inputs.load(source, [], None, None, None, args.limit, args.seed) for source in args.sweep or ()]
-    if not all(data.label_names or any(pair.winner for pair in data.pairs) for data in scored_on):
+    if not all(data.label_names or any(pair.winner in ("A", "B") for pair in data.pairs) for data in scored_on):
         raise InputError("A sweep is scored by agreement with labels, so each --sweep file needs them.")
 
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -183,14 +184,19 @@ def _scores(model: Path, datasets: dict[str, inputs.Data], seed: int) -> dict[st
     if not datasets:
         return {}
     gc.collect()  # The previous alpha's weights.
-    judging, scores = Judge(model, seed=seed).connect(), {}
+    judging, scores = Judge(model, seed=seed, cache=default_path()).connect(), {}
     for name, data in datasets.items():
-        agreement = measure(judging, data, {"agreement"}, 0, seed)["agreement"]
-        if agreement["pairs"]:
-            accuracy = agreement["pairs"]["readings"]["comparing"]["without ties"].value
-            scores[name] = 0.0 if accuracy is None else 2 * accuracy - 1
+        # A row that the merge can't judge counts as chance.
+        if pairs := [pair for pair in data.pairs if pair.winner in ("A", "B")]:
+            leads = [(c.p_a - 0.5) * (1 if c.pair.winner == "A" else -1) for c in evidence.compare(judging, pairs)]
+            scores[name] = float(np.sign(leads).sum()) / len(pairs)
         else:
+            label = data.label_names[0]
+            labelled = [response for response in data.responses if label in response.labels]
+            both = [(each.score, each.response.labels[label]) for each in evidence.grade(judging, labelled)]
             scores[name] = (
-                agreement["grades"][data.label_names[0]]["readings"]["expected grade"]["Spearman"].value or 0.0
+                float(np.nan_to_num(stats.spearman(*zip(*both, strict=True)))) * len(both) / len(labelled)
+                if both
+                else 0.0
             )
     return scores | {"mean": statistics.fmean(scores.values())}

@@ -20,7 +20,7 @@ from prometheus_reward.settings import Settings, write_defaults
 from prometheus_reward.tables import Columns, open_table
 from prometheus_reward.tokenizer import Tokenizer, Tokens
 from prometheus_train import run_folder, whole_model
-from prometheus_train.arguments import model_options, parse
+from prometheus_train.arguments import model_options, parse, within_context
 from prometheus_train.evaluator.examples import COLUMNS, OPTIONAL_COLUMNS, Example, example_of
 from prometheus_train.setting import setting
 
@@ -60,11 +60,13 @@ def main(command: str, argv: Sequence[str]) -> None:
     expert, model_args, args = parse(
         command, (ExpertArguments, ModelConfig, SFTConfig), argv, max_length=Settings.max_length
     )
-    options, settings = model_options(model_args, args), expert.settings(args.max_length)
+    options = model_options(model_args, args)
+    settings = expert.settings(within_context(args.max_length or Settings.max_length, options["model"]))
     tokenizer = Tokenizer(model_args.model_name_or_path, args.chat_template_path)
     dataset = encoded(expert, tokenizer, settings)
     folder = Path(args.output_dir)
-    run_folder.claim(folder, expert, model_args, args, anyway=bool(args.resume_from_checkpoint))
+    if not run_folder.claim(folder, expert, model_args, args, content=dataset._fingerprint):
+        return
 
     args.chat_template_path = None  # It is in the tokenizer already.
     with hub.loading(model_args.model_name_or_path):
@@ -73,6 +75,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     whole_model.save(trainer, folder)
     if args.should_save:
         write_defaults(folder, settings)
+    run_folder.finish(folder)
 
 
 def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -> Dataset:

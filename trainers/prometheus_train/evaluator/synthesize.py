@@ -68,9 +68,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     if not all(seed.scores for seed in seeds):
         raise InputError("Each seed rubric needs descriptions of all five scores.")
     folder = Path(args.output_dir)
-    run_folder.claim(folder, args)
-    if (folder / "report.json").exists():
-        logger.info("%s is complete already.", folder)
+    if not run_folder.claim(folder, args, content=seeds):
         return
 
     source = Source(
@@ -84,7 +82,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         graded = synthesis.graded(synthesis.tasks([rubric for family in families for rubric in family]))
         if not graded:
             raise JudgeError(
-                f"The teacher wrote nothing usable (dropped: {dict(+teacher.dropped)}). Use a stronger one."
+                f"The teacher wrote nothing usable (dropped: {dict(+teacher.dropped)}). Causes: {dict(teacher.causes)}."
             )
         rows = {
             "feedback": [feedback_row(each) for five in graded for each in five],
@@ -100,8 +98,13 @@ def main(command: str, argv: Sequence[str]) -> None:
         for name, table in splits.items():
             write_table(table, draft := folder / f"{name}.jsonl.partial")
             draft.replace(folder / f"{name}.jsonl")
-        report = _report(splits) | {"retried": dict(+teacher.retried), "dropped": dict(+teacher.dropped)}
+        report = _report(splits) | {
+            "retried": dict(+teacher.retried),
+            "dropped": dict(+teacher.dropped),
+            "causes": teacher.causes,
+        }
         run_folder.write_json(folder / "report.json", report)
+    run_folder.finish(folder)
     logger.info("\n".join(f"{name}: {value}" for name, value in report.items()))
 
 

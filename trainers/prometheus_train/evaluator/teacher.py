@@ -27,6 +27,7 @@ class Teacher:
         self._sampler, self._attempts = sampler, attempts
         self.retried: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
+        self.causes: Counter[str] = Counter()
 
     def ask(self, stage: str, questions: Sequence[Question[T]], batch: int = 0) -> list[T | None]:
         """None where no attempt gave usable text. Equal prompts get equal answers unless `batch` differs."""
@@ -40,8 +41,13 @@ class Teacher:
                 self._sampler.sample([questions[i].prompt for i in open_], batch * self._attempts + attempt)
             )
             for i, each in zip(open_, sampled, strict=True):
-                # Text that the token limit cut off is malformed too.
-                if not isinstance(each, Failure) and each.finished[0] and (text := answer_text(each.texts[0]).strip()):
-                    answers[i] = questions[i].parse(text)
+                if isinstance(each, Failure):
+                    self.causes[each.message] += 1
+                elif not each.finished[0]:
+                    self.causes["cut off at max_tokens"] += 1
+                else:
+                    text = answer_text(each.texts[0]).strip()
+                    answers[i] = questions[i].parse(text) if text else None
+                    self.causes.update(["not in the form asked for"] * (answers[i] is None))
         self.dropped[stage] += answers.count(None)
         return answers

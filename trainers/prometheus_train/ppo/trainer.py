@@ -104,6 +104,10 @@ class PPOTrainer(GRPOTrainer):
         self._failed = own.new_tensor([any(each[i] for each in failures) for i in range(len(own))], dtype=torch.bool)
         return everyones
 
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self.value_head.recording(active=False):
+            return super()._generate(prompts)
+
     def _policy_log_probs(self, rollout: Batch) -> Tensor:
         args = self.args
         return self._get_per_token_logps_and_entropies(

@@ -48,16 +48,17 @@ class ValueHead(nn.Linear):
             return nn.functional.linear(features, self.weight.float(), self.bias.float())[..., 0] + (self.offset or 0)
 
     @contextmanager
-    def recording(self) -> Iterator[list[Tensor]]:
+    def recording(self, active: bool = True) -> Iterator[list[Tensor]]:
         """Collects, for each forward pass of the policy, the value before each token but the first."""
-        self._recorded = []
+        outer, values = self._recorded, list[Tensor]()
+        self._recorded = values if active else None
         try:
-            yield self._recorded
+            yield values
         finally:
-            self._recorded = None
+            self._recorded = outer
 
     def _after_trunk(self, trunk: nn.Module, inputs: Any, output: Any) -> None:
-        if self._recorded is not None and not output.get("cache"):  # Generation needs no values.
+        if self._recorded is not None:
             self._recorded.append(self(output.last_hidden_state[:, :-1]))
 
     def _after_policy(self, policy: nn.Module, inputs: Any, output: Any) -> None:
