@@ -1,12 +1,13 @@
 """The token ids that reach the judge."""
 
+import json
 import shutil
 from importlib.resources import files
 
 import pytest
 import sentencepiece
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_eval import prompts
 
@@ -34,6 +35,14 @@ def mistral(tmp_path_factory):
 @pytest.fixture(scope="module")
 def smol():
     return Tokenizer(SMOL)
+
+
+@pytest.fixture(scope="module")
+def qwen_like(tmp_path_factory, smol):
+    """Qwen2's way of splitting text, on SmolLM2's vocabulary."""
+    model, folder = json.loads(smol.pretrained.backend_tokenizer.to_str())["model"], tmp_path_factory.mktemp("qwen")
+    transformers.Qwen2Tokenizer(model["vocab"], list(map(tuple, model["merges"]))).save_pretrained(folder)
+    return Tokenizer(str(folder))
 
 
 def ids(tokenizer, task, *answers, layout="published"):
@@ -68,6 +77,26 @@ def test_sections_encode_as_the_whole_text_does(smol, instruction, answers, refe
     task = Task(instruction, RUBRIC, reference)
     whole = smol.chat([{"role": "user", "content": trained_text(task, *answers)}])
     assert ids(smol, task, *answers) == smol.pretrained.encode(whole, add_special_tokens=False)
+
+
+@given(
+    st.lists(st.text(max_size=3) | st.sampled_from([*" \n\r\t\u2581\xa0\x1c.'s1", "the", "</s>"]), max_size=30).map(
+        "".join
+    )
+)
+@settings(max_examples=300)
+def test_encoding_by_words_changes_no_id(smol, mistral, qwen_like, text):
+    for tokenizer in (smol, mistral, qwen_like):
+        assert tokenizer._words is not None
+        whole = tokenizer.encode(f"\nText{text}")[len(tokenizer.encode("\n")) :]
+        assert tokenizer.encode_inner([f"Text{text}"])[0].tolist() == whole.tolist()
+
+
+def test_a_token_of_two_words_turns_encoding_by_words_off(tiny_model, tmp_path):
+    pretrained = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    pretrained.add_tokens(["of the"])
+    pretrained.save_pretrained(tmp_path)
+    assert len(pretrained) - 1 in Tokenizer(str(tmp_path)).encode_inner(["One of the best"])[0]
 
 
 def test_labels_are_derived_in_context(mistral):
