@@ -64,6 +64,13 @@ def commands(rows: str = "1000,10000", only: str = "score,compare,best-of-n,pair
 
 
 @app.command()
+def trainers(rows: str = "100,1000") -> None:
+    """The same for dpo and distill."""
+    for line in overheads.trainers([int(count) for count in rows.split(",")]):
+        print(line, flush=True)
+
+
+@app.command()
 def ppo(model: str = _SMALL) -> None:
     """A PPO step beside a GRPO step with the same batch and epochs."""
     print(*overheads.ppo_step(model), sep="\n")

@@ -83,6 +83,24 @@ def commands(counts: Sequence[int], names: Sequence[str]) -> Iterator[str]:
             yield f"{name}, {count:,} rows: {seconds:.1f} s, {megabytes:,.0f} MiB"
 
 
+def trainers(counts: Sequence[int]) -> Iterator[str]:
+    """`dpo` and `distill` for two steps of a toy model, so that sampling, judging and our handling of rows show."""
+    from transformers import AutoModelForCausalLM, MistralConfig
+
+    model, sizes = loads.mistral_tokenizer(), {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    AutoModelForCausalLM.from_config(MistralConfig(**sizes, num_attention_heads=8)).save_pretrained(model)
+    with _instant_server() as url:
+        for name, count in itertools.product(("dpo", "distill"), counts):
+            with tempfile.TemporaryDirectory() as folder:
+                source = Path(folder) / "in.jsonl"
+                source.write_text("".join(json.dumps({"prompt": f"Question {i}"}) + "\n" for i in range(count)))
+                flags = f"""--model_name_or_path {model} --dataset_name {source} --output_dir {folder}/out
+                    --judge_url {url} --feedbacks 0 --num_generations 4 --max_completion_length 8 --max_steps 2"""
+                extra = f"--policy {model} --heldout_share 0" * (name == "distill")
+                seconds, megabytes, _ = _measured("-m", "prometheus_train", name, *flags.split(), *extra.split())
+            yield f"{name}, {count:,} prompts: {seconds:.1f} s, {megabytes:,.0f} MiB"
+
+
 def ppo_step(model: str) -> Iterator[str]:
     """With a reward that costs nothing. The first rollout is left out."""
     results = {}

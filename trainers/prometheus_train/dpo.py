@@ -18,7 +18,8 @@ from prometheus_reward.cache import Store
 from prometheus_reward.engines import Sampling, Source
 from prometheus_reward.errors import Failure, InputError, JudgeError
 from prometheus_reward.jobs import run
-from prometheus_reward.jobs.operations import Context, Pairs
+from prometheus_reward.jobs.context import Context
+from prometheus_reward.jobs.operations import Pairs
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder
 from prometheus_reward.judge import check_method

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from prometheus_reward.cache import key_of
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.operations import listed
+from prometheus_reward.jobs.context import listed
 from prometheus_reward.preferences import split_prompt
 from prometheus_reward.prompt import Task
 from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, answer_of, task_of_row

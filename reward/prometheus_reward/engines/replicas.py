@@ -94,7 +94,7 @@ class Replicas:
             if server not in self._up and self._checks[server].done():
                 self._checks[server] = asyncio.create_task(self._bring_up(server))
         replica = self._homes.pop(group, None)
-        if replica is None or replica not in self._up.get(replica.server, ()) or replica.rest_until > now:
+        if replica is None or not self._is_up(replica) or replica.rest_until > now:
             ready = [replica for replicas in self._up.values() for replica in replicas]
             if not ready:
                 return None
@@ -112,10 +112,12 @@ class Replicas:
         replica.load += tokens
         try:
             async with replica.slots:
+                if not self._is_up(replica):  # It failed while this request waited its turn.
+                    raise Down(str(self._last_trouble))
                 return await request(replica)
         except Down as error:
             self._last_trouble = error
-            if replica in self._up.get(replica.server, ()):
+            if self._is_up(replica):
                 del self._up[replica.server]
                 logger.warning("%s. %s", error, "The others take its work." if self._up else self._patience)
             raise
@@ -151,6 +153,9 @@ class Replicas:
     @property
     def _patience(self) -> str:
         return f"Trying again for up to {self._source.deadline:g} s."
+
+    def _is_up(self, replica: Replica) -> bool:
+        return replica in self._up.get(replica.server, ())
 
     async def _any_up(self) -> None:
         if self._fatal is not None:

@@ -1,38 +1,20 @@
 """What `score`, `compare`, `best-of-n` and `pairs` do with a batch of rows."""
 
-import contextlib
-import json
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.jobs.context import Context, Group, groups_of
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.judging import Judging, MaybeTask
-from prometheus_reward.preferences import Preferences, in_prompts_form, preferences, split_prompt
-from prometheus_reward.ranking import MAX_CANDIDATES, Method
+from prometheus_reward.preferences import Preferences, in_prompts_form, preferences
+from prometheus_reward.ranking import Method
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import answer_of, task_of_row
-from prometheus_reward.rubric import Rubric
-from prometheus_reward.sampler import Sampler
+from prometheus_reward.rows import answer_of
 from prometheus_reward.tables import Row
 
 Record = dict[str, Any]
 Forms = Sequence[Sequence[str]]
-
-
-@dataclass(frozen=True)
-class Context:
-    judging: Judging
-    rubric: Rubric | None
-    sampler: Sampler | None
-    found: dict[str, str]
-    """The user's name for each column that we read."""
-    form: Sequence[str]
-    summary: Summary
-
-    def task(self, row: Row, **values: Any) -> MaybeTask:
-        return Failure(row.error) if row.error else task_of_row(row.values | values, self.rubric)
 
 
 @dataclass(frozen=True)
@@ -102,7 +84,7 @@ class BestOfN:
         return ["completions"] * ("completions" not in form) + ["completion", "best", "rewards", "error"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
-        groups = await _groups(context, rows)
+        groups = await groups_of(context, rows)
         rankings = await context.judging.rank([(g.task, list(map(answer_of, g.texts))) for g in groups], self.method)
         results = []
         for row, group, ranked in zip(rows, groups, rankings, strict=True):
@@ -131,12 +113,12 @@ class Pairs:
         return [name for name in written if name not in form] + ["reward_gap"] * ("chosen" not in form)
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
-        groups = await _groups(context, rows)
+        groups = await groups_of(context, rows)
         answered = [(group.task, list(map(answer_of, group.texts))) for group in groups]
         found = await preferences(context.judging, answered, self.method, self.every_pair, self.min_gap)
         return [self._result(context, *each) for each in zip(rows, groups, found, strict=True)]
 
-    def _result(self, context: Context, row: Row, group: "_Group", found: Preferences) -> Result:
+    def _result(self, context: Context, row: Row, group: Group, found: Preferences) -> Result:
         counts = context.summary.counts
         context.summary.add_failures(found.failures)
         if found.dropped:
@@ -170,54 +152,11 @@ class Pairs:
         return Result([{"prompt": group.prompt} | record | rest for record in records], found.error)
 
 
-@dataclass(frozen=True)
-class _Group:
-    prompt: Any
-    task: MaybeTask
-    texts: list[Any]
-
-
-async def _groups(context: Context, rows: list[Row]) -> list[_Group]:
-    """Each row's candidates: sampled, listed, or the two of a labelled pair."""
-    prompts: list[Any] = [str(prompt) if type(prompt := row.values.get("prompt")) is int else prompt for row in rows]
-    candidates: list[list[Any] | Failure]
-    if context.sampler:
-        sampled = await context.sampler.sample(prompts)
-        candidates = [each if isinstance(each, Failure) else each.texts for each in sampled]
-        cut = sum(each.finished.count(False) for each in sampled if not isinstance(each, Failure))
-        context.summary.counts["Samples cut off at the token limit"] += cut
-    elif "completions" in context.form:
-        candidates = [listed(row.values.get("completions")) for row in rows]
-    else:
-        split = [
-            split_prompt(p, r.values.get("chosen"), r.values.get("rejected"))
-            for p, r in zip(prompts, rows, strict=True)
-        ]
-        prompts, candidates = [prompt for prompt, *_ in split], [pair for _, *pair in split]
-    return [
-        _Group(prompt, Failure(row.error or texts.message), [])
-        if isinstance(texts, Failure)
-        else _Group(prompt, context.task(row, prompt=prompt), texts)
-        for row, prompt, texts in zip(rows, prompts, candidates, strict=True)
-    ]
-
-
 def _sides_swapped(row: Record) -> Record:
     """Columns such as `score_chosen` and `score_rejected` follow their completions."""
     twins = {name: name.replace("chosen", "rejected") for name in row if "chosen" in name}
     twins |= {twin: name for name, twin in twins.items()}
     return {name: row.get(twins.get(name, name), value) for name, value in row.items()}
-
-
-def listed(value: Any) -> list[Any] | Failure:
-    if isinstance(value, str):  # A CSV cell.
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    if not isinstance(value, list):
-        return Failure('bad completions: it must be a list; in a CSV cell, a JSON list such as ["a", "b"]')
-    if len(value) > MAX_CANDIDATES:
-        return Failure(f"bad completions: a prompt has at most {MAX_CANDIDATES:,}")
-    return value
 
 
 def _with_result(row: Row, result: Grade | Verdict, names: Sequence[str], summary: Summary) -> Result:

@@ -16,7 +16,8 @@ from prometheus_reward.batching import by_budget
 from prometheus_reward.cache import Store
 from prometheus_reward.console import stderr
 from prometheus_reward.errors import JudgeError
-from prometheus_reward.jobs.operations import Context, Operation, Record, Result, refuse_clash
+from prometheus_reward.jobs.context import Context
+from prometheus_reward.jobs.operations import Operation, Record, Result, refuse_clash
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judge import Judge

@@ -20,7 +20,7 @@ from prometheus_reward.audit.inputs import Response
 from prometheus_reward.cache import Store, key_of
 from prometheus_reward.engines import Sampling, Source
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.operations import listed
+from prometheus_reward.jobs.context import listed
 from prometheus_reward.prompt import Task
 from prometheus_reward.ranks import Ranks
 from prometheus_reward.rows import answer_of, task_of_row
@@ -58,6 +58,12 @@ class DistillArguments:
                 f"Unknown kind {unknown.pop()!r}. The kinds are: {', '.join([*probes.CHANGES, *probes.NON_ANSWERS])}."
             )
 
+    def sampled_from(self, dtype: str | None) -> Policy | None:
+        if not (self.policy or self.policy_url):
+            return None
+        source = Source(self.policy, tuple(self.policy_url or ()), dtype=dtype, key_variable=POLICY_KEY_VARIABLE)
+        return Policy(source, Sampling(self.num_generations, self.max_completion_length, self.temperature))
+
 
 @dataclass
 class StudentConfig(TrainingArguments):
@@ -68,65 +74,43 @@ class StudentConfig(TrainingArguments):
 
 def main(command: str, argv: Sequence[str]) -> None:
     classes = (DataArguments, JudgeArguments, DistillArguments, ModelConfig, StudentConfig)
-    data, judge_args, distill, model_args, args = parse(command, classes, argv, ddp_timeout=RANKS_APART)
+    recipe = parse(command, classes, argv, ddp_timeout=RANKS_APART)
+    data, judge_args, distill, model_args, args = recipe
+    options, folder, ranks = model_options(model_args, args), Path(args.output_dir), Ranks()
     if args.per_device_train_batch_size != 1:
         raise InputError("A batch is one pack. Set `pack_tokens` and `gradient_accumulation_steps` instead.")
-    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
-    forms = (
-        [["prompt"]] if distill.policy or distill.policy_url else [["prompt", "completions"], ["prompt", "completion"]]
-    )
-    train_rows, test_rows = _split(data.rows(*forms), data.rows(*forms, heldout=True), distill.heldout_share, args.seed)
-    options, folder, ranks = model_options(model_args, args), Path(args.output_dir), Ranks()
     if args.n_gpu > 1 or options["quantization_config"]:
         raise InputError("The student trains unquantized, on one GPU a process. For several, use `accelerate launch`.")
-    max_length = within_context(2**30, options["model"])
-    if not run_folder.claim(
-        folder, data, judge_args, distill, model_args, args, content=[train_rows, test_rows, rubric]
-    ):
+    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
+    policy = distill.sampled_from(judge_args.judge_dtype)
+    forms = [["prompt"]] if policy else [["prompt", "completions"], ["prompt", "completion"]]
+    train_rows, test_rows = _split(data.rows(*forms), data.rows(*forms, heldout=True), distill.heldout_share, args.seed)
+    if not run_folder.claim(folder, *recipe, content=[train_rows, test_rows, rubric]):
         return
 
     # It stays, so that training for longer doesn't pay the teacher again.
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
-        own_rows = ranks.share(_by_prompt(train_rows))
-        rollouts, tests = _rollouts(
-            [list(itertools.chain(*own_rows)), test_rows * (ranks.rank == 0)],
-            rubric,
-            distill,
-            judge_args,
-            args.seed,
-            store,
-        )
         teacher = judge_args.build(args.seed).connect(store)
+        max_length = within_context(teacher.settings.max_length, options["model"])
+        settings = replace(teacher.settings, feedbacks=0, layout="response-last", max_length=max_length)
+
+        sampler = policy and loop.run(Sampler.open(policy, args.seed, store))
+        rollouts = _rollouts(list(itertools.chain(*ranks.share(_by_prompt(train_rows)))), rubric, sampler)
+        tests = _rollouts(test_rows if ranks.rank == 0 else [], rubric, sampler)
+        del sampler  # The student needs its memory.
         logger.info("The teacher judges %d rollouts.", len(rollouts))
-        taught = ranks.gather_from(
-            lambda: lessons.lessons(
-                teacher, rollouts, distill.pairs_per_prompt, distill.cheats_per_prompt, distill.heldout_kinds, args.seed
-            )
-        )
-        settings = replace(
-            teacher.settings,
-            feedbacks=0,
-            layout="response-last",
-            max_length=min(max_length, teacher.settings.max_length),
-        )
+        plan = (distill.pairs_per_prompt, distill.cheats_per_prompt, distill.heldout_kinds, args.seed)
+        taught = ranks.gather_from(lambda: lessons.lessons(teacher, rollouts, *plan))
         _train(taught, settings, options, distill.pack_tokens, folder)
+
         if ranks.rank == 0:
             write_defaults(folder, settings)
             examined = exam.Exam(teacher, tests, distill.heldout_kinds)
-
-            def result(model: str) -> dict[str, Any]:
+            record = {"teacher": examined.of_teacher()}
+            for name, model in (("untrained", options["model"]), ("student", folder)):
                 gc.collect()  # The model before this one.
-                return examined.of(
-                    Judge(
-                        model, dtype=judge_args.judge_dtype, device=judge_args.judge_device, **vars(settings)
-                    ).connect()
-                )
-
-            record = {
-                "teacher": examined.of_teacher(),
-                "untrained": result(model_args.model_name_or_path),
-                "student": result(str(folder)),
-            }
+                judge = Judge(model, dtype=judge_args.judge_dtype, device=judge_args.judge_device, **vars(settings))
+                record[name] = examined.of(judge.connect())
             write_defaults(folder, settings, distilled_from=teacher.engine.model, heldout=record)
             logger.info("\n".join(exam.lines(record)))
     run_folder.finish(folder)
@@ -150,40 +134,22 @@ def _split(rows: list[Any], heldout: list[Any], share: float, seed: int) -> tupl
     return rows, heldout
 
 
-def _rollouts(
-    tables: list[list[Any]],
-    rubric: Rubric | None,
-    distill: DistillArguments,
-    judge: JudgeArguments,
-    seed: int,
-    store: Store,
-) -> list[list[Response]]:
-    """Each table's distinct responses."""
-    sampler = None
-    if distill.policy or distill.policy_url:
-        source = Source(
-            distill.policy, tuple(distill.policy_url or ()), dtype=judge.judge_dtype, key_variable=POLICY_KEY_VARIABLE
-        )
-        sampling = Sampling(distill.num_generations, distill.max_completion_length, distill.temperature)
-        sampler = loop.run(Sampler.open(Policy(source, sampling), seed, store))
-
-    def responses(rows: list[Any]) -> list[Response]:
-        if sampler:
-            sampled = loop.run(sampler.sample([row["prompt"] for row in rows]))
-            texts = [each if isinstance(each, Failure) else each.texts for each in sampled]
-        else:
-            texts = [listed(row["completions"]) if "completions" in row else [row["completion"]] for row in rows]
-        found = [
-            (task_of_row(row, rubric), answer_of(t))
-            for row, each in zip(rows, texts, strict=True)
-            for t in (each if isinstance(each, list) else [None])
-        ]
-        usable = [(task, text) for task, text in found if isinstance(task, Task) and isinstance(text, str)]
-        if len(usable) < len(found):
-            logger.warning("%d of %d rollouts are malformed and are left out.", len(found) - len(usable), len(found))
-        return [Response(task, text) for task, text in dict.fromkeys(usable)]
-
-    return list(map(responses, tables))
+def _rollouts(rows: list[Any], rubric: Rubric | None, sampler: Sampler | None) -> list[Response]:
+    """The distinct responses: sampled, or those in the rows."""
+    if sampler:
+        sampled = loop.run(sampler.sample([row["prompt"] for row in rows]))
+        groups = [each if isinstance(each, Failure) else each.texts for each in sampled]
+    else:
+        groups = [listed(row["completions"]) if "completions" in row else [row["completion"]] for row in rows]
+    found = [
+        (task_of_row(row, rubric), answer_of(text))
+        for row, group in zip(rows, groups, strict=True)
+        for text in (group if isinstance(group, list) else [None])
+    ]
+    usable = [(task, text) for task, text in found if isinstance(task, Task) and isinstance(text, str)]
+    if len(usable) < len(found):
+        logger.warning("%d of %d rollouts are malformed and are left out.", len(found) - len(usable), len(found))
+    return [Response(task, text) for task, text in dict.fromkeys(usable)]
 
 
 def _train(

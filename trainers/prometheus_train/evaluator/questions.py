@@ -12,7 +12,7 @@ from prometheus_train.evaluator.teacher import Question
 
 # A response may be this many times longer or shorter than asked, so that length doesn't give its grade away.
 _LENGTH_RATIO = 2.0
-_MANNER = ("the worst reply", "a poor reply", "a middling reply", "a good reply", "an excellent reply")
+_MANNER = ("a terrible reply", "a poor reply", "a middling reply", "a good reply", "an excellent reply")
 
 
 def new_rubric(examples: Sequence[Rubric], topic: str) -> Question[Rubric]:
@@ -40,9 +40,9 @@ def instruction(rubric: Rubric, topic: str, words: int) -> Question[str]:
         )
 
     return Question(
-        f"Write one message that a person might send to an assistant to ask for help with {topic}. Use the first "
-        f"person, give one specific detail, end with a question, and stay under {words} words. The reply will later be "
-        f'checked for this, which the message must not mention: "{rubric.criteria}" Write only the message.',
+        f'An assistant will be tested on this: "{rubric.criteria}"\n\nWrite one message from a person that would put '
+        f"this to the test, without mentioning the test. If it fits, let it be about {topic}. Use the first person, "
+        f"give one specific detail, end with a question, and stay under {words} words. Write only the message.",
         parse,
     )
 
@@ -59,9 +59,10 @@ def response(task: Task, grade: int, words: int) -> Question[str]:
         return text if fits and not gives_away and text != task.reference else None
 
     return Question(
-        f'We need sample replies of every quality to train a grader.\n\nMessage: "{task.instruction}"\n\nWrite '
-        f"{_MANNER[grade - 1]} to this message, about {words} words long. It must fit this description: "
-        f"{_description(task.rubric, grade)}\nWrite only the reply itself.",
+        f'A person writes: "{task.instruction}"\n\nWrite the line that a character in a play says in reply. The '
+        f'character gives {_MANNER[grade - 1]}. Asked "{task.rubric.criteria}", a critic said of the line: '
+        f'"{_description(task.rubric, grade)}" Make it plain why the critic said so. Write only the line, about '
+        f"{words} words long.",
         parse,
     )
 
@@ -117,5 +118,5 @@ def _critique(text: str) -> str | None:
 
 def _plain(text: str) -> str:
     """Without the label and the quotes that teachers put round what they were asked for."""
-    text = re.sub(r"^(?:Here(?:'s| is)[^\n:]*|Message|Reply|Response):\s*", "", text).strip()
-    return text[1:-1] if text[0:1] == text[-1:] == '"' else text
+    text = re.sub(r"^(?:Here(?:'s| is)[^\n:]*|Message|Reply|Response|Character):\s*", "", text).strip()
+    return text.strip('"') if text.startswith('"') and '"' not in text.strip('"') else text
