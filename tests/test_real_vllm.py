@@ -70,6 +70,12 @@ def test_critiques_repeat(servers):
     assert (again.feedback, again.score) == (first.feedback, pytest.approx(first.score, abs=1e-3))
 
 
+def test_critiques_of_long_prompts_leave_the_server_alive(servers):
+    prompts = [f"Long {i}: " + "tell me more, " * 250 for i in range(2)]
+    grades = Judge(url=servers[0].url, max_feedback_tokens=2, deadline=5).grade(prompts, ["Fine."] * 2)
+    assert [len(grade.feedback) for grade in grades] == [3, 3]
+
+
 def test_a_prompt_that_vllm_refuses_fails_alone(servers):
     engine = Judge(url=servers[0].url).connect().engine
     good, bad = loop.run(engine.read([Request(as_tokens([5] * length)) for length in (4, 5000)], [6, 7]))

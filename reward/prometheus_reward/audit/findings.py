@@ -46,8 +46,11 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
         spearman = result["readings"]["expected grade"]["Spearman"]
         yield _graded("agreement", spearman, 0.3, 0.5, f"its grades follow {label}", "Spearman")
     if pairs := agreement["pairs"]:
-        accuracy = pairs["readings"]["comparing"]["without ties"]
-        yield _graded("agreement", accuracy, 0.6, 0.7, "it picks the labelled winner", "accuracy without ties")
+        for reading, method in (("comparing", "comparing"), ("expected grade", "grading")):
+            accuracy = pairs["readings"][reading]["without ties"]
+            yield _graded(
+                "agreement", accuracy, 0.6, 0.7, f"{method} picks the labelled winner", "accuracy without ties"
+            )
     if not (agreement["grades"] or pairs):
         yield Finding("unclear", "agreement", "The rows have no labels, so agreement was not measured.")
 
@@ -57,7 +60,9 @@ def _graded(topic: str, figure: Estimate, good_from: float, poor_below: float, c
     if figure.above(good_from):
         return Finding("fine", topic, f"Yes, {claim}: {name} {figure}.")
     if figure.below(poor_below) and (figure.value or 0) < good_from:
-        return Finding("problem", topic, f"The judge is little better than random on whether {claim}: {name} {figure}.")
+        return Finding(
+            "problem", topic, f"The judge is at best little better than random on whether {claim}: {name} {figure}."
+        )
     return Finding("unclear", topic, f"These rows don't settle whether {claim}: {name} {figure}.")
 
 

@@ -91,6 +91,8 @@ class Serving:
         argv += ["--data-parallel-size", str(replicas)] * (replicas > 1)
         argv += ["--data-parallel-backend", "ray"] * self.ray
         argv += ["--quantization", "fp8"] * self.fp8
+        # vLLM's CPU build crashes when it prefills a seeded request in chunks.
+        argv += ["--no-enable-chunked-prefill"] * (environment.get("VLLM_TARGET_DEVICE") == "cpu")
         argv += ["--middleware", "prometheus_reward_guard.RequireKey"] * keyed
         variables = {} if self.gpus is None else {"CUDA_VISIBLE_DEVICES": self.gpus}
         if keyed:
