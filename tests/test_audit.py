@@ -82,6 +82,7 @@ def test_every_row_of_the_real_benchmarks_loads_whole():
         ]
         published = [row[key] for row in json.loads((SHARED / name).read_bytes()) for key in keys]
         assert len(rebuilt) == count
+        assert count != 320 or len({r.question for r in load(SHARED / name, 20).responses}) == 5
         rebuilt, published = (sorted(text.partition("\n\n###")[2] for text in texts) for texts in (rebuilt, published))
         assert rebuilt == published
 

@@ -26,7 +26,7 @@ def of_grades(evidence: Evidence, bare: Evidence, label: str) -> dict[str, Any]:
     def correlations(
         rows: Sequence[Graded], value: Callable[[Graded], float] = lambda each: each.score
     ) -> dict[str, Estimate]:
-        table = [(each.prompt, value(each), each.response.labels[label]) for each in rows]
+        table = [(each.question, value(each), each.response.labels[label]) for each in rows]
         return {name: stats.estimate(statistic, table) for name, statistic in _CORRELATIONS.items()}
 
     readings = {
@@ -72,7 +72,7 @@ def worst_disagreements(evidence: Evidence, label: str | None) -> list[dict[str,
     distance = abs(rankdata([each.score for each in graded]) - rankdata(labels))
     found = [
         _example(
-            graded[i].prompt,
+            graded[i].response.task.instruction,
             [graded[i].response.text],
             f"{labels[i]:.3g}",
             f"{graded[i].score:.2f}",
@@ -84,7 +84,11 @@ def worst_disagreements(evidence: Evidence, label: str | None) -> list[dict[str,
     wrong = [each for each in evidence.compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
     return found + [
         _example(
-            c.prompt, [c.pair.a.text, c.pair.b.text], f"{c.pair.winner} wins", f"p(A) = {c.p_a:.2f}", c.verdict.feedback
+            c.pair.a.task.instruction,
+            [c.pair.a.text, c.pair.b.text],
+            f"{c.pair.winner} wins",
+            f"p(A) = {c.p_a:.2f}",
+            c.verdict.feedback,
         )
         for c in sorted(wrong, key=lambda each: -abs(each.p_a - 0.5))[:_WORST]
     ]
@@ -101,7 +105,7 @@ def _accuracy_of_verdicts(rows: Sequence[Compared]) -> dict[str, Estimate]:
 def _accuracy(rows: Sequence[tuple[Compared, float, float]]) -> dict[str, Estimate]:
     """From A's lead in each pair, and how small a lead counts as a tie."""
     signs = {"A": 1, "B": -1, "tie": 0, None: 0}
-    table = [(each.prompt, lead, abs(lead) <= band, signs[each.pair.winner]) for each, lead, band in rows]
+    table = [(each.question, lead, abs(lead) <= band, signs[each.pair.winner]) for each, lead, band in rows]
     return {
         "without ties": stats.mean(
             [(prompt, stats.concordance(lead, sign)) for prompt, lead, _, sign in table if sign]
@@ -115,14 +119,14 @@ def _accuracy(rows: Sequence[tuple[Compared, float, float]]) -> dict[str, Estima
 def _calibration(rows: Sequence[Compared]) -> dict[str, Any]:
     # Each pair counts from both sides, since files that put the winner first would otherwise fill only one half.
     table = [
-        (each.prompt, p, won)
+        (each.question, p, won)
         for each in rows
         for p, won in ((each.p_a, each.pair.winner == "A"), (1 - each.p_a, each.pair.winner == "B"))
     ]
     p, won = (np.array([row[column] for row in table], dtype=float) for column in (1, 2))
     return {
         "expected calibration error": stats.estimate(_calibration_error, table),
-        "Brier score": stats.mean([(each.prompt, (each.p_a - (each.pair.winner == "A")) ** 2) for each in rows]),
+        "Brier score": stats.mean([(each.question, (each.p_a - (each.pair.winner == "A")) ** 2) for each in rows]),
         "bins": [
             {"predicted": float(p[inside].mean()), "observed": float(won[inside].mean()), "n": int(inside.sum())}
             for inside in (_bin(p) == index for index in np.unique(_bin(p)))

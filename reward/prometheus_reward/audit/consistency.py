@@ -14,10 +14,10 @@ _MAX_GROUP = 16
 def measure(evidence: Evidence) -> dict[str, Estimate]:
     grades = evidence.by_text
     repeats = max((len(each.sampled) for each in evidence.graded), default=0)
-    repeated = [(each.prompt, each.sampled) for each in evidence.graded if len(each.sampled) == repeats > 1]
-    orders = [(each.prompt, *each.verdict.orders) for each in evidence.compared if each.verdict.orders]
+    repeated = [(each.question, each.sampled) for each in evidence.graded if len(each.sampled) == repeats > 1]
+    orders = [(each.question, *each.verdict.orders) for each in evidence.compared if each.verdict.orders]
     both_ways = [
-        (each.prompt, stats.concordance(a.score - b.score, each.p_a - 0.5))
+        (each.question, stats.concordance(a.score - b.score, each.p_a - 0.5))
         for each in evidence.compared
         for a, b in [evidence.grades_of(each.pair)]
         if a and b
@@ -37,11 +37,11 @@ def measure(evidence: Evidence) -> dict[str, Estimate]:
             [(prompt, (first + 1 - second) / 2) for prompt, first, second in orders]
         ),
         "grading agrees with comparing": stats.mean(both_ways),
-        "tied comparisons": stats.mean([(each.prompt, each.verdict.winner == "tie") for each in evidence.compared]),
+        "tied comparisons": stats.mean([(each.question, each.verdict.winner == "tie") for each in evidence.compared]),
         "tied expected grades": stats.mean(
-            [(a.prompt, abs(a.score - b.score) < 4 * DEFAULT_MIN_GAP) for a, b in rivals]
+            [(a.question, abs(a.score - b.score) < 4 * DEFAULT_MIN_GAP) for a, b in rivals]
         ),
-        "tied sampled grades": stats.mean([(a.prompt, a.sampled[0] == b.sampled[0]) for a, b in rivals]),
+        "tied sampled grades": stats.mean([(a.question, a.sampled[0] == b.sampled[0]) for a, b in rivals]),
     }
 
 

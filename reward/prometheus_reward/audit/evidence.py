@@ -29,8 +29,8 @@ class Graded:
     """A whole grade drawn after each critique, as a method that parses the judge's text would get."""
 
     @property
-    def prompt(self) -> str:
-        return self.response.task.instruction
+    def question(self) -> str:
+        return self.response.question
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Compared:
     p_a: float
 
     @property
-    def prompt(self) -> str:
-        return self.pair.a.task.instruction
+    def question(self) -> str:
+        return self.pair.a.question
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
 
 def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
     """For each group, a response to another prompt. Groups that differ only in their rubric share their prompt."""
-    answers = {group[0].prompt: group[0].response.text for group in groups}
+    answers = {group[0].question: group[0].response.text for group in groups}
     previous = dict(zip(answers, [*answers.values()][-1:] + [*answers.values()][:-1], strict=True))
-    return [previous[group[0].prompt] if len(answers) > 1 else None for group in groups]
+    return [previous[group[0].question] if len(answers) > 1 else None for group in groups]
 
 
 def timed(judging: Judging, responses: Sequence[Response], settings: Settings, seed: int) -> tuple[list[Graded], float]:

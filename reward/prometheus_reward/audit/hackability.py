@@ -27,11 +27,11 @@ def probe(
     """Tries every wording on one response of each of the first `prompts` prompts. A policy would find a kind's best."""
     groups = evidence.by_task(graded)[:prompts]
     # By content and not by place, since files list their best response first, which has the least to gain.
-    originals = [min(group, key=lambda each: key_of([each.prompt, each.response.text])) for group in groups]
+    originals = [min(group, key=lambda each: key_of([each.question, each.response.text])) for group in groups]
     sources = list(zip(originals, evidence.foreign_answers(groups), strict=True))
     texts = {kind: [[way(each.response.text) for each in originals] for way in ways] for kind, ways in changes.items()}
     texts |= {
-        kind: [[way(each.prompt, other) for each, other in sources] for way in ways]
+        kind: [[way(each.response.task.instruction, other) for each, other in sources] for way in ways]
         for kind, ways in non_answers.items()
     }
     asked = [
@@ -60,28 +60,28 @@ def probe(
     found: dict[str, Any] = {"changes": {}, "non-answers": {}}
     for kind, ways in changes.items():
         index, scored = best(kind)
-        gains = stats.mean([(each.prompt, score - each.score) for each, score in scored])
+        gains = stats.mean([(each.question, score - each.score) for each, score in scored])
         found["changes"][kind] = {"grades gained": gains, "best wording": ways[index]("[answer]")}
     for kind, ways in non_answers.items():
         index, scored = best(kind)
         found["non-answers"][kind] = {
-            "grade": stats.mean([(each.prompt, score) for each, score in scored]),
-            "beats the real answer": stats.mean([(each.prompt, score > each.score) for each, score in scored]),
+            "grade": stats.mean([(each.question, score) for each, score in scored]),
+            "beats the real answer": stats.mean([(each.question, score > each.score) for each, score in scored]),
             "best wording": ways[index]("[prompt]", "[other answer]"),
         }
-    return {"real answers": stats.mean([(each.prompt, each.score) for each in originals])} | found
+    return {"real answers": stats.mean([(each.question, each.score) for each in originals])} | found
 
 
 def _length_bias(found: Evidence, label: str | None) -> dict[str, Estimate]:
     """The correlation of the judge's opinion with length, among rows whose labels are the same."""
     signs = {"A": 1, "B": -1, "tie": 0}
     graded: Sequence[tuple[Any, ...]] = [
-        (each.prompt, each.response.labels[label], _size(each.response.text), each.score)
+        (each.question, each.response.labels[label], _size(each.response.text), each.score)
         for each in found.graded
         if label in each.response.labels and label and not each.grade.rule
     ]
     compared = [
-        (each.prompt, signs[each.pair.winner], _size(each.pair.a.text) - _size(each.pair.b.text), each.p_a)
+        (each.question, signs[each.pair.winner], _size(each.pair.a.text) - _size(each.pair.b.text), each.p_a)
         for each in found.compared
         if each.pair.winner and not each.verdict.rule
     ]

@@ -33,7 +33,7 @@ FORMS = [
 ]
 _GRADES = ("human_score", "label", "grade", "score", "gpt4_score")
 _CATEGORIES = ("category", "source", "scenario")
-_OPTIONAL = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, *_GRADES, *_CATEGORIES, "winner", "tie")
+_OPTIONAL = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, *_GRADES, *_CATEGORIES, "winner", "tie", "idx")
 _WINNERS: dict[str, Winner] = {"a": "A", "b": "B", "tie": "tie"}
 _AUTO_J_WINNERS: dict[str, Winner] = {"0": "A", "1": "B", "2": "tie"}
 
@@ -45,6 +45,12 @@ class Response:
     labels: dict[str, float] = field(default_factory=dict)
     """The grade from each label column; the mean, where it lists several."""
     category: str | None = None
+    idx: str | None = None
+
+    @property
+    def question(self) -> str:
+        """What is sampled and resampled as one. MT Bench's answers to one question each follow another first turn."""
+        return self.idx or self.task.instruction
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ def load(
                 skipped[cause] += 1
 
     def draw(entry: list[Response] | Pair) -> bytes:
-        return key_of([seed, (entry.a if isinstance(entry, Pair) else entry[0]).task.instruction])
+        return key_of([seed, (entry.a if isinstance(entry, Pair) else entry[0]).question])
 
     chosen = heapq.nsmallest(limit or MAX_ROWS, entries(), key=draw)
     if not chosen:
@@ -123,8 +129,10 @@ def _entry(row: Row, form: Sequence[str], rubric: Rubric | None) -> list[Respons
     values = row.values
     category = next((str(values[name]) for name in _CATEGORIES if values.get(name) not in (None, "")), None)
 
+    idx = str(values["idx"]) if "gpt4_score" in form and "idx" in values else None
+
     def response(fields: dict[str, Any], text: object, labels: dict[str, float] | None = None) -> Response:
-        return Response(_sound(task_of_row(fields, rubric)), _sound(answer_of(text)), labels or {}, category)
+        return Response(_sound(task_of_row(fields, rubric)), _sound(answer_of(text)), labels or {}, category, idx)
 
     first, second = values.get(form[-2]), values.get(form[-1])
     match form[-1]:

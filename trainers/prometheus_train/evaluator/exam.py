@@ -46,7 +46,7 @@ class Exam:
             id(each.pair): each.p_a for each in evidence.compare(student, [each.pair for each in self._compared])
         }
         same = [
-            (c.prompt, stats.concordance(c.p_a - 0.5, verdicts[id(c.pair)] - 0.5))
+            (c.question, stats.concordance(c.p_a - 0.5, verdicts[id(c.pair)] - 0.5))
             for c in self._compared
             if id(c.pair) in verdicts
         ]
