@@ -36,7 +36,8 @@ def _basics(report: dict[str, Any]) -> Iterator[Finding]:
             f"The judge hardly follows the format: only {mass:.0%} of its probability is on the labels.",
         )
     if lost := report["not_judged"] + sum(report["skipped"].values()):
-        yield Finding("unclear", "rows", f"{lost} rows or judgments couldn't be used, and are in none of the figures.")
+        cause = report["first_error"] or next(iter(report["skipped"]))
+        yield Finding("unclear", "rows", f"{lost} rows or judgments are in none of the figures. One cause: {cause}.")
 
 
 def _agreement(report: dict[str, Any]) -> Iterator[Finding]:

@@ -23,8 +23,8 @@ Winner = Literal["A", "B", "tie"]
 
 MAX_ROWS = 20_000
 FORMS = [
-    ["prompt", "completion"],
     ["prompt", "completions"],
+    ["prompt", "completion"],
     ["prompt", "completion_a", "completion_b"],
     ["chosen", "rejected"],
     ["instruction", "gpt4_score"],  # Vicuna Bench, MT Bench, FLASK, Feedback Bench
