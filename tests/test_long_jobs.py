@@ -40,6 +40,7 @@ def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint)
         job = subprocess.Popen([sys.executable, "-m", "prometheus_reward.cli", *score(source, output, server)])
         while server.prompts_seen < COUNT / 2 and job.poll() is None:
             time.sleep(0.01)
+        server.delay = 60  # So that the job can't finish before it is killed.
         assert "Another job" in run("prometheus-reward", *score(source, output, server)).err
         job.kill()
         job.wait()
