@@ -112,11 +112,7 @@ class Judging:
     async def _knockout(self, rows: Sequence[tuple[MaybeTask, Sequence[Answer]]]) -> list[Ranking]:
         """One comparison for each candidate that goes out. A round is one batch over all the prompts."""
         failures = self.unfit(rows)
-        # Seeded by text, so that the order in which the candidates came doesn't pick the winner.
-        fields = [
-            sorted(distinct(answers, skip=failed), key=lambda i, texts=answers: str(texts[i]))  # type: ignore[misc]
-            for (_, answers), failed in zip(rows, failures, strict=True)
-        ]
+        fields = [seeded(answers, failed) for (_, answers), failed in zip(rows, failures, strict=True)]
         errors: dict[int, str | None] = {}
         while matches := [
             (r, a, b) for r, field in enumerate(fields) for a, b in zip(field[::2], field[1::2], strict=False)
@@ -125,7 +121,7 @@ class Judging:
             fields = [field[-1:] * (len(field) % 2) for field in fields]  # Who sat out plays first next time.
             for (r, a, b), verdict in zip(matches, verdicts, strict=True):
                 if any(verdict.failures):
-                    failures[r] |= {i: why for i, why in zip((a, b), verdict.failures, strict=True) if why}
+                    failures[r] |= ranking.failures_in({(a, b): verdict})
                     fields[r] += [i for i in (a, b) if i not in failures[r]]
                 elif verdict.p_a is None:
                     errors[r] = verdict.error
@@ -150,6 +146,11 @@ def distinct(answers: Sequence[Answer], skip: Iterable[int] = ()) -> list[int]:
         if i not in skipped and isinstance(answer, str):
             first.setdefault(answer.strip(), i)
     return list(first.values())
+
+
+def seeded(answers: Sequence[Answer], skip: Iterable[int] = ()) -> list[int]:
+    """The distinct answers sorted by text, so that the order in which they came doesn't decide who meets whom."""
+    return sorted(distinct(answers, skip), key=lambda i: str(answers[i]))
 
 
 def _entries(template: Template, rows: Sequence[tuple[MaybeTask, Answer]]) -> list[_Entry]:

@@ -10,7 +10,7 @@ from prometheus_reward import ranking
 from prometheus_reward.conversation import Text
 from prometheus_reward.errors import Failure
 from prometheus_reward.guards import Rule
-from prometheus_reward.judging import Answer, Judging, MaybeTask, distinct
+from prometheus_reward.judging import Answer, Judging, MaybeTask, distinct, seeded
 from prometheus_reward.ranking import Match, Method, Preference
 from prometheus_reward.results import Verdict
 
@@ -71,8 +71,7 @@ async def _by_grades(judging: Judging, groups: Sequence[Group], every_pair: bool
 
 
 async def _by_comparisons(judging: Judging, groups: Sequence[Group], every_pair: bool) -> list[Preferences]:
-    # Sorted by text, so that the order in which the candidates came doesn't decide who meets whom.
-    fields = [sorted(distinct(answers), key=lambda i, texts=answers: str(texts[i])) for _, answers in groups]  # type: ignore[misc]
+    fields = [seeded(answers) for _, answers in groups]
     schedules = [ranking.schedule(len(each), len(each) if every_pair else ranking.MAX_OPPONENTS) for each in fields]
     played = await _play(judging, groups, fields, schedules)
     wanted = (
