@@ -1,4 +1,4 @@
-"""The in-process engine against transformers' own forward pass."""
+"""The in-process engine against transformers' own forward pass on the CPU. The engine uses a GPU if there is one."""
 
 import math
 from collections import Counter
@@ -20,13 +20,14 @@ from prometheus_reward.errors import Failure
 from prometheus_reward.rows import tasks_of
 from prometheus_reward.tokenizer import Tokenizer, as_tokens
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LABELS = [7, 8, 9]
 STEM = list(range(10, 40))
 PROMPTS = [[*STEM, 50, 51], [*STEM, 50, 60, 61], STEM[:5], [*STEM, 50, 51], [99], [*STEM[:20], *range(70, 95)]]
 
 
 def engine_of(tiny_model, shape="llama", **options):
-    return LocalEngine("tiny", tiny.model(shape, **options), Tokenizer(tiny_model))
+    return LocalEngine("tiny", tiny.model(shape, **options).to(DEVICE), Tokenizer(tiny_model))
 
 
 def requests(prompts):
