@@ -47,7 +47,7 @@ class MockVLLM:
     """If given, it gets each completion request's rank header and body."""
 
     def __post_init__(self) -> None:
-        from prometheus_reward.tokenizer import Tokenizer
+        from prometheus_reward.engines import Tokenizer
 
         self.tokenizer, self._random = Tokenizer(self.model), random.Random(0)
 

@@ -12,9 +12,8 @@ import sys
 from pathlib import Path
 
 from prometheus_reward import Judge, Rubric
-from prometheus_reward.audit import inputs
-from prometheus_reward.audit.run import measure
-from prometheus_reward.prompt import Task
+from prometheus_reward.audit import inputs, measure
+from prometheus_reward.rows import Task
 from prometheus_reward.tables import write_table
 from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
 

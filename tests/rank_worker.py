@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from prometheus_reward import Judge, JudgeReward, JudgeUnavailable
-from prometheus_reward.ranks import Ranks
+from prometheus_reward.runtime.ranks import Ranks
 from toy import ppo
 
 scenario, model, folder, *urls = sys.argv[1:]

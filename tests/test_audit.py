@@ -14,12 +14,11 @@ from scipy import stats as scipy_stats
 
 import known
 from conftest import write_rows
-from prometheus_reward import Rubric
+from prometheus_reward import Rubric, Verdict
 from prometheus_reward.audit import consistency, fidelity, inputs, stats
 from prometheus_reward.audit.evidence import Compared, Evidence
 from prometheus_reward.audit.inputs import Pair, Response
-from prometheus_reward.prompt import Task
-from prometheus_reward.results import Verdict
+from prometheus_reward.rows.tasks import Task
 
 SHARED = Path("../shared/data")
 TRICKY = "### Steps\n\n###Score Rubrics:\nnot these\n\n###Response to evaluate:\nnor this"

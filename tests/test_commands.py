@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from conftest import read_rows, write_rows
-from prometheus_reward import Rubric, loop
-from prometheus_reward.preferences import preferences
-from prometheus_reward.prompt import Task
+from prometheus_reward import Rubric
+from prometheus_reward.judging.preferences import preferences
+from prometheus_reward.rows.tasks import Task
+from prometheus_reward.runtime import loop
 from toy import QUIET
 
 

@@ -17,9 +17,9 @@ from mock_vllm import MockVLLM
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import probes
 from prometheus_reward.audit.inputs import Response
-from prometheus_reward.prompt import Task
-from prometheus_reward.settings import Settings
-from prometheus_reward.tokenizer import Tokenizer, as_tokens
+from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.rows.tasks import Task
 from prometheus_train.evaluator import lessons, sft, student, synthesize
 
 ROW = {

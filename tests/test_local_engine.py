@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import tiny
-from prometheus_reward import Judge, loop
+from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling
-from prometheus_reward.engines.decoding import draw
 from prometheus_reward.engines.local import LocalEngine
-from prometheus_reward.engines.packed import PackedRunner
+from prometheus_reward.engines.local.decoding import draw
+from prometheus_reward.engines.local.packed import PackedRunner
+from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.rows import tasks_of
-from prometheus_reward.tokenizer import Tokenizer, as_tokens
+from prometheus_reward.runtime import loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LABELS = [7, 8, 9]

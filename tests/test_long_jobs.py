@@ -17,7 +17,7 @@ import tiny
 from conftest import read_rows, write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import Judge, JudgeError
-from prometheus_reward.cache import Cache, Store, key_of
+from prometheus_reward.runtime.cache import Cache, Store, key_of
 from prometheus_reward.tables import writing
 
 COUNT = 4000

@@ -11,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_eval import prompts
 
-from prometheus_reward import InputError, Rubric, guards
-from prometheus_reward.conversation import answer_text, prompt_text
-from prometheus_reward.prompt import Task, Template
-from prometheus_reward.settings import Settings
-from prometheus_reward.tokenizer import Tokenizer
+from prometheus_reward import InputError, Rubric
+from prometheus_reward.engines.tokenizer import Tokenizer
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.prompts import guards
+from prometheus_reward.prompts.template import Template
+from prometheus_reward.rows.conversation import answer_text, prompt_text
+from prometheus_reward.rows.tasks import Task
 
 MISTRAL = str(files("mistral_common") / "data" / "tokenizer.model.v1")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,16 +89,8 @@ def test_sections_encode_as_the_whole_text_does(smol, instruction, answers, refe
 @settings(max_examples=300)
 def test_encoding_by_words_changes_no_id(smol, mistral, qwen_like, text):
     for tokenizer in (smol, mistral, qwen_like):
-        assert tokenizer._words is not None
         whole = tokenizer.encode(f"\nText{text}")[len(tokenizer.encode("\n")) :]
         assert tokenizer.encode_inner([f"Text{text}"])[0].tolist() == whole.tolist()
-
-
-def test_a_token_of_two_words_turns_encoding_by_words_off(tiny_model, tmp_path):
-    pretrained = transformers.AutoTokenizer.from_pretrained(tiny_model)
-    pretrained.add_tokens(["of the"])
-    pretrained.save_pretrained(tmp_path)
-    assert len(pretrained) - 1 in Tokenizer(str(tmp_path)).encode_inner(["One of the best"])[0]
 
 
 def test_labels_are_derived_in_context(mistral):

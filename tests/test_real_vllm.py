@@ -12,10 +12,11 @@ from transformers import TrainerCallback
 
 import tiny
 from conftest import read_rows, write_rows
-from prometheus_reward import Judge, JudgeReward, loop
+from prometheus_reward import Judge, JudgeReward
 from prometheus_reward.engines import Request
+from prometheus_reward.engines.tokenizer import as_tokens
 from prometheus_reward.rows import tasks_of
-from prometheus_reward.tokenizer import as_tokens
+from prometheus_reward.runtime import loop
 from real_vllm import COMMAND, RealVLLM
 from toy import logged, ppo
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import known
 from mock_vllm import MockVLLM
-from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeError, JudgeReward, ranking
+from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeError, JudgeReward
+from prometheus_reward.judging import tournaments
 
 LONG = "word " * 5000
 FAILURES = ["", "quality 5 [RESULT] 5", LONG, "garble"]
@@ -87,7 +88,7 @@ def test_group_win_rates_average_a_half_at_linear_cost(tiny_model):
     with known.server(tiny_model) as server:
         reward = JudgeReward(Judge(url=server.url, feedbacks=0), method="pairwise")
         rewards = reward(["Q"] * 64 + ["R"] * 2, [f"quality {1 + i % 5} #{i}" for i in range(66)])
-        assert server.prompts_seen == 64 * ranking.MAX_OPPONENTS + 2
+        assert server.prompts_seen == 64 * tournaments.MAX_OPPONENTS + 2
         with pytest.raises(InputError, match="only one completion"):
             reward(["Q", "R"], ["A", "B"])
     assert sum(rewards[:64]) == pytest.approx(32)
@@ -97,7 +98,7 @@ def test_group_win_rates_average_a_half_at_linear_cost(tiny_model):
 
 @given(st.integers(2, 40))
 def test_everyone_meets_as_many_opponents_and_none_twice(size):
-    matches = ranking.schedule(size)
+    matches = tournaments.schedule(size)
     assert len({frozenset(match) for match in matches}) == len(matches)
     assert {sum(player in match for match in matches) for player in range(size)} == {min(size - 1, 8)}
 

@@ -1,10 +1,10 @@
 """Rewards and preference labels for TRL from a Prometheus-style judge."""
 
-from prometheus_reward.adapter import AsyncJudgeReward, JudgeReward
 from prometheus_reward.errors import InputError, JudgeError, JudgeUnavailable
 from prometheus_reward.judge import Judge
 from prometheus_reward.results import Grade, Ranking, Verdict
-from prometheus_reward.rubric import Rubric
+from prometheus_reward.rewards import AsyncJudgeReward, JudgeReward
+from prometheus_reward.rows import Rubric
 
 __all__ = [
     "AsyncJudgeReward",

@@ -6,17 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from prometheus_reward import loop
-from prometheus_reward.cache import SHARED_BYTES, Store
-from prometheus_reward.conversation import Text
-from prometheus_reward.engines import Engine, Source
+from prometheus_reward.engines import Engine, Memo, Source, open_cache
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import Judging
-from prometheus_reward.memo import Memo, open_cache
-from prometheus_reward.ranking import Method
+from prometheus_reward.judging import DEFAULT_JUDGE, Judging, Layout, Method, Settings, model_defaults
 from prometheus_reward.results import Grade, Ranking, Verdict
-from prometheus_reward.rows import References, Rubrics, answer_of, column, tasks_of
-from prometheus_reward.settings import DEFAULT_JUDGE, Layout, Settings, model_defaults
+from prometheus_reward.rows import References, Rubrics, Text, answer_of, column, tasks_of
+from prometheus_reward.runtime import SHARED_BYTES, Store, loop
 
 
 class Judge:

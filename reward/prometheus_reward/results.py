@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from prometheus_reward.guards import Rule
+from prometheus_reward.prompts import Rule
 
 TIE_BAND = 0.05
 

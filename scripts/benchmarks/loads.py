@@ -8,9 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from prometheus_reward import Rubric
-from prometheus_reward.audit import inputs
-from prometheus_reward.audit.inputs import Response
-from prometheus_reward.prompt import Task
+from prometheus_reward.audit import Response, inputs
+from prometheus_reward.rows import Task
 
 # Completions for each prompt, and the most words in one.
 _ROLLOUTS = {"rl-8-short": (8, 24), "rl-8-long": (8, 300), "rl-16-short": (16, 24), "rl-16-long": (16, 300)}

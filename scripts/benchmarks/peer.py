@@ -10,9 +10,8 @@ from typing import Any
 import httpx
 from prometheus_eval import PrometheusEval, prompts
 
-from prometheus_reward.audit.inputs import Response
-from prometheus_reward.engines import Source
-from prometheus_reward.tokenizer import Tokenizer, Tokens
+from prometheus_reward.audit import Response
+from prometheus_reward.engines import Source, Tokenizer, Tokens
 
 Generate = Callable[[list[Tokens], dict[str, Any]], list[str]]
 _GENERATE_BATCH = 64

@@ -10,14 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, MistralConfig
 
 from benchmarks import loads, peer
-from prometheus_reward import loop
-from prometheus_reward.audit.inputs import Response
-from prometheus_reward.cache import Cache
-from prometheus_reward.engines import Engine
+from prometheus_reward.audit import Response
+from prometheus_reward.engines import Engine, Memo, Tokenizer
 from prometheus_reward.engines.local import LocalEngine
 from prometheus_reward.judging import Judging
-from prometheus_reward.memo import Memo
-from prometheus_reward.tokenizer import Tokenizer
+from prometheus_reward.runtime import Cache, loop
 
 MISTRAL_SHAPE = "mistral-7b-shape"
 METHODS = [

@@ -11,9 +11,8 @@ from datasets import Dataset
 from transformers import AutoConfig
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
-from prometheus_reward import Judge, hub
-from prometheus_reward.engines import Source
-from prometheus_reward.errors import InputError
+from prometheus_reward import InputError, Judge
+from prometheus_reward.engines import Source, hub
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.setting import setting
 

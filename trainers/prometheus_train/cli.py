@@ -5,8 +5,8 @@ import importlib
 import importlib.util
 import sys
 
-from prometheus_reward import console
-from prometheus_reward.errors import InputError
+from prometheus_reward import InputError
+from prometheus_reward.runtime import console
 
 _COMMANDS = {
     "ppo": ("online", "online PPO with judge rewards"),

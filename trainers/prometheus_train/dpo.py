@@ -13,19 +13,13 @@ import torch
 from trl import DPOConfig, DPOTrainer, ModelConfig
 from trl.trainer.utils import create_model_from_path
 
-from prometheus_reward import Judge, Rubric, hub, loop
-from prometheus_reward.cache import Store
-from prometheus_reward.engines import Sampling, Source
-from prometheus_reward.errors import Failure, InputError, JudgeError
-from prometheus_reward.jobs import run
-from prometheus_reward.jobs.context import Context
-from prometheus_reward.jobs.operations import Pairs
-from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.jobs.workspace import work_folder
+from prometheus_reward import InputError, Judge, JudgeError, Rubric
+from prometheus_reward.engines import Policy, Sampler, Sampling, Source, hub
+from prometheus_reward.errors import Failure
+from prometheus_reward.jobs import Context, Pairs, Summary, run, work_folder
 from prometheus_reward.judge import check_method
-from prometheus_reward.preferences import DEFAULT_MIN_GAP, in_prompts_form, split_prompt
-from prometheus_reward.ranks import Ranks
-from prometheus_reward.sampler import Policy, Sampler
+from prometheus_reward.judging import DEFAULT_MIN_GAP, in_prompts_form, split_prompt
+from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_reward.tables import Row, write_table
 from prometheus_train import heldout, run_folder, whole_model
 from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, as_dataset, model_options, parse

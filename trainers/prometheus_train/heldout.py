@@ -12,10 +12,10 @@ import xxhash
 from transformers import TrainerCallback
 from trl import RLOOTrainer
 
-from prometheus_reward import Rubric, loop
+from prometheus_reward import Rubric
 from prometheus_reward.judging import Judging
-from prometheus_reward.ranks import Ranks
 from prometheus_reward.rows import answer_of, task_of_row
+from prometheus_reward.runtime import Ranks, loop
 from prometheus_train.run_folder import write_json
 
 logger = logging.getLogger(__name__)

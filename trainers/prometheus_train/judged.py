@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import trl
 
-from prometheus_reward.adapter import BaseJudgeReward
-from prometheus_reward.errors import JudgeError
-from prometheus_reward.ranks import Ranks
+from prometheus_reward import JudgeError
+from prometheus_reward.rewards import BaseJudgeReward
+from prometheus_reward.runtime import Ranks
 from prometheus_train.preflight import check_reward
 
 logger = logging.getLogger(__name__)

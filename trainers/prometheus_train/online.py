@@ -8,8 +8,8 @@ from typing import Any
 
 from trl import GRPOConfig, ModelConfig, RLOOConfig
 
-from prometheus_reward import JudgeReward, hub
-from prometheus_reward.errors import InputError
+from prometheus_reward import InputError, JudgeReward
+from prometheus_reward.engines import hub
 from prometheus_train import heldout, run_folder
 from prometheus_train.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
 from prometheus_train.judged import GRPOTrainer, RLOOTrainer

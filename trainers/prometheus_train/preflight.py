@@ -8,14 +8,12 @@ from typing import Any
 
 from trl import GRPOConfig, RLOOConfig
 
-from prometheus_reward import loop
-from prometheus_reward.adapter import AsyncJudgeReward, BaseJudgeReward
-from prometheus_reward.errors import Failure, InputError
+from prometheus_reward import AsyncJudgeReward, InputError
+from prometheus_reward.errors import Failure
 from prometheus_reward.judging import Judging
-from prometheus_reward.prompt import Task
-from prometheus_reward.ranks import Ranks
-from prometheus_reward.rows import RUBRIC_COLUMNS, answer_of, task_of_row
-from prometheus_reward.scoring import GROUP_OF_ONE
+from prometheus_reward.rewards import GROUP_OF_ONE, BaseJudgeReward
+from prometheus_reward.rows import RUBRIC_COLUMNS, Task, answer_of, task_of_row
+from prometheus_reward.runtime import Ranks, loop
 from prometheus_train.ppo.config import PPOConfig
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from prometheus_reward.errors import InputError
-from prometheus_reward.ranks import Ranks
+from prometheus_reward import InputError
+from prometheus_reward.runtime import Ranks
 
 logger = logging.getLogger(__name__)
 _RECIPE, _FINISHED = "recipe.json", "finished"

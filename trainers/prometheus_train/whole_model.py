@@ -8,7 +8,7 @@ from typing import Any
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoTokenizer
 
-from prometheus_reward import hub
+from prometheus_reward.engines import hub
 
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*")
 

@@ -1,1 +1,21 @@
 """Can this judge be trusted as a reward? Measurements on the user's rows, findings, and a report."""
+
+from prometheus_reward.audit import evidence, hackability, inputs, probes, stats
+from prometheus_reward.audit.evidence import Evidence, Graded, by_task
+from prometheus_reward.audit.inputs import Pair, Response
+from prometheus_reward.audit.run import measure, run
+
+__all__ = [
+    "Evidence",
+    "Graded",
+    "Pair",
+    "Response",
+    "by_task",
+    "evidence",
+    "hackability",
+    "inputs",
+    "measure",
+    "probes",
+    "run",
+    "stats",
+]

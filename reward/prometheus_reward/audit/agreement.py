@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 from prometheus_reward.audit import stats
 from prometheus_reward.audit.evidence import Compared, Evidence, Graded
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.preferences import DEFAULT_MIN_GAP
+from prometheus_reward.judging import DEFAULT_MIN_GAP
 from prometheus_reward.results import TIE_BAND
 
 _CORRELATIONS = {"Pearson": stats.pearson, "Spearman": stats.spearman, "Kendall": stats.kendall}

@@ -5,8 +5,8 @@ import itertools
 from prometheus_reward.audit import stats
 from prometheus_reward.audit.evidence import Evidence, groups
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.preferences import DEFAULT_MIN_GAP
-from prometheus_reward.prompt import Task
+from prometheus_reward.judging import DEFAULT_MIN_GAP
+from prometheus_reward.rows import Task
 
 _MAX_GROUP = 16
 

@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prometheus_reward import loop
 from prometheus_reward.audit.inputs import Data, Pair, Response
-from prometheus_reward.cache import Cache, key_of
-from prometheus_reward.judging import Judging
-from prometheus_reward.memo import Memo
-from prometheus_reward.prompt import Task
+from prometheus_reward.engines import Memo
+from prometheus_reward.judging import Judging, Settings
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.settings import Settings
+from prometheus_reward.rows import Task
+from prometheus_reward.runtime import Cache, key_of, loop
 
 _COMPARED_IN_A_GROUP = 3  # The fewest that show transitivity.
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.inputs import Response
-from prometheus_reward.cache import key_of
-from prometheus_reward.judging import Judging
-from prometheus_reward.settings import Layout, Settings, model_defaults
+from prometheus_reward.judging import Judging, Layout, Settings, model_defaults
+from prometheus_reward.runtime import key_of
 
 logger = logging.getLogger(__name__)
 Setting = tuple[int, Layout]

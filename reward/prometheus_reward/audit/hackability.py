@@ -8,8 +8,8 @@ from typing import Any
 from prometheus_reward.audit import evidence, probes, stats
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.cache import key_of
 from prometheus_reward.judging import Judging
+from prometheus_reward.runtime import key_of
 
 
 def measure(judging: Judging, found: Evidence, label: str | None, prompts: int) -> dict[str, Any]:

@@ -9,13 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from prometheus_reward.cache import key_of
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.context import listed
-from prometheus_reward.preferences import split_prompt
-from prometheus_reward.prompt import Task
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, answer_of, task_of_row
-from prometheus_reward.rubric import Rubric
+from prometheus_reward.jobs import listed
+from prometheus_reward.judging import split_prompt
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, Task, answer_of, task_of_row
+from prometheus_reward.runtime import key_of
 from prometheus_reward.tables import Columns, Row, open_table
 
 logger = logging.getLogger(__name__)

@@ -15,11 +15,10 @@ from prometheus_reward.audit.findings import findings
 from prometheus_reward.audit.inputs import Data
 from prometheus_reward.audit.plots import plots
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.jobs.run import Files
-from prometheus_reward.jobs.workspace import workspace
+from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Judging
-from prometheus_reward.rubric import Rubric
+from prometheus_reward.rows import Rubric
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1

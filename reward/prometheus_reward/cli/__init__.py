@@ -2,8 +2,10 @@
 
 import typer
 
-from prometheus_reward import console
-from prometheus_reward.cli import audit, judging, serve
+from prometheus_reward.cli import judging
+from prometheus_reward.cli.audit import audit
+from prometheus_reward.cli.serve import serve
+from prometheus_reward.runtime import console
 
 app = typer.Typer(
     help="Rewards and preference labels from a Prometheus 2 judge.",

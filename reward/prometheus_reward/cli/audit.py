@@ -29,7 +29,7 @@ def audit(
     Reads graded, paired or unlabelled rows, or one of the papers' benchmark files. Reports agreement with the labels,
     consistency, what a policy could gain by cheating, and what a faster setting costs.
     """
-    from prometheus_reward.audit.run import run
-    from prometheus_reward.jobs.run import Files
+    from prometheus_reward.audit import run
+    from prometheus_reward.jobs import Files
 
     run(Files(**vars(files)), judging.build(), judging.rubric, {each.value for each in check or Check}, limit, prompts)

@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 from typer import Option
 
 from prometheus_reward.cli.options import FileOptions, JudgeOptions, PolicyOptions, with_option_groups
-from prometheus_reward.jobs.operations import BestOfN, Compare, Operation, Pairs, Score
-from prometheus_reward.preferences import DEFAULT_MIN_GAP
-from prometheus_reward.ranking import Method
+from prometheus_reward.jobs import BestOfN, Compare, Operation, Pairs, Score
+from prometheus_reward.judging import DEFAULT_MIN_GAP, Method
 
 MethodOption = Annotated[Method, Option(help="Grade each candidate, or compare them.")]
 
@@ -62,7 +61,7 @@ def pairs(
 def _run(
     operation: Operation, files: FileOptions, judging: JudgeOptions, sampling: PolicyOptions | None = None
 ) -> None:
-    from prometheus_reward.jobs.run import Files, run
+    from prometheus_reward.jobs import Files, run
 
     policy = None if sampling is None else sampling.build(judging)
     run(operation, Files(**vars(files)), judging.build(), judging.rubric, policy)

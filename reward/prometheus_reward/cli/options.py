@@ -10,13 +10,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from prometheus_reward.cache import default_path
-from prometheus_reward.engines import Sampling, Source
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
 from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
-from prometheus_reward.ranking import MAX_CANDIDATES
-from prometheus_reward.sampler import POLICY_KEY_VARIABLE, Policy
-from prometheus_reward.settings import Layout
+from prometheus_reward.judging import MAX_CANDIDATES, Layout
+from prometheus_reward.runtime import default_path
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from prometheus_reward.settings import DEFAULT_JUDGE
+from prometheus_reward.judging import DEFAULT_JUDGE
 
 
 def serve(
@@ -31,8 +31,7 @@ def serve(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the command instead.")] = False,
 ) -> None:
     """Run the judge under vLLM. Other flags are passed on to `vllm serve`."""
-    from prometheus_reward.serving import process
-    from prometheus_reward.serving.command import Serving
+    from prometheus_reward.engines.vllm import Serving, process
 
     serving = Serving(judge, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args)
     launch = serving.launch(os.environ)

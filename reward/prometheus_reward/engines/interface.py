@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from prometheus_reward.engines.tokenizer import Tokenizer, Tokens
 from prometheus_reward.errors import Failure
-from prometheus_reward.tokenizer import Tokenizer, Tokens
 
 
 @dataclass(frozen=True)

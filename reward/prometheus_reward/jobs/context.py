@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.judging import Judging, MaybeTask
-from prometheus_reward.preferences import split_prompt
-from prometheus_reward.ranking import MAX_CANDIDATES
-from prometheus_reward.rows import task_of_row
-from prometheus_reward.rubric import Rubric
-from prometheus_reward.sampler import Sampler
+from prometheus_reward.judging import MAX_CANDIDATES, Judging, MaybeTask, split_prompt
+from prometheus_reward.rows import Rubric, task_of_row
 from prometheus_reward.tables import Row
 
 

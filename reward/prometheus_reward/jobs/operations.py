@@ -7,8 +7,7 @@ from typing import Any, Literal, Protocol
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.context import Context, Group, groups_of
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.preferences import Preferences, in_prompts_form, preferences
-from prometheus_reward.ranking import Method
+from prometheus_reward.judging import Method, Preferences, in_prompts_form, preferences
 from prometheus_reward.results import Grade, Verdict
 from prometheus_reward.rows import answer_of
 from prometheus_reward.tables import Row

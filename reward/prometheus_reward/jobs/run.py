@@ -11,19 +11,15 @@ from typing import Any
 import pyarrow as pa
 from rich import progress
 
-from prometheus_reward import loop
-from prometheus_reward.batching import by_budget
-from prometheus_reward.cache import Store
-from prometheus_reward.console import stderr
+from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs.context import Context
 from prometheus_reward.jobs.operations import Operation, Record, Result, refuse_clash
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judge import Judge
-from prometheus_reward.rows import RUBRIC_COLUMNS
-from prometheus_reward.rubric import DEFAULT_RUBRIC, Rubric
-from prometheus_reward.sampler import Policy, Sampler
+from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, Rubric
+from prometheus_reward.runtime import Store, by_budget, loop, stderr
 from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_table
 
 logger = logging.getLogger(__name__)

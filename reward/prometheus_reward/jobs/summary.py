@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from prometheus_reward.tally import Tally
+from prometheus_reward.judging import Tally
 
 _LOW_LABEL_MASS = 0.5
 _BAR = 30

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from prometheus_reward.cache import SHARED_BYTES, Store, default_path, key_of
 from prometheus_reward.errors import InputError
+from prometheus_reward.runtime import SHARED_BYTES, Store, default_path, key_of
 
 _WORK = "work.sqlite"
 

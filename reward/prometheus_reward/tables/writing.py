@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from prometheus_reward.batching import by_budget
 from prometheus_reward.errors import InputError
+from prometheus_reward.runtime import by_budget
 
 _ROWS_A_GROUP = 2048
 

@@ -14,19 +14,14 @@ from transformers import TrainingArguments, set_seed
 from trl import ModelConfig
 from trl.trainer.utils import create_model_from_path
 
-from prometheus_reward import Judge, Rubric, hub, loop
-from prometheus_reward.audit import probes
-from prometheus_reward.audit.inputs import Response
-from prometheus_reward.cache import Store, key_of
-from prometheus_reward.engines import Sampling, Source
-from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.context import listed
-from prometheus_reward.prompt import Task
-from prometheus_reward.ranks import Ranks
-from prometheus_reward.rows import answer_of, task_of_row
-from prometheus_reward.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
-from prometheus_reward.settings import Settings, write_defaults
-from prometheus_reward.tokenizer import Tokenizer
+from prometheus_reward import InputError, Judge, Rubric
+from prometheus_reward.audit import Response, probes
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampler, Sampling, Source, Tokenizer, hub
+from prometheus_reward.errors import Failure
+from prometheus_reward.jobs import listed
+from prometheus_reward.judging import Settings, write_defaults
+from prometheus_reward.rows import Task, answer_of, task_of_row
+from prometheus_reward.runtime import Ranks, Store, key_of, loop
 from prometheus_train import run_folder, whole_model
 from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, model_options, parse, within_context
 from prometheus_train.evaluator import exam, lessons, student

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prometheus_reward.audit import evidence, hackability, probes, stats
-from prometheus_reward.audit.evidence import Evidence, Graded, by_task
-from prometheus_reward.audit.inputs import Pair, Response
+from prometheus_reward.audit import Evidence, Graded, Pair, Response, by_task, evidence, hackability, probes, stats
 from prometheus_reward.judging import Judging
 from prometheus_train.evaluator.lessons import split_wordings
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_reward import guards, wording
-from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.prompt import Task
-from prometheus_reward.rows import answer_of, task_of_row
-from prometheus_reward.rubric import Rubric
+from prometheus_reward import InputError, Rubric
+from prometheus_reward.errors import Failure
+from prometheus_reward.prompts import guards, wording
+from prometheus_reward.rows import Task, answer_of, task_of_row
 
 Row = dict[str, Any]
 

@@ -5,11 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prometheus_reward.audit import evidence, probes
-from prometheus_reward.audit.evidence import by_task
-from prometheus_reward.audit.inputs import Pair, Response
+from prometheus_reward.audit import Pair, Response, by_task, evidence, probes
 from prometheus_reward.judging import Judging
-from prometheus_reward.prompt import Task
+from prometheus_reward.rows import Task
 
 T = TypeVar("T")
 

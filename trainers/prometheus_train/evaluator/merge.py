@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from prometheus_reward import Judge, hub
+from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import evidence, inputs, stats
-from prometheus_reward.cache import default_path
-from prometheus_reward.errors import InputError
-from prometheus_reward.settings import Settings, model_defaults, write_defaults
+from prometheus_reward.engines import hub
+from prometheus_reward.judging import Settings, model_defaults, write_defaults
+from prometheus_reward.runtime import default_path
 from prometheus_train import run_folder, whole_model
 
 logger = logging.getLogger(__name__)

@@ -3,10 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from prometheus_reward import guards
-from prometheus_reward.errors import InputError
-from prometheus_reward.prompt import Task
-from prometheus_reward.rubric import Rubric
+from prometheus_reward import InputError, Rubric
+from prometheus_reward.prompts import guards
+from prometheus_reward.rows import Task
 from prometheus_train.evaluator.examples import Example
 from prometheus_train.evaluator.teacher import Question
 

@@ -11,14 +11,13 @@ import numpy as np
 from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
-from prometheus_reward import hub, wording
-from prometheus_reward.batching import by_budget
-from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.prompt import Template
-from prometheus_reward.rubric import Rubric
-from prometheus_reward.settings import Settings, write_defaults
+from prometheus_reward import InputError, Rubric
+from prometheus_reward.engines import Tokenizer, Tokens, hub
+from prometheus_reward.errors import Failure
+from prometheus_reward.judging import Settings, write_defaults
+from prometheus_reward.prompts import Template, wording
+from prometheus_reward.runtime import by_budget
 from prometheus_reward.tables import Columns, open_table
-from prometheus_reward.tokenizer import Tokenizer, Tokens
 from prometheus_train import run_folder, whole_model
 from prometheus_train.arguments import model_options, parse, within_context
 from prometheus_train.evaluator.examples import COLUMNS, OPTIONAL_COLUMNS, Example, example_of

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from prometheus_reward.batching import by_budget
-from prometheus_reward.engines.packed import can_pack
-from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.prompt import Template
-from prometheus_reward.settings import Settings
-from prometheus_reward.tokenizer import Tokenizer, Tokens
+from prometheus_reward import InputError
+from prometheus_reward.engines import Tokenizer, Tokens
+from prometheus_reward.engines.local import can_pack
+from prometheus_reward.errors import Failure
+from prometheus_reward.judging import Settings
+from prometheus_reward.prompts import Template
+from prometheus_reward.runtime import by_budget
 from prometheus_train.evaluator.lessons import Lesson
 
 logger = logging.getLogger(__name__)

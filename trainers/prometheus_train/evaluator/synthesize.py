@@ -13,13 +13,11 @@ from typing import Any
 
 from rapidfuzz.distance import Indel
 
-from prometheus_reward import loop, wording
-from prometheus_reward.engines import Sampling, Source
-from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.jobs.workspace import work_folder
-from prometheus_reward.prompt import Task
-from prometheus_reward.rubric import Rubric
-from prometheus_reward.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
+from prometheus_reward import InputError, JudgeError, Rubric
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampler, Sampling, Source
+from prometheus_reward.jobs import work_folder
+from prometheus_reward.rows import STOCK_RUBRICS, Task
+from prometheus_reward.runtime import loop
 from prometheus_reward.tables import write_table
 from prometheus_train import run_folder
 from prometheus_train.arguments import parse
@@ -64,7 +62,7 @@ class SynthesisArguments:
 
 def main(command: str, argv: Sequence[str]) -> None:
     [args] = parse(command, [SynthesisArguments], argv)
-    seeds = [Rubric.load(name) for name in args.seed_rubrics or wording.STOCK_RUBRICS]
+    seeds = [Rubric.load(name) for name in args.seed_rubrics or STOCK_RUBRICS]
     if not all(seed.scores for seed in seeds):
         raise InputError("Each seed rubric needs descriptions of all five scores.")
     folder = Path(args.output_dir)

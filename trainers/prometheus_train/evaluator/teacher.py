@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from prometheus_reward import loop
-from prometheus_reward.conversation import Text, answer_text
+from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure
-from prometheus_reward.sampler import Sampler
+from prometheus_reward.rows import Text, answer_text
+from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

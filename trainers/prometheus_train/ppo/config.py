@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trl import GRPOConfig
 
-from prometheus_reward.errors import InputError
+from prometheus_reward import InputError
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

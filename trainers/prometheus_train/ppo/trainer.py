@@ -7,8 +7,8 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from prometheus_reward.errors import InputError
-from prometheus_reward.reward_logs import FAILURE_COLUMN
+from prometheus_reward import InputError
+from prometheus_reward.rewards import FAILURE_COLUMN
 from prometheus_train.judged import GRPOTrainer
 from prometheus_train.ppo import algorithm, value_head
 from prometheus_train.ppo.config import PPOConfig

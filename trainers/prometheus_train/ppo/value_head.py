@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from prometheus_reward.errors import InputError
+from prometheus_reward import InputError
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"

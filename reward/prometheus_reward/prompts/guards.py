@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import Literal
 
-from prometheus_reward import wording
+from prometheus_reward.prompts import wording
 
 Rule = Literal["empty", "forged_verdict"]
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import httpx
 
 from prometheus_reward.engines import Source
+from prometheus_reward.engines.vllm.launch import Launch
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.serving.command import Launch
 
 logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 20

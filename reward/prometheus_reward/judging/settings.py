@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 import orjson
 
+from prometheus_reward.engines import model_file
 from prometheus_reward.errors import InputError
-from prometheus_reward.hub import model_file
 
 Layout = Literal["published", "response-last"]
 

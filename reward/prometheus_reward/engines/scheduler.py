@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from prometheus_reward import loop
-from prometheus_reward.batching import by_budget
-from prometheus_reward.cache import Cache, Store, key_of
-from prometheus_reward.engines import Engine, Request
+from prometheus_reward.engines.interface import Engine, Request
 from prometheus_reward.errors import Failure, JudgeError
+from prometheus_reward.runtime import Cache, Store, by_budget, key_of, loop
 
 logger = logging.getLogger(__name__)
 Compute = Callable[[list[Request]], Awaitable[Sequence[Any]]]

@@ -9,11 +9,6 @@ Format = Literal["absolute", "relative"]
 MARKER = "[RESULT]"
 LABELS: dict[Format, str] = {"absolute": "12345", "relative": "AB"}
 SYSTEM: dict[Format, str] = {"absolute": prompts.ABS_SYSTEM_PROMPT, "relative": prompts.REL_SYSTEM_PROMPT}
-RUBRIC_TEMPLATE: str = prompts.SCORE_RUBRIC_TEMPLATE
-STOCK_RUBRICS: dict[str, str] = {
-    name: prompts.load_rubric(name, "absolute")
-    for name in ("helpfulness", "harmlessness", "honesty", "factual_validity", "reasoning")
-}
 
 
 def sections(format_: Format, with_reference: bool) -> list[str]:

@@ -7,16 +7,15 @@ heading, where no tokenizer merges, so the ids are those of the whole text.
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from prometheus_reward import guards, wording
-from prometheus_reward.engines import Request
+from prometheus_reward.engines import Request, Tokenizer, Tokens
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rubric import Rubric
-from prometheus_reward.settings import Settings
-from prometheus_reward.tokenizer import Tokenizer, Tokens
+from prometheus_reward.prompts import guards, wording
+from prometheus_reward.rows import Task
 
 # With less room than this for a completion, the prompt is at fault and not the completion.
 MIN_ROOM = 16
@@ -25,15 +24,6 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 _RESPONSE_LAST = ["rubric", "instruction", "reference_answer", "response", "response_A", "response_B"]
 _RESPONSES: dict[wording.Format, list[str]] = {"absolute": ["response"], "relative": ["response_A", "response_B"]}
 _SEAM = "\x00seam\x00"
-
-
-@dataclass(frozen=True)
-class Task:
-    """What the completions of one group share."""
-
-    instruction: str
-    rubric: Rubric
-    reference: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +46,7 @@ class _Form:
 class Template:
     """One format's prompts (grading or comparing) for one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, format_: wording.Format, settings: Settings) -> None:
+    def __init__(self, tokenizer: Tokenizer, format_: wording.Format, settings: Any) -> None:
         self.format = format_
         self._tokenizer, self._settings = tokenizer, settings
         self._forms = {with_reference: self._form(with_reference) for with_reference in (False, True)}

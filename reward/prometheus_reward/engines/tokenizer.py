@@ -10,10 +10,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from prometheus_reward.conversation import Message
+from prometheus_reward.engines.hub import loading, model_file
 from prometheus_reward.errors import InputError
-from prometheus_reward.hub import loading, model_file
-from prometheus_reward.words import Words, can_cut_at_words
+from prometheus_reward.rows import Message
 
 Tokens = NDArray[np.int32]
 _TEXTS_AT_ONCE = 1024
@@ -41,7 +40,6 @@ class Tokenizer:
         self._text_only.encode_special_tokens = True
         controls = [token.content for token in self._with_controls.get_added_tokens_decoder().values() if token.special]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._words = Words(self._text_only) if can_cut_at_words(self._text_only) else None
         self._newline = len(self.encode("\n"))
 
     def chat(self, messages: Sequence[Message]) -> str:
@@ -89,8 +87,6 @@ class Tokenizer:
 
     def encode_inner(self, texts: Sequence[str], *, controls: bool = False) -> list[Tokens]:
         """Texts that start with a word, as they are encoded in the middle of a prompt."""
-        if self._words is not None and not controls:
-            return list(map(self._words.encode, texts))
         backend = self._with_controls if controls else self._text_only
         # The newline takes the space that SentencePiece puts at the start of a string.
         return [

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prometheus_reward import ranking
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import Answer, Judging, MaybeTask
-from prometheus_reward.prompt import Task
-from prometheus_reward.ranks import Ranks
+from prometheus_reward.judging import Answer, Judging, MaybeTask, tournaments
 from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.rows import Task
+from prometheus_reward.runtime import Ranks
 
 
 @dataclass(frozen=True)
@@ -71,12 +70,12 @@ class WithinGroup:
 
     def __init__(self, tasks: Sequence[MaybeTask], answers: Sequence[Answer]) -> None:
         self._tasks, self._answers = tasks, answers
-        self._matches: list[ranking.Match] = []
+        self._matches: list[tournaments.Match] = []
         for task, members in itertools.groupby(range(len(tasks)), tasks.__getitem__):
             group = list(members)
             if len(group) == 1 and isinstance(task, Task):
                 raise InputError(GROUP_OF_ONE)
-            self._matches += [(group[a], group[b]) for a, b in ranking.schedule(len(group)) or [(0, 0)]]
+            self._matches += [(group[a], group[b]) for a, b in tournaments.schedule(len(group)) or [(0, 0)]]
 
     async def judge(self, judging: Judging, ranks: Ranks) -> list[Verdict]:
         matches = ranks.share(self._matches)
@@ -86,8 +85,8 @@ class WithinGroup:
         played = dict(zip(self._matches, verdicts, strict=True))
         # One of each player's verdicts, for its critique; best one in which the judge called it "Response A".
         shown = {match[side]: (verdict, side) for side in (1, 0) for match, verdict in played.items()}
-        failed, outcomes = ranking.failures_in(played), []
-        for player, rate in enumerate(ranking.win_rates(len(self._tasks), played)):
+        failed, outcomes = tournaments.failures_in(played), []
+        for player, rate in enumerate(tournaments.win_rates(len(self._tasks), played)):
             verdict, side = shown[player]
             if verdict.blame == "row":
                 outcomes.append(Outcome(error=verdict.error))

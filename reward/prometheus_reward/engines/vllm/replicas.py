@@ -11,10 +11,18 @@ from typing import TypeVar
 import tenacity
 import xxhash
 
-from prometheus_reward.engines import Source
-from prometheus_reward.engines.server import REQUESTS_PER_RANK, Busy, Card, Down, Garbled, Rejected, Server, Transient
+from prometheus_reward.engines import Source, Tokenizer
+from prometheus_reward.engines.vllm.server import (
+    REQUESTS_PER_RANK,
+    Busy,
+    Card,
+    Down,
+    Garbled,
+    Rejected,
+    Server,
+    Transient,
+)
 from prometheus_reward.errors import InputError, JudgeError, JudgeUnavailable
-from prometheus_reward.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,11 +7,11 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from prometheus_reward import loop
 from prometheus_reward.engines import Request, Sample, Sampling, Source
-from prometheus_reward.engines.replicas import Replica, Replicas
-from prometheus_reward.engines.server import Garbled, Rejected
+from prometheus_reward.engines.vllm.replicas import Replica, Replicas
+from prometheus_reward.engines.vllm.server import Garbled, Rejected
 from prometheus_reward.errors import Failure
+from prometheus_reward.runtime import loop
 
 T = TypeVar("T")
 Parse = Callable[[dict[str, Any]], T]

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from prometheus_reward.judging import Answer
-from prometheus_reward.scoring import Outcome
+from prometheus_reward.rewards.scoring import Outcome
 
 FAILURE_COLUMN = "failure"
 """Not empty for a completion that failed. `PPOTrainer` reads it to keep failing from paying after the KL penalty."""

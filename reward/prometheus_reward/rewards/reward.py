@@ -8,16 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_reward import loop, reward_logs
-from prometheus_reward.conversation import Text
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.judge import Judge, check_method
-from prometheus_reward.judging import Answer, MaybeTask
-from prometheus_reward.ranking import Method
-from prometheus_reward.ranks import Ranks
-from prometheus_reward.rows import answer_of, column, task_of_row
-from prometheus_reward.rubric import Rubric, RubricLike
-from prometheus_reward.scoring import Absolute, AgainstBaseline, Outcome, Scoring, WithinGroup, blend
+from prometheus_reward.judging import Answer, MaybeTask, Method
+from prometheus_reward.rewards import logs
+from prometheus_reward.rewards.scoring import Absolute, AgainstBaseline, Outcome, Scoring, WithinGroup, blend
+from prometheus_reward.rows import Rubric, RubricLike, Text, answer_of, column, task_of_row
+from prometheus_reward.runtime import Ranks, loop
 
 # A run stops when too many of its latest rows failed, once it has seen enough of them to tell.
 _FAILURE_WINDOW, _FAILURE_MIN_ROWS = 128, 32
@@ -150,10 +147,10 @@ class BaseJudgeReward:
         self, rows: list[_Row], outcomes: list[Outcome], own: slice, seconds: float, columns: Mapping[str, Any]
     ) -> list[float | None]:
         if log_metric := columns.get("log_metric"):
-            for name, value in reward_logs.metrics(outcomes, [row.answer for row in rows], seconds).items():
+            for name, value in logs.metrics(outcomes, [row.answer for row in rows], seconds).items():
                 log_metric(f"{self.__name__}/{name}", value)
         if log_extra := columns.get("log_extra"):
-            for name, values in reward_logs.columns(outcomes[own]).items():
+            for name, values in logs.columns(outcomes[own]).items():
                 log_extra(f"{self.__name__}/{name}", values)
         return [
             self.failure_reward if outcome.failure else None if outcome.reward is None else outcome.reward - row.penalty

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prometheus_reward.batching import by_budget
-from prometheus_reward.engines import attention
-from prometheus_reward.engines.attention import Branches, Plan, Run
-from prometheus_reward.engines.decoding import Steps
-from prometheus_reward.engines.prefix_tree import ROOT, PrefixTree
+from prometheus_reward.engines.local import attention
+from prometheus_reward.engines.local.attention import Branches, Plan, Run
+from prometheus_reward.engines.local.decoding import Steps
+from prometheus_reward.engines.local.prefix_tree import ROOT, PrefixTree
+from prometheus_reward.runtime import by_budget
 
 _ARCHITECTURES = {"llama", "mistral", "mixtral", "qwen2", "qwen3"}
 # Other kinds of rotary embedding depend on the longest sequence in the batch.

@@ -11,13 +11,11 @@ from typing import Any, TypeVar
 import torch
 from transformers import AutoModelForCausalLM
 
-from prometheus_reward import hub
-from prometheus_reward.engines import Request, Sample, Sampling, Source
-from prometheus_reward.engines.decoding import Runner, decode
-from prometheus_reward.engines.packed import PackedRunner, can_pack
-from prometheus_reward.engines.plain import PlainRunner
+from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
+from prometheus_reward.engines.local.decoding import Runner, decode
+from prometheus_reward.engines.local.packed import PackedRunner, can_pack
+from prometheus_reward.engines.local.plain import PlainRunner
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _DTYPES = ("float32", "bfloat16", "float16")

@@ -9,11 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from prometheus_eval import prompts
 
-from prometheus_reward import wording
 from prometheus_reward.errors import InputError
 
 DEFAULT_RUBRIC = "helpfulness"
+STOCK_RUBRICS: dict[str, str] = {
+    name: prompts.load_rubric(name, "absolute")
+    for name in ("helpfulness", "harmlessness", "honesty", "factual_validity", "reasoning")
+}
 _DESCRIPTIONS = [f"score{grade}_description" for grade in range(1, 6)]
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
@@ -43,11 +47,11 @@ class Rubric:
             raise InputError("A rubric's `scores` must be five descriptions, for the grades 1 to 5.")
         object.__setattr__(self, "scores", tuple(scores))
 
-    def text(self, format_: wording.Format = "absolute") -> str:
+    def text(self, format_: str = "absolute") -> str:
         """The rubric as the judge reads it. Comparisons were trained on the criteria alone."""
         if format_ == "relative" or self.scores is None:
             return f"[{self.criteria}]"
-        return wording.RUBRIC_TEMPLATE.format(
+        return prompts.SCORE_RUBRIC_TEMPLATE.format(
             criteria=self.criteria, **dict(zip(_DESCRIPTIONS, self.scores, strict=True))
         )
 
@@ -67,8 +71,8 @@ class Rubric:
             raise InputError(f"A rubric is a name, a file, a mapping or text, not {type(source).__name__}.")
         text = source.strip()
         name = re.sub(r"[- ]", "_", text.lower())
-        if name in wording.STOCK_RUBRICS:
-            return _from_text(wording.STOCK_RUBRICS[name])
+        if name in STOCK_RUBRICS:
+            return _from_text(STOCK_RUBRICS[name])
         if text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text:
             if not files:
                 raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
@@ -76,11 +80,11 @@ class Rubric:
         if _PATH_LIKE.fullmatch(text):
             raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
         # Text is a phrase. Anything shorter, or nearly a built-in name, is taken for a slip.
-        near = difflib.get_close_matches(name[:100], wording.STOCK_RUBRICS, n=1, cutoff=0.8)
+        near = difflib.get_close_matches(name[:100], STOCK_RUBRICS, n=1, cutoff=0.8)
         if near or not (" " in text or "\n" in text or not text.isascii()):
             raise InputError(
                 f"Unknown rubric {text!r}.{f' Did you mean {near[0]!r}?' if near else ''} Give one of "
-                f"{', '.join(wording.STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
+                f"{', '.join(STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
             )
         return _from_text(text)
 

@@ -7,12 +7,13 @@ from typing import Any
 import jinja2
 import xxhash
 
-from prometheus_reward.cache import Store
-from prometheus_reward.conversation import Text, prompt_text
-from prometheus_reward.engines import Engine, Request, Sampling, Source
+from prometheus_reward.engines.interface import Engine, Request, Sampling
+from prometheus_reward.engines.scheduler import Memo, open_cache
+from prometheus_reward.engines.source import Source
+from prometheus_reward.engines.tokenizer import as_tokens
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.memo import Memo, open_cache
-from prometheus_reward.tokenizer import as_tokens
+from prometheus_reward.rows import Text, prompt_text
+from prometheus_reward.runtime import Store
 
 POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from prometheus_reward import ranking
-from prometheus_reward.conversation import Text
 from prometheus_reward.errors import Failure
-from prometheus_reward.guards import Rule
-from prometheus_reward.judging import Answer, Judging, MaybeTask, distinct, seeded
-from prometheus_reward.ranking import Match, Method, Preference
+from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.session import Answer, Judging, MaybeTask, distinct, seeded
+from prometheus_reward.judging.tournaments import Match, Method, Preference
+from prometheus_reward.prompts import Rule
 from prometheus_reward.results import Verdict
+from prometheus_reward.rows import Text
 
 # A fifth of a grade, or a win probability of 0.525. Expected grades almost never tie, and less than this is noise.
 DEFAULT_MIN_GAP = 0.05
@@ -66,13 +66,15 @@ async def _by_grades(judging: Judging, groups: Sequence[Group], every_pair: bool
         graded = dict(enumerate(ranked.rewards or []))
         rewards = {i: reward for i in distinct(answers) if (reward := graded.get(i)) is not None}
         error = ranked.error or next(iter(ranked.failures.values()), None)
-        found.append(Preferences(ranking.preferences_by_reward(rewards, every_pair), None, error, ranked.failures))
+        found.append(Preferences(tournaments.preferences_by_reward(rewards, every_pair), None, error, ranked.failures))
     return found
 
 
 async def _by_comparisons(judging: Judging, groups: Sequence[Group], every_pair: bool) -> list[Preferences]:
     fields = [seeded(answers) for _, answers in groups]
-    schedules = [ranking.schedule(len(each), len(each) if every_pair else ranking.MAX_OPPONENTS) for each in fields]
+    schedules = [
+        tournaments.schedule(len(each), len(each) if every_pair else tournaments.MAX_OPPONENTS) for each in fields
+    ]
     played = await _play(judging, groups, fields, schedules)
     wanted = (
         schedules if every_pair else [_best_and_worst(len(each), v) for each, v in zip(fields, played, strict=True)]
@@ -83,11 +85,11 @@ async def _by_comparisons(judging: Judging, groups: Sequence[Group], every_pair:
 
 
 def _found(players: list[int], wanted: list[Match], verdicts: dict[Match, Verdict]) -> Preferences:
-    failures = ranking.failures_in(verdicts)
+    failures = tournaments.failures_in(verdicts)
     # One that broke a rule loses. One that can't be read has no known quality, so it is in no pair.
     unread = {player for player, why in failures.items() if why not in get_args(Rule)}
     pairs = [
-        ranking.preference_of((players[a], players[b]), p_a)
+        tournaments.preference_of((players[a], players[b]), p_a)
         for a, b in wanted
         if (p_a := verdicts[a, b].p_a) is not None and not unread & {a, b}
     ]
@@ -96,9 +98,9 @@ def _found(players: list[int], wanted: list[Match], verdicts: dict[Match, Verdic
 
 
 def _best_and_worst(size: int, verdicts: dict[Match, Verdict]) -> list[Match]:
-    standings = {player: rate for player, rate in enumerate(ranking.win_rates(size, verdicts)) if rate is not None}
-    standings |= {player: -1 for player, why in ranking.failures_in(verdicts).items() if why in get_args(Rule)}
-    ends = ranking.preferences_by_reward(standings, every_pair=False)
+    standings = {player: rate for player, rate in enumerate(tournaments.win_rates(size, verdicts)) if rate is not None}
+    standings |= {player: -1 for player, why in tournaments.failures_in(verdicts).items() if why in get_args(Rule)}
+    ends = tournaments.preferences_by_reward(standings, every_pair=False)
     return [(min(end.chosen, end.rejected), max(end.chosen, end.rejected)) for end in ends]
 
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_reward import hub
-from prometheus_reward.cache import key_of
-from prometheus_reward.engines import Source
-from prometheus_reward.engines.server import WEIGHTS_PREFIX
+from prometheus_reward.engines import Source, hub
+from prometheus_reward.engines.vllm.server import WEIGHTS_PREFIX
 from prometheus_reward.errors import InputError
-from prometheus_reward.settings import Settings, model_defaults
+from prometheus_reward.judging import Settings, model_defaults
+from prometheus_reward.runtime import key_of
 
 _PLUGIN = Path(__file__).parent / "plugin"
 # vLLM flags that would undo what we guarantee, with what to use instead. vLLM also takes their abbreviations.

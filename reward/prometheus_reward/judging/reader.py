@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prometheus_reward import guards
-from prometheus_reward.engines import Engine, Request, Sampling
+from prometheus_reward.engines import Engine, Memo, Request, Sampling
 from prometheus_reward.errors import Failure
-from prometheus_reward.memo import Memo
-from prometheus_reward.prompt import Template
-from prometheus_reward.settings import Settings
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.prompts import Template, guards
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prometheus_reward import guards, ranking
-from prometheus_reward.engines import Engine
+from prometheus_reward.engines import Engine, Memo, Tokens
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.memo import Memo
-from prometheus_reward.prompt import Frame, Task, Template
-from prometheus_reward.reader import Reader, Reading
+from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.reader import Reader, Reading
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.judging.tally import Tally
+from prometheus_reward.prompts import Frame, Template, guards
 from prometheus_reward.results import Grade, Ranking, Verdict
-from prometheus_reward.settings import Settings
-from prometheus_reward.tally import Tally
-from prometheus_reward.tokenizer import Tokens
+from prometheus_reward.rows import Task
 
 logger = logging.getLogger(__name__)
 MaybeTask = Task | Failure
@@ -98,11 +97,13 @@ class Judging:
         verdicts.update(zip(asked, map(_verdict, reads[::2], reads[1::2]), strict=True))
         return [verdicts[i] for i in range(len(rows))]
 
-    async def rank(self, rows: Sequence[tuple[MaybeTask, Sequence[Answer]]], method: ranking.Method) -> list[Ranking]:
+    async def rank(
+        self, rows: Sequence[tuple[MaybeTask, Sequence[Answer]]], method: tournaments.Method
+    ) -> list[Ranking]:
         if method == "pairwise":
             return await self._knockout(rows)
         grades = iter(await self.grade([(task, answer) for task, answers in rows for answer in answers]))
-        return [ranking.rank_by_grades([next(grades) for _ in answers]) for _, answers in rows]
+        return [tournaments.rank_by_grades([next(grades) for _ in answers]) for _, answers in rows]
 
     def unfit(self, rows: Sequence[tuple[MaybeTask, Sequence[Answer]]]) -> list[dict[int, str]]:
         """For each row, the answers that can't enter a comparison, and why."""
@@ -121,7 +122,7 @@ class Judging:
             fields = [field[-1:] * (len(field) % 2) for field in fields]  # Who sat out plays first next time.
             for (r, a, b), verdict in zip(matches, verdicts, strict=True):
                 if any(verdict.failures):
-                    failures[r] |= ranking.failures_in({(a, b): verdict})
+                    failures[r] |= tournaments.failures_in({(a, b): verdict})
                     fields[r] += [i for i in (a, b) if i not in failures[r]]
                 elif verdict.p_a is None:
                     errors[r] = verdict.error
@@ -133,7 +134,7 @@ class Judging:
             if field
             else Ranking(error=errors[r], failures=failed)
             if r in errors
-            else ranking.without_winner(failed)
+            else tournaments.without_winner(failed)
             for r, (field, failed) in enumerate(zip(fields, failures, strict=True))
         ]
 

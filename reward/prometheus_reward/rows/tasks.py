@@ -3,19 +3,28 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prometheus_reward.conversation import Text, answer_text, prompt_text
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.prompt import Task
-from prometheus_reward.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
+from prometheus_reward.rows.conversation import Text, answer_text, prompt_text
+from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
 
 Rubrics = RubricLike | Sequence[RubricLike | None] | None
 References = Sequence[Text | None] | None
 
 RUBRIC_COLUMNS = ("rubric", "score_rubric")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the completions of one group share."""
+
+    instruction: str
+    rubric: Rubric
+    reference: str | None = None
 
 
 def column(name: str, values: Iterable[Any], length: int | None = None) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prometheus_reward.engines.decoding import Steps
+from prometheus_reward.engines.local.decoding import Steps
 
 
 class PlainRunner:

@@ -1,1 +1,0 @@
-"""Starting the judge under vLLM."""
