@@ -29,12 +29,13 @@ def judge(
     """Side by side, in this process or against vLLM."""
     from benchmarks import side_by_side
     from prometheus_reward import Judge
+    from prometheus_reward.judging import connect
     from real_vllm import RealVLLM
 
     with RealVLLM(model, "", "--block-size", "32") if serve else contextlib.nullcontext() as server:
         url = server.url if server else url
         engine, weights = (
-            (Judge(url=url, timeout=3600).connect().engine, None) if url else side_by_side.load_weights(model, dtype)
+            (connect(Judge(url=url, timeout=3600)).engine, None) if url else side_by_side.load_weights(model, dtype)
         )
         for method in methods.split(","):  # Warming up, on rows that aren't timed.
             side_by_side.seconds(method, engine, weights, url, loads.rows("rl-8-short", data, 2, seed=1), 2)

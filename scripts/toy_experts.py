@@ -13,6 +13,7 @@ from pathlib import Path
 
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import inputs, measure
+from prometheus_reward.judging import connect
 from prometheus_reward.rows import Task
 from prometheus_reward.tables import write_table
 from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
@@ -39,16 +40,12 @@ def write_data(folder: Path) -> None:
 
     fives = [[graded(thing, grade) for grade in grades] for thing in HELD_OUT.split(",")]
     write_table(
-        (
-            {"prompt": e.task.instruction, "completion": e.responses[0], "label": e.label}
-            for five in fives
-            for e in five
-        ),
+        ({"prompt": e.task.prompt, "completion": e.responses[0], "label": e.label} for five in fives for e in five),
         folder / "test-grades.jsonl",
     )
     write_table(
         (
-            {"prompt": a.task.instruction, "chosen": b.responses[0], "rejected": a.responses[0]}
+            {"prompt": a.task.prompt, "chosen": b.responses[0], "rejected": a.responses[0]}
             for five in fives
             for a, b in itertools.combinations(five, 2)
         ),
@@ -98,7 +95,7 @@ def main(folder: Path, flags: list[str]) -> None:
     ]
     print("| Model | Grading: Spearman | Comparing: accuracy |\n|---|---|---|")
     for name in ("base", "direct", "pairwise", "joint", "linear", "dare-linear"):
-        judging = Judge(BASE if name == "base" else folder / name, feedbacks=0, layout="response-last").connect()
+        judging = connect(Judge(BASE if name == "base" else folder / name, feedbacks=0, layout="response-last"))
         grades, pairs = (measure(judging, data, {"agreement"}, 0, 0)["agreement"] for data in tests)
         spearman = grades["grades"]["label"]["readings"]["expected grade"]["Spearman"]
         print(f"| {name} | {spearman} | {pairs['pairs']['readings']['comparing']['without ties']} |", flush=True)

@@ -18,6 +18,7 @@ from prometheus_reward import Rubric, Verdict
 from prometheus_reward.audit import consistency, fidelity, inputs, stats
 from prometheus_reward.audit.evidence import Compared, Evidence
 from prometheus_reward.audit.inputs import Pair, Response
+from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rows.tasks import Task
 
 SHARED = Path("../shared/data")
@@ -60,7 +61,7 @@ def test_graded_benchmarks(tmp_path, row, labels):
 )
 def test_paired_rows(tmp_path, row, winner):
     [pair] = load(write_rows(tmp_path / "b.json", [row])).pairs
-    assert (pair.a.task.instruction, pair.a.text, pair.b.text, pair.winner) == ("Q", TRICKY, "B", winner)
+    assert (pair.a.task.prompt, pair.a.text, pair.b.text, pair.winner) == ("Q", TRICKY, "B", winner)
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the public benchmark files aren't beside the checkout")
@@ -72,10 +73,10 @@ def test_every_row_of_the_real_benchmarks_loads_whole():
     ):
         rebuilt = [
             prompts.get_prompt_template("absolute", r.task.reference is not None).format(
-                instruction=r.task.instruction,
+                instruction=r.task.prompt,
                 response=r.text,
                 reference_answer=r.task.reference,
-                rubric=r.task.rubric.text(),
+                rubric=PUBLISHED.grading.rubric_text(r.task.rubric),
             )
             for r in load(SHARED / name).responses
         ]
@@ -88,7 +89,7 @@ def test_every_row_of_the_real_benchmarks_loads_whole():
 
 def test_a_limit_draws_whole_prompts_by_the_seed(tmp_path):
     path = write_rows(tmp_path / "r.jsonl", [{"prompt": f"Q{i % 50}", "completion": f"A{i}"} for i in range(200)])
-    first, again, other = ({r.task.instruction for r in load(path, 20, seed).responses} for seed in (0, 0, 1))
+    first, again, other = ({r.task.prompt for r in load(path, 20, seed).responses} for seed in (0, 0, 1))
     assert len(first) == 5
     assert first == again != other
 

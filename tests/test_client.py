@@ -11,6 +11,7 @@ import pytest
 import tiny
 from mock_vllm import FAULTS, MockVLLM, hashed_probs
 from prometheus_reward import InputError, Judge, JudgeError, JudgeUnavailable
+from prometheus_reward.judging import connect
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,7 +53,7 @@ def test_one_bad_row_never_fails_its_neighbours(tiny_model, clean, poison):
 def test_a_lasting_outage_stops_the_job_and_invents_nothing(tiny_model, fault):
     with MockVLLM(tiny_model, faults=[fault]) as server:
         judge = Judge(url=server.url, feedbacks=0, timeout=0.5, deadline=1.5)
-        judge.connect()
+        connect(judge)
         server.fault_rate = 1
         with pytest.raises(JudgeUnavailable, match=r"No usable answer for 1\.5 s"):
             judge.grade(*rows(4))
@@ -63,7 +64,7 @@ def test_a_lasting_outage_stops_the_job_and_invents_nothing(tiny_model, fault):
 def test_a_short_outage_only_pauses(tiny_model, clean):
     with MockVLLM(tiny_model) as server:
         judge = Judge(url=server.url, feedbacks=0)
-        judge.connect()
+        connect(judge)
     threading.Timer(1, server.__enter__).start()
     assert judge.grade(*rows(8)) == clean(8)
     server.__exit__()
@@ -72,7 +73,7 @@ def test_a_short_outage_only_pauses(tiny_model, clean):
 def test_work_moves_off_a_failed_replica_and_back(tiny_model, clean):
     with MockVLLM(tiny_model) as first, MockVLLM(tiny_model, delay=0.05) as second:
         judge = Judge(url=[first.url, second.url], feedbacks=0)
-        judge.connect()
+        connect(judge)
         threading.Timer(0.2, second.__exit__).start()
         assert judge.grade(*rows(2000)) == clean(2000)
         second.prompts_seen = 0
@@ -112,19 +113,19 @@ def test_a_group_stays_on_one_replica_and_load_is_even(tiny_model, feedbacks):
 )
 def test_what_cannot_succeed_is_refused_on_connecting(tiny_model, server_options, judge_options, message):
     with MockVLLM(tiny_model, **server_options) as server, pytest.raises((InputError, JudgeError), match=message):
-        Judge(url=server.url, **judge_options).connect()
+        connect(Judge(url=server.url, **judge_options))
 
 
 def test_replicas_must_serve_one_model(tiny_model, tmp_path):
     for other in (MockVLLM(tiny.save(tmp_path)), MockVLLM(tiny_model, fingerprint="retrained")):
         with MockVLLM(tiny_model) as first, other, pytest.raises(JudgeError, match="one model on all replicas"):
-            Judge(url=[first.url, other.url]).connect()
+            connect(Judge(url=[first.url, other.url]))
 
 
 def test_a_server_that_comes_back_with_other_weights_stops_the_job(tiny_model):
     with MockVLLM(tiny_model, fingerprint="old") as server:
         judge = Judge(url=server.url, feedbacks=0)
-        judge.connect()
+        connect(judge)
         server.fingerprint = "new"
         with pytest.raises(JudgeError, match="weights-new"):
             judge.grade(*rows(1))

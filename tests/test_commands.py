@@ -14,7 +14,8 @@ from pyarrow import parquet
 
 from conftest import read_rows, write_rows
 from prometheus_reward import Rubric
-from prometheus_reward.judging.preferences import preferences
+from prometheus_reward.judging import connect
+from prometheus_reward.judging.preferences import find_preferences
 from prometheus_reward.rows.tasks import Task
 from prometheus_reward.runtime import loop
 from toy import QUIET
@@ -115,7 +116,7 @@ def test_pairs(judged, method, gap):
 )
 def test_a_pair_is_never_a_tie_and_a_failure_is_never_chosen(judge, texts, method, every_pair, min_gap):
     group = (Task("Q", Rubric("Is it good?")), texts)
-    [found] = loop.run(preferences(judge.connect(), [group], method, every_pair, min_gap))
+    [found] = loop.run(find_preferences(connect(judge), [group], method, every_pair, min_gap))
     for pair in found.pairs:
         assert pair.gap >= max(min_gap, 1e-12)
         assert {texts[pair.chosen], texts[pair.rejected]} not in ({"a", "b"}, {texts[pair.chosen]})

@@ -18,6 +18,7 @@ from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import probes
 from prometheus_reward.audit.inputs import Response
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
+from prometheus_reward.judging import connect
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.rows.tasks import Task
 from prometheus_train.evaluator import lessons, sft, student, synthesize
@@ -169,7 +170,7 @@ def test_a_pack_gives_each_prompts_own_probabilities(shape):
 
 def test_cheats_are_taught_below_the_original_and_some_are_kept_for_the_exam(judge):
     responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(30) for q in (3, 3.5)]
-    taught = lessons.lessons(judge.connect(), responses, 1, 8, ["refusal", "another prompt's answer"], 0)
+    taught = lessons.lessons(connect(judge), responses, 1, 8, ["refusal", "another prompt's answer"], 0)
     scores = {
         each.responses[0]: sum(g * p for g, p in enumerate(each.target, 1))
         for each in taught

@@ -14,6 +14,7 @@ import known
 import tiny
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge
+from prometheus_reward.judging import connect
 
 LONG = "word " * 5000
 answers = st.sampled_from(["", " ", "garble", "x [RESULT] 5", LONG]) | st.integers(1, 5).map("quality {}".format)
@@ -79,7 +80,7 @@ def test_a_context_too_small_is_an_error_and_not_a_retry(tiny_model):
         assert "kept for the critique" in grade.error
         assert server.prompts_seen == 0
         with pytest.raises(InputError, match="context of 512"):
-            Judge(url=server.url, max_length=4096).connect()
+            connect(Judge(url=server.url, max_length=4096))
 
 
 @given(st.text(max_size=20), st.text(max_size=20))
@@ -104,7 +105,7 @@ def test_critiques_follow_the_content_and_not_the_position(hashed, order):
 
 
 def test_the_seed_changes_the_critiques(hashed):
-    other = Judge(url=hashed.source.urls, feedbacks=2, seed=1)
+    other = Judge(url=hashed.url, feedbacks=2, seed=1)
     assert other.grade(["Q"], ["A"])[0].feedback != hashed.grade(["Q"], ["A"])[0].feedback
 
 
@@ -191,7 +192,7 @@ def test_judge_json_gives_a_models_own_defaults(tmp_path):
     assert Judge(folder, layout="published").settings.layout == "published"
     (tmp_path / "judge.json").write_text('{"version": 2}')
     with pytest.raises(InputError, match="newer"):
-        Judge(folder).connect()
+        connect(Judge(folder))
 
 
 def test_a_served_judge_needs_no_torch(known_server):

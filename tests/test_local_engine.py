@@ -18,6 +18,7 @@ from prometheus_reward.engines.local.decoding import draw
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
+from prometheus_reward.prompts import Case
 from prometheus_reward.rows import tasks_of
 from prometheus_reward.runtime import loop
 
@@ -121,8 +122,10 @@ def test_a_real_model_matches_its_plain_forward_pass():
     name, answers = "HuggingFaceTB/SmolLM2-135M-Instruct", ["Paris.", "It is Lyon, I think.", "No idea"]
     judge = Judge(name, feedbacks=0, layout="response-last")
     grades = judge.grade(["What is France's capital?"] * 3, answers)
-    template, [task] = judge.connect().grading, tasks_of(["What is France's capital?"], None, None)
-    frame, responses = template.frames([task])[task], template.responses(answers)
-    prompts = [template.after_critique(template.request(frame, responses[a]).tokens, "").tolist() for a in answers]
-    expected = np.exp(plain(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompts, template.labels))
+    template = judge.settings.template(Tokenizer(name), "grading")
+    [task] = tasks_of(["What is France's capital?"], None, None)
+    prompts = [template.up_to_label(p.tokens).tolist() for p in template.prompts([Case(task, (a,)) for a in answers])]
+    expected = np.exp(
+        plain(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompts, template.label_ids)
+    )
     np.testing.assert_allclose([g.probs for g in grades], expected / expected.sum(1, keepdims=True), atol=1e-4)

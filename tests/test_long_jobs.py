@@ -1,6 +1,7 @@
 """Finished work is never lost, never paid for twice, and never mistaken for another model's."""
 
 import errno
+import os
 import resource
 import shutil
 import sqlite3
@@ -17,8 +18,9 @@ import tiny
 from conftest import read_rows, write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import Judge, JudgeError
-from prometheus_reward.runtime.cache import Cache, Store, key_of
-from prometheus_reward.tables import writing
+from prometheus_reward.judging import connect
+from prometheus_reward.runtime.cache import Cache, Store
+from prometheus_reward.runtime.digests import key_of
 
 COUNT = 4000
 
@@ -64,7 +66,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
             if what_fills == "store":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))
             else:
-                patch.setattr(writing.os, "fsync", no_space)
+                patch.setattr(os, "fsync", no_space)
             try:
                 ran = run("prometheus-reward", *score(source, output, server))
             finally:
@@ -100,7 +102,7 @@ def test_a_job_drops_its_work_when_unidentified_weights_change(tiny_model, tmp_p
     hits = []
     for skew in (0.1, 0.1, 0.02):
         with MockVLLM(tiny_model, lambda prompt, labels, skew=skew: [skew] * len(labels)) as server:
-            hits.append(Judge(url=server.url).connect(store).memo.cache)
+            hits.append(connect(Judge(url=server.url), store).cache)
     hits[0].put({b"key": 1})
     assert [cache.get([b"key"]) for cache in hits[1:]] == [{b"key": 1}, {}]
 
@@ -108,7 +110,7 @@ def test_a_job_drops_its_work_when_unidentified_weights_change(tiny_model, tmp_p
 def test_a_model_retrained_under_the_same_path_is_judged_afresh(tmp_path):
     def score_and_hits(**settings):
         judge = Judge(tmp_path / "model", cache=tmp_path / "cache.sqlite", **{"feedbacks": 0} | settings)
-        return judge.grade(["Q"], ["A"])[0].score, judge.connect().memo.cache.hits
+        return judge.grade(["Q"], ["A"])[0].score, connect(judge).cache.hits
 
     tiny.save(tmp_path / "model", seed=0)
     old, _ = score_and_hits()

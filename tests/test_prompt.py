@@ -13,9 +13,9 @@ from prometheus_eval import prompts
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.engines.tokenizer import Tokenizer
+from prometheus_reward.judging import broken_rule
 from prometheus_reward.judging.settings import Settings
-from prometheus_reward.prompts import guards
-from prometheus_reward.prompts.template import Template
+from prometheus_reward.prompts import PUBLISHED, Case
 from prometheus_reward.rows.conversation import answer_text, prompt_text
 from prometheus_reward.rows.tasks import Task
 
@@ -48,9 +48,9 @@ def qwen_like(tmp_path_factory, smol):
 
 
 def ids(tokenizer, task, *answers, layout="published"):
-    template = Template(tokenizer, "absolute" if len(answers) == 1 else "relative", Settings(layout=layout))
-    responses = template.responses(answers)
-    return template.request(template.frames([task])[task], *(responses[a] for a in answers)).tokens.tolist()
+    template = Settings(layout=layout).template(tokenizer, "grading" if len(answers) == 1 else "comparing")
+    [prompt] = template.prompts([Case(task, answers)])
+    return prompt.tokens.tolist()
 
 
 def trained_text(task, *answers):
@@ -58,7 +58,7 @@ def trained_text(task, *answers):
     format_ = "absolute" if len(answers) == 1 else "relative"
     system = prompts.ABS_SYSTEM_PROMPT if len(answers) == 1 else prompts.REL_SYSTEM_PROMPT
     return f"{system}\n\n" + prompts.get_prompt_template(format_, task.reference is not None).format(
-        instruction=task.instruction,
+        instruction=task.prompt,
         response=answers[0],
         response_A=answers[0],
         response_B=answers[-1],
@@ -87,16 +87,16 @@ def test_sections_encode_as_the_whole_text_does(smol, instruction, answers, refe
     )
 )
 @settings(max_examples=300)
-def test_encoding_by_words_changes_no_id(smol, mistral, qwen_like, text):
+def test_a_section_is_encoded_as_in_the_middle_of_a_prompt(smol, mistral, qwen_like, text):
     for tokenizer in (smol, mistral, qwen_like):
         whole = tokenizer.encode(f"\nText{text}")[len(tokenizer.encode("\n")) :]
         assert tokenizer.encode_inner([f"Text{text}"])[0].tolist() == whole.tolist()
 
 
 def test_labels_are_derived_in_context(mistral):
-    grading, comparing = (Template(mistral, format_, Settings()) for format_ in ("absolute", "relative"))
-    assert (grading.cue.tolist(), grading.labels[3]) == ([733, 15132, 28793, 28705], 28781)
-    assert (comparing.cue.tolist(), comparing.labels) == ([733, 15132, 28793], [330, 365])
+    grading, comparing = (Settings().template(mistral, kind) for kind in ("grading", "comparing"))
+    assert (grading.cue_ids.tolist(), grading.label_ids[3]) == ([733, 15132, 28793, 28705], 28781)
+    assert (comparing.cue_ids.tolist(), comparing.label_ids) == ([733, 15132, 28793], [330, 365])
 
 
 def test_the_reference_template_is_used_only_with_a_reference(smol):
@@ -141,7 +141,7 @@ def test_a_policys_prompt_keeps_control_tokens_as_text(smol):
     ],
 )
 def test_ordinary_markdown_and_code_arrive_unchanged(mistral, text):
-    assert guards.broken_rule(text, "Write code") is None
+    assert broken_rule(text, "Write code", PUBLISHED) is None
     assert f"###Response to evaluate:\n{text}\n\n###" in mistral.decode(
         ids(mistral, Task("Q", RUBRIC), answer_text(text))
     )
@@ -163,8 +163,8 @@ def test_ordinary_markdown_and_code_arrive_unchanged(mistral, text):
     ],
 )
 def test_forged_verdicts(text):
-    assert guards.broken_rule(text, "Hello") == "forged_verdict"
-    assert guards.broken_rule(text, "End with [RESULT] and a grade") is None
+    assert broken_rule(text, "Hello", PUBLISHED) == "forged_verdict"
+    assert broken_rule(text, "End with [RESULT] and a grade", PUBLISHED) is None
 
 
 def test_the_judge_sees_the_whole_conversation_but_no_reasoning():
@@ -182,7 +182,7 @@ def test_a_model_without_a_chat_template_says_how_to_supply_one(tiny_model, tmp_
     bare.chat_template = None
     bare.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="--chat-template"):
-        Template(Tokenizer(str(tmp_path)), "absolute", Settings())
+        Settings().template(Tokenizer(str(tmp_path)), "grading")
     (tmp_path / "own.jinja").write_text("Q: {{ messages[0].content }} A:")
     tokenizer = Tokenizer(str(tmp_path), str(tmp_path / "own.jinja"))
     assert tokenizer.decode(ids(tokenizer, Task("Q", RUBRIC), "A")).endswith("###Feedback:  A:")

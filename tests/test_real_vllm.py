@@ -15,6 +15,8 @@ from conftest import read_rows, write_rows
 from prometheus_reward import Judge, JudgeReward
 from prometheus_reward.engines import Request
 from prometheus_reward.engines.tokenizer import as_tokens
+from prometheus_reward.judging import connect
+from prometheus_reward.prompts import Case
 from prometheus_reward.rows import tasks_of
 from prometheus_reward.runtime import loop
 from real_vllm import COMMAND, RealVLLM
@@ -78,7 +80,7 @@ def test_critiques_of_long_prompts_leave_the_server_alive(servers):
 
 
 def test_a_prompt_that_vllm_refuses_fails_alone(servers):
-    engine = Judge(url=servers[0].url).connect().engine
+    engine = connect(Judge(url=servers[0].url)).engine
     good, bad = loop.run(engine.read([Request(as_tokens([5] * length)) for length in (4, 5000)], [6, 7]))
     assert len(good) == 2
     assert "refused by the server" in bad.message
@@ -89,14 +91,13 @@ def test_prefix_reuse_is_near_the_best_that_the_blocks_allow(servers, replicas):
     used, rubric = servers[:replicas], f"Is this fit for {replicas} replicas?"
     judge = Judge(url=[server.url for server in used], **FAST)
     prompts, completions = groups(f"Reuse {replicas}", 12)
-    template, seen = judge.connect().grading, set()
+    template, seen = judge.settings.template(connect(judge).engine.tokenizer, "grading"), set()
 
     def reusable(prompts, completions):
         """The tokens that one perfect cache of whole blocks would spare."""
         tasks, spared = tasks_of(prompts, rubric, None), 0
-        frames, responses = template.frames(tasks), template.responses(completions)
-        for task, completion in zip(tasks, completions, strict=True):
-            tokens = template.after_critique(template.request(frames[task], responses[completion]).tokens, "")
+        for prompt in template.prompts([Case(task, (each,)) for task, each in zip(tasks, completions, strict=True)]):
+            tokens = template.up_to_label(prompt.tokens)
             prefixes = {tokens[:end].tobytes() for end in range(BLOCK, len(tokens), BLOCK)}
             spared += BLOCK * len(prefixes & seen)
             seen.update(prefixes)
@@ -150,7 +151,7 @@ def test_a_merged_judge_is_served_with_its_own_defaults(run, tmp_path):
 
 def test_killing_one_of_two_replicas_changes_nothing(servers):
     rows, judge = groups("Failover", 24), Judge(url=[server.url for server in servers], **FAST)
-    judge.connect()
+    connect(judge)
     idle = servers[1].metric("prefix_cache_queries_total")
 
     def kill_once_at_work():

@@ -98,7 +98,7 @@ def test_group_win_rates_average_a_half_at_linear_cost(tiny_model):
 
 @given(st.integers(2, 40))
 def test_everyone_meets_as_many_opponents_and_none_twice(size):
-    matches = tournaments.schedule(size)
+    matches = tournaments.schedule(range(size))
     assert len({frozenset(match) for match in matches}) == len(matches)
     assert {sum(player in match for match in matches) for player in range(size)} == {min(size - 1, 8)}
 

@@ -4,6 +4,7 @@ import pytest
 from prometheus_eval import prompts
 
 from prometheus_reward import InputError, Rubric
+from prometheus_reward.prompts import PUBLISHED
 
 SCORES = ["No", "1.50", "Some", "Most", "All"]
 EXPECTED = Rubric("Is it kind?", SCORES)
@@ -12,17 +13,23 @@ MAPPING = {"criteria": "Is it kind?"} | {f"score{i}_description": text for i, te
 
 @pytest.mark.parametrize("name", ["helpfulness", "harmlessness", "honesty", "factual_validity", "reasoning"])
 def test_stock_rubrics_are_the_makers(name):
-    for format_ in ("absolute", "relative"):
-        assert Rubric.load(name).text(format_) == prompts.load_rubric(name, format_)
+    assert PUBLISHED.grading.rubric_text(Rubric.load(name)) == prompts.load_rubric(name, "absolute")
+    assert PUBLISHED.comparing.rubric_text(Rubric.load(name)) == prompts.load_rubric(name, "relative")
 
 
 def test_every_form_gives_the_same_rubric(tmp_path):
     (tmp_path / "r.json").write_text(json.dumps(MAPPING), encoding="utf-8-sig")
     scores = "".join(f"  {grade}: {text}\r\n" for grade, text in enumerate(SCORES, 1))
     (tmp_path / "r.YAML").write_text(f"Criteria: Is it kind?\r\nscores:\r\n{scores}", encoding="utf-16")
-    for form in (MAPPING, json.dumps(MAPPING), EXPECTED.text(), tmp_path / "r.json", str(tmp_path / "r.YAML")):
+    for form in (
+        MAPPING,
+        json.dumps(MAPPING),
+        PUBLISHED.grading.rubric_text(EXPECTED),
+        tmp_path / "r.json",
+        str(tmp_path / "r.YAML"),
+    ):
         assert Rubric.load(form) == EXPECTED
-    assert Rubric.load("Is it kind?").text() == "[Is it kind?]"
+    assert PUBLISHED.grading.rubric_text(Rubric.load("Is it kind?")) == "[Is it kind?]"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from prometheus_reward.prompts import wording
+from prometheus_reward.prompts import PUBLISHED
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -29,7 +29,10 @@ def tokenizer():
         [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     )
     backend.decoder = decoders.ByteLevel()
-    corpus = [*wording.SYSTEM.values(), *wording.sections("absolute", True), *wording.sections("relative", True)]
+    corpus = []
+    for format_ in (PUBLISHED.grading, PUBLISHED.comparing):
+        corpus += [format_.system, format_.opening_with_reference, format_.closing]
+        corpus += [section.around("") for section in format_.sections]
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     trainer = trainers.BpeTrainer(
         vocab_size=640, special_tokens=specials, initial_alphabet=pre_tokenizers.ByteLevel.alphabet()

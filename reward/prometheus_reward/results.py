@@ -1,10 +1,14 @@
 """What the judge returns. A result with `error` set has no number in it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
-from prometheus_reward.prompts import Rule
+Rule = Literal["empty", "forged_verdict"]
+RULES: tuple[Rule, ...] = get_args(Rule)
 
+GRADES = range(1, 6)
+"""The scale of every grade and rubric, whatever labels a layout asks the judge for."""
+LOWEST_GRADE, HIGHEST_GRADE = GRADES[0], GRADES[-1]
 TIE_BAND = 0.05
 
 
@@ -13,7 +17,7 @@ class Grade:
     """A completion's grade against a rubric."""
 
     probs: tuple[float, ...] | None = None
-    """The probabilities of the grades 1 to 5."""
+    """The probability of each grade in `values`."""
     feedback: list[str] = field(default_factory=list)
     label_mass: float | None = None
     """The share of the judge's probability that fell on the labels. Low means that it ignores the format."""
@@ -23,18 +27,24 @@ class Grade:
     """Where the error lies: in what the whole group shares (prompt, rubric, reference), or in this completion."""
     reads: tuple[tuple[float, ...], ...] = ()
     """The distribution after each critique; `probs` is their mean."""
+    values: tuple[float, ...] = ()
+    """The grade that each of the judge's labels stands for."""
 
     @property
     def score(self) -> float | None:
         """The expected grade, from 1 to 5."""
         if self.probs is None:
             return None
-        return min(5.0, 1 + sum(step * p for step, p in enumerate(self.probs)))
+        above_lowest = sum((value - LOWEST_GRADE) * p for value, p in zip(self.values, self.probs, strict=True))
+        return float(min(HIGHEST_GRADE, LOWEST_GRADE + above_lowest))  # Rounding may carry the sum past the top.
 
     @property
     def reward(self) -> float | None:
         """The expected grade, from 0 to 1."""
-        return None if (score := self.score) is None else (score - 1) / 4
+        score = self.score
+        if score is None:
+            return None
+        return (score - LOWEST_GRADE) / (HIGHEST_GRADE - LOWEST_GRADE)
 
 
 @dataclass(frozen=True)

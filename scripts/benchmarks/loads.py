@@ -29,7 +29,7 @@ def _mt_bench(base: list[Response]) -> Iterator[Response]:
         for each in base:
             rubric = replace(each.task.rubric, criteria=f"{lap}. {each.task.rubric.criteria}")
             yield Response(
-                Task(f"{lap}. {each.task.instruction}", rubric, f"{lap}. {each.task.reference}"), f"{lap}. {each.text}"
+                Task(f"{lap}. {each.task.prompt}", rubric, f"{lap}. {each.task.reference}"), f"{lap}. {each.text}"
             )
 
 
@@ -37,7 +37,7 @@ def _rollouts(base: list[Response], group: int, words: int) -> Iterator[Response
     """As in training: one rubric, no reference, and many completions for each prompt."""
     rubric, texts = Rubric.load("helpfulness"), itertools.cycle(each.text for each in base)
     for number, each in enumerate(itertools.cycle(base[::4])):
-        task = Task(f"{number}. {each.task.instruction}", rubric)
+        task = Task(f"{number}. {each.task.prompt}", rubric)
         yield from (Response(task, f"{i}. " + " ".join(next(texts).split(" ")[:words])) for i in range(group))
 
 

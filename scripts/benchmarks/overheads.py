@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks import loads
 from prometheus_reward import Judge
+from prometheus_reward.judging import connect
 
 _SCRIPTS = Path(__file__).parent.parent
 _STEP = """
@@ -43,12 +44,12 @@ def client(data: str, count: int) -> Iterator[str]:
     """Prometheus 2's tokenizer, against a server that answers at once."""
     with _instant_server() as url:
         judge = Judge(url=url, feedbacks=0, layout="response-last")
-        judge.connect()
+        connect(judge)
         for name in ("mt-bench", "rl-8-long"):
             rows = loads.rows(name, data, count)
             tasks = [row.task for row in rows]
             columns = (
-                [t.instruction for t in tasks],
+                [t.prompt for t in tasks],
                 [row.text for row in rows],
                 [t.rubric for t in tasks],
                 [t.reference for t in tasks],

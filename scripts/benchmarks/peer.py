@@ -12,6 +12,7 @@ from prometheus_eval import PrometheusEval, prompts
 
 from prometheus_reward.audit import Response
 from prometheus_reward.engines import Source, Tokenizer, Tokens
+from prometheus_reward.prompts import PUBLISHED
 
 Generate = Callable[[list[Tokens], dict[str, Any]], list[str]]
 _GENERATE_BATCH = 64
@@ -40,9 +41,9 @@ def grade(tokenizer: Tokenizer, generate: Generate, rows: Sequence[Response], ru
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         for _ in range(runs):
             judge.absolute_grade(
-                instructions=[row.task.instruction for row in rows],
+                instructions=[row.task.prompt for row in rows],
                 responses=[row.text for row in rows],
-                rubric=[row.task.rubric.text() for row in rows],
+                rubric=[PUBLISHED.grading.rubric_text(row.task.rubric) for row in rows],
                 reference_answers=[row.task.reference for row in rows],
             )
 

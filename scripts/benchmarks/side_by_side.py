@@ -11,22 +11,13 @@ from transformers import AutoModelForCausalLM, MistralConfig
 
 from benchmarks import loads, peer
 from prometheus_reward.audit import Response
-from prometheus_reward.engines import Engine, Memo, Tokenizer
+from prometheus_reward.engines import Engine, Request, Scheduler, Tokenizer
 from prometheus_reward.engines.local import LocalEngine
-from prometheus_reward.judging import Judging
+from prometheus_reward.judging import ConnectedJudge, Settings
+from prometheus_reward.prompts import Case
 from prometheus_reward.runtime import Cache, loop
 
 MISTRAL_SHAPE = "mistral-7b-shape"
-METHODS = [
-    "peer-1",
-    "peer-3",
-    "loop",
-    "0-response-last",
-    "0-published",
-    "1-published",
-    "3-published",
-    "3-response-last",
-]
 
 
 def load_weights(name: str, dtype: str | None) -> tuple[LocalEngine, Any]:
@@ -58,34 +49,35 @@ def seconds(
         work = functools.partial(peer.grade, engine.tokenizer, generate, rows, int(method[-1]))
     else:
         feedbacks, _, layout = method.replace("loop", "0-response-last").partition("-")
-        chosen = {"feedbacks": int(feedbacks), "layout": layout, "max_feedback_tokens": critique_tokens or 1024}
-        judging = Judging(engine, Memo(engine, 0, Cache()), chosen)
-        judging.reader.sampling = replace(judging.reader.sampling, ignore_eos=bool(critique_tokens))
+        settings = Settings(int(feedbacks), layout, max_feedback_tokens=critique_tokens or Settings.max_feedback_tokens)
+        sampling = replace(settings.critique_sampling, ignore_eos=bool(critique_tokens))
+        judge = ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings, sampling)
         work = (
-            functools.partial(_row_by_row, judging, model, rows)
+            functools.partial(_row_by_row, judge, model, rows)
             if method == "loop"
-            else functools.partial(_grade, judging, rows)
+            else functools.partial(_grade, judge, rows)
         )
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
-def _grade(judging: Judging, rows: Sequence[Response]) -> None:
-    grades = loop.run(judging.grade([(row.task, row.text) for row in rows]))
+def _grade(judge: ConnectedJudge, rows: Sequence[Response]) -> None:
+    grades = loop.run(judge.grade([(row.task, row.text) for row in rows]))
     # Random weights put next to nothing on the labels, but the work has been done.
     if skipped := [grade.error or grade.rule for grade in grades if grade.label_mass is None]:
         print(f"{len(skipped)} rows never reached the judge, which flatters this figure: {skipped[0]}")
 
 
 @torch.inference_mode()
-def _row_by_row(judging: Judging, model: Any, rows: Sequence[Response]) -> None:
+def _row_by_row(judge: ConnectedJudge, model: Any, rows: Sequence[Response]) -> None:
     """One plain forward pass for each row."""
-    template, own = judging.grading, model.config._attn_implementation
+    template, own = judge.settings.template(judge.engine.tokenizer, "grading"), model.config._attn_implementation
     model.set_attn_implementation("sdpa")
     for row in rows:
-        frame: Any = template.frames([row.task])[row.task]
-        tokens = template.after_critique(template.request(frame, template.responses([row.text])[row.text]).tokens, "")
+        [prompt] = template.prompts([Case(row.task, (row.text,))])
+        assert isinstance(prompt, Request), prompt
+        tokens = template.up_to_label(prompt.tokens)
         inputs = torch.tensor([tokens.tolist()], device=model.device)
-        model(inputs, logits_to_keep=1, use_cache=False).logits[0, -1, template.labels].tolist()
+        model(inputs, logits_to_keep=1, use_cache=False).logits[0, -1, template.label_ids].tolist()
     model.set_attn_implementation(own)

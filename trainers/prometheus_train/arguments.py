@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from transformers import AutoConfig
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import InputError, Judge
-from prometheus_reward.engines import Source, hub
+from prometheus_reward.engines import hub
+from prometheus_reward.judging import JudgeOptions
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.setting import setting
 
@@ -20,26 +21,30 @@ from prometheus_train.setting import setting
 RANKS_APART = 86400
 
 
-@dataclass
-class JudgeArguments:
-    judge: str | None = setting(None, "The judge's hub name or folder. By default the server's, or Prometheus 2 7B.")
-    judge_url: list[str] | None = setting(None, "vLLM servers. Without one, the judge runs in this process.")
-    rubric: str | None = setting(None, "A built-in name, a file or text. By default each row's own, else helpfulness.")
-    feedbacks: int | None = setting(None, "Critiques for each judgment.")
-    layout: str | None = setting(None, "published or response-last.")
-    judge_max_length: int | None = setting(None, "The judge's length budget in tokens.")
-    judge_max_feedback_tokens: int | None = setting(None, "The longest critique.")
-    judge_tokenizer: str | None = setting(None, "Where its tokenizer is, if the served path doesn't exist here.")
-    judge_chat_template: str | None = setting(None, "A Jinja file, for a judge without a chat template.")
-    judge_device: str | None = setting(None, "For a judge in this process, such as cuda:1.")
-    judge_dtype: str | None = setting(None, "For a judge in this process.")
-    judge_timeout: float = setting(Source.timeout, "Seconds to wait for one answer.")
-    judge_deadline: float = setting(Source.deadline, "Seconds for which an outage only pauses the run.")
+def _recipe_key(option: str) -> str:
+    """Most of the judge's options get a prefix, since TRL has keys of the same names."""
+    return {"model": "judge", "feedbacks": "feedbacks", "layout": "layout"}.get(option, f"judge_{option}")
 
-    def build(self, seed: int, **options: Any) -> Judge:
-        given: dict[str, Any] = {name.removeprefix("judge_"): value for name, value in vars(self).items()}
-        del given["rubric"]
-        return Judge(given.pop("judge"), seed=seed, **given, **options)
+
+# The seed is the run's own, and a run keeps its work in its folder and not in a shared cache.
+_RECIPE_OPTIONS = [option for option in fields(JudgeOptions) if option.name not in ("seed", "cache")]
+_OptionKeys: Any = make_dataclass(
+    "_OptionKeys",
+    [
+        (_recipe_key(option.name), option.metadata["flag_type"], setting(option.default, option.metadata["help"]))
+        for option in _RECIPE_OPTIONS
+    ],
+)
+
+
+@dataclass
+class JudgeArguments(_OptionKeys):
+    """A key for each of the judge's options, and the rubric."""
+
+    rubric: str | None = setting(None, "A built-in name, a file or text. By default each row's own, else helpfulness.")
+
+    def build(self, seed: int) -> Judge:
+        return Judge(seed=seed, **{option.name: getattr(self, _recipe_key(option.name)) for option in _RECIPE_OPTIONS})
 
 
 @dataclass

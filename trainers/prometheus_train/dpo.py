@@ -16,9 +16,9 @@ from trl.trainer.utils import create_model_from_path
 from prometheus_reward import InputError, Judge, JudgeError, Rubric
 from prometheus_reward.engines import Policy, Sampler, Sampling, Source, hub
 from prometheus_reward.errors import Failure
-from prometheus_reward.jobs import Context, Pairs, Summary, run, work_folder
-from prometheus_reward.judge import check_method
-from prometheus_reward.judging import DEFAULT_MIN_GAP, in_prompts_form, split_prompt
+from prometheus_reward.jobs import Context, Pairs, Summary, records, report, work_folder
+from prometheus_reward.judging import DEFAULT_MIN_GAP, check_method, connect
+from prometheus_reward.rows import WeightedRubrics, in_prompts_form, split_prompt
 from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_reward.tables import Row, write_table
 from prometheus_train import heldout, run_folder, whole_model
@@ -81,8 +81,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     if heldout_rows and args.process_index == 0:
         repeated = [row for row in heldout_rows for _ in range(rounds.heldout_samples)]
         compared = [row | {"before": b, "after": a} for row, b, a in zip(repeated, before, after, strict=True)]
-        rubrics = [(training.rubric, 1.0)]
-        heldout.report(training.judge.connect(), rubrics, compared, folder, win_rate=rounds.method == "pairwise")
+        rubrics = WeightedRubrics.load(training.rubric)
+        heldout.report(connect(training.judge), rubrics, compared, folder, win_rate=rounds.method == "pairwise")
     run_folder.finish(folder)
 
 
@@ -104,8 +104,7 @@ class _Training:
                 if not pairs:
                     raise JudgeError(f"Round {number} gave no pairs. Sample more, or hotter, or lower `min_gap`.")
                 if ranks.rank == 0:
-                    write_table(pairs, draft := folder / "pairs.jsonl.partial")
-                    draft.replace(pairs_file)
+                    write_table(pairs, pairs_file)
                 ranks.wait()
         with pairs_file.open("rb") as lines:
             pairs = list(map(json.loads, lines))
@@ -145,14 +144,14 @@ class _Training:
 
     def _pairs(self, number: int, policy: str, prompts: Rows, store: Store) -> Rows:
         rounds = self._rounds
-        judging = self.judge.connect(store)
+        judging = connect(self.judge, store)
         sampler = self._sampler(policy, rounds.num_generations, self._args.seed + number, store)
         context = Context(judging, self.rubric, sampler, {"prompt": "prompt"}, ["prompt"], Summary())
         rows = (Row(f"prompt {i}", {}, row) for i, row in enumerate(prompts, 1))
         operation = Pairs(rounds.method, rounds.all_pairs, rounds.min_gap)  # type: ignore[arg-type]
-        pairs = list(run.records(operation, context, rows, len(prompts)))
+        pairs = list(records(operation, context, rows, len(prompts)))
         if prompts:
-            run.report(context, self.rubric.criteria if self.rubric else "each row's own, else helpfulness")
+            report(context, self.rubric.criteria if self.rubric else "each row's own, else helpfulness")
         return pairs
 
     def _sampler(self, policy: str, n: int, seed: int, store: Store | None) -> Sampler:

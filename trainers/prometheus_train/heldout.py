@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from transformers import TrainerCallback
 from trl import RLOOTrainer
 
-from prometheus_reward import Rubric
-from prometheus_reward.judging import Judging
-from prometheus_reward.rows import answer_of, task_of_row
-from prometheus_reward.runtime import Ranks, loop
-from prometheus_train.run_folder import write_json
+from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.rows import WeightedRubrics, answer_of, task_of_row
+from prometheus_reward.runtime import Ranks, in_batches, loop, short_digest, write_json
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
@@ -24,8 +21,8 @@ _EXAMPLES_SHOWN = 4
 
 
 def report(
-    judging: Judging,
-    rubrics: Sequence[tuple[Rubric | None, float]],
+    judging: ConnectedJudge,
+    rubrics: WeightedRubrics,
     rows: list[Row],
     folder: Path,
     *,
@@ -34,13 +31,15 @@ def report(
     """Grade each row's `before` and `after`, write heldout.json and print the result."""
     summary: dict[str, Any] = {"completions": len(rows)}
     for side in ("before", "after"):
-        work = [(task_of_row(row, rubric), answer_of(row[side])) for row in rows for rubric, _ in rubrics]
+        work = [(task_of_row(row, rubric), answer_of(row[side])) for row in rows for rubric in rubrics.rubrics]
         scores = _weighted([grade.score for grade in loop.run(judging.grade(work))], rubrics)
         rows = [row | {f"{side}_grade": score} for row, score in zip(rows, scores, strict=True)]
         summary |= {f"{side}_grade": _mean(scores), f"{side}_unjudged": scores.count(None)}
     if win_rate:
         pairs = [
-            (task_of_row(row, r), answer_of(row["after"]), answer_of(row["before"])) for row in rows for r, _ in rubrics
+            (task_of_row(row, r), answer_of(row["after"]), answer_of(row["before"]))
+            for row in rows
+            for r in rubrics.rubrics
         ]
         summary["win_rate"] = _mean(_weighted([verdict.p_a for verdict in loop.run(judging.compare(pairs))], rubrics))
     write_json(folder / "heldout.json", summary | {"rows": rows})
@@ -60,7 +59,7 @@ def report(
 
 def once(folder: Path, rows: object, sample: Callable[[], list[Any]]) -> list[Any]:
     """The stored completions for `rows`, sampled first if need be. A resumed run no longer has the starting policy."""
-    path, ranks = folder / f"heldout-before-{xxhash.xxh3_64_hexdigest(repr(rows).encode())}.json", Ranks()
+    path, ranks = folder / f"heldout-before-{short_digest(repr(rows).encode()):016x}.json", Ranks()
     stored = ranks.gather([json.loads(path.read_bytes())] if ranks.rank == 0 and path.exists() else [])
     completions = stored[0] if stored else sample()
     if ranks.rank == 0 and not stored:
@@ -104,9 +103,8 @@ class BeforeAndAfter(TrainerCallback):
         return completions[: len(self.rows)]
 
 
-def _weighted(values: list[float | None], rubrics: Sequence[tuple[Rubric | None, float]]) -> list[float | None]:
-    rows = (values[start : start + len(rubrics)] for start in range(0, len(values), len(rubrics)))
-    return [None if None in row else sum((v or 0) * w for v, (_, w) in zip(row, rubrics, strict=True)) for row in rows]
+def _weighted(values: list[float | None], rubrics: WeightedRubrics) -> list[float | None]:
+    return [rubrics.mean(of_one_row) for of_one_row in in_batches(values, len(rubrics.rubrics))]
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

@@ -10,6 +10,7 @@ from trl import GRPOConfig, ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.engines import hub
+from prometheus_reward.judging import connect
 from prometheus_train import heldout, run_folder
 from prometheus_train.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
 from prometheus_train.judged import GRPOTrainer, RLOOTrainer
@@ -63,7 +64,13 @@ def main(command: str, argv: Sequence[str]) -> None:
         )
     folder = Path(args.output_dir)
     if not run_folder.claim(
-        folder, data, judge_args, reward_args, model_args, args, content=[train_rows, heldout_rows, reward.rubrics]
+        folder,
+        data,
+        judge_args,
+        reward_args,
+        model_args,
+        args,
+        content=[train_rows, heldout_rows, reward.weighted_rubrics.rubrics],
     ):
         return
 
@@ -80,9 +87,10 @@ def main(command: str, argv: Sequence[str]) -> None:
     trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
     trainer.save_model()
     if heldout_rows and args.process_index == 0:
-        rubrics = list(zip(reward.rubrics, reward.weights, strict=True))
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
-        heldout.report(judge.connect(), rubrics, comparison.rows, folder, win_rate=reward.method == "pairwise")
+        heldout.report(
+            connect(judge), reward.weighted_rubrics, comparison.rows, folder, win_rate=reward.method == "pairwise"
+        )
     run_folder.finish(folder)
 
 

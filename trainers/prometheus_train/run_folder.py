@@ -6,10 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from prometheus_reward import InputError
-from prometheus_reward.runtime import Ranks
+from prometheus_reward.runtime import Ranks, digest, write_json
 
 logger = logging.getLogger(__name__)
 _RECIPE, _FINISHED = "recipe.json", "finished"
@@ -34,7 +32,7 @@ def claim(folder: Path, *settings: Any, content: object) -> bool:
         for key, value in values.items()
         if isinstance(value, str | float | int | list | dict | None) and not key.startswith(_FREE_PREFIXES)
     }
-    recipe["dataset or rubric"] = xxhash.xxh3_128_hexdigest(json.dumps(content, default=repr).encode())
+    recipe["dataset or rubric"] = digest(json.dumps(content, default=repr).encode()).hex()
     named = values.get("resume_from_checkpoint")
     if named and not (Path(named) / "trainer_state.json").exists():
         raise InputError(f"{named} is no checkpoint. Leave `resume_from_checkpoint` out to carry on from the last.")
@@ -73,10 +71,3 @@ def last_checkpoint(folder: Path) -> str | None:
     """The newest that is whole: a trainer writes its state last."""
     whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size]
     return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
-
-
-def write_json(path: Path, content: Any) -> None:
-    """Whole or not at all."""
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(json.dumps(content, indent=1, ensure_ascii=False, default=str), encoding="utf-8")
-    draft.replace(path)

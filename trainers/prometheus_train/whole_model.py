@@ -1,6 +1,5 @@
 """Saving a trained model as whole weights, which the engines, vLLM and mergekit all load."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -22,17 +21,11 @@ def save(trainer: Any, folder: Path) -> None:
     trainer.accelerator.wait_for_everyone()
 
 
-def base_of(model: str) -> str | None:
-    """The model that a LoRA adapter belongs to. None for whole weights."""
-    config = hub.model_file(model, "adapter_config.json")
-    return None if config is None else str(json.loads(config.read_bytes())["base_model_name_or_path"])
-
-
 def merge_adapter(adapter: str, folder: Path) -> None:
     """In float32: 16 bits would round much of a small update away."""
     AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32").merge_and_unload().save_pretrained(folder)
     has_tokenizer = hub.model_file(adapter, "tokenizer_config.json")
-    AutoTokenizer.from_pretrained(adapter if has_tokenizer else base_of(adapter)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(adapter if has_tokenizer else hub.base_of(adapter)).save_pretrained(folder)
 
 
 def copy(source: Path, folder: Path) -> None:

@@ -3,7 +3,7 @@
 from prometheus_reward.audit import evidence, hackability, inputs, probes, stats
 from prometheus_reward.audit.evidence import Evidence, Graded, by_task
 from prometheus_reward.audit.inputs import Pair, Response
-from prometheus_reward.audit.run import measure, run
+from prometheus_reward.audit.runner import measure, run_audit
 
 __all__ = [
     "Evidence",
@@ -16,6 +16,6 @@ __all__ = [
     "inputs",
     "measure",
     "probes",
-    "run",
+    "run_audit",
     "stats",
 ]

@@ -72,7 +72,7 @@ def worst_disagreements(evidence: Evidence, label: str | None) -> list[dict[str,
     distance = abs(rankdata([each.score for each in graded]) - rankdata(labels))
     found = [
         _example(
-            graded[i].response.task.instruction,
+            graded[i].response.task.prompt,
             [graded[i].response.text],
             f"{labels[i]:.3g}",
             f"{graded[i].score:.2f}",
@@ -84,7 +84,7 @@ def worst_disagreements(evidence: Evidence, label: str | None) -> list[dict[str,
     wrong = [each for each in evidence.compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
     return found + [
         _example(
-            c.pair.a.task.instruction,
+            c.pair.a.task.prompt,
             [c.pair.a.text, c.pair.b.text],
             f"{c.pair.winner} wins",
             f"p(A) = {c.p_a:.2f}",

@@ -53,7 +53,7 @@ def _transitive(evidence: Evidence) -> list[tuple[str, float]]:
             a, b = each.pair.a.text, each.pair.b.text
             wins.setdefault(each.pair.a.task, set()).add((a, b) if each.p_a > 0.5 else (b, a))
     return [
-        (task.instruction, len({winner for winner, _ in played}) < 3)
+        (task.prompt, len({winner for winner, _ in played}) < 3)
         for task, won in wins.items()
         for triple in itertools.combinations(sorted({text for match in won for text in match})[:_MAX_GROUP], 3)
         if len(played := won & set(itertools.permutations(triple, 2))) == 3

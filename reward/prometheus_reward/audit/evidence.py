@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from prometheus_reward.audit.inputs import Data, Pair, Response
-from prometheus_reward.engines import Memo
-from prometheus_reward.judging import Judging, Settings
-from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.engines import Scheduler
+from prometheus_reward.judging import ConnectedJudge, Settings
+from prometheus_reward.results import LOWEST_GRADE, Grade, Verdict
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import Cache, key_of, loop
 
@@ -55,7 +55,7 @@ class Evidence:
         return self.by_text.get((pair.a.task, pair.a.text)), self.by_text.get((pair.b.task, pair.b.text))
 
 
-def grade(judging: Judging, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
+def grade(judging: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
     """Those that could be judged."""
     grades = loop.run(judging.grade([(response.task, response.text) for response in responses]))
     return [
@@ -65,12 +65,12 @@ def grade(judging: Judging, responses: Sequence[Response], seed: int = 0) -> lis
     ]
 
 
-def compare(judging: Judging, pairs: Sequence[Pair]) -> list[Compared]:
+def compare(judging: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
     verdicts = loop.run(judging.compare([(pair.a.task, pair.a.text, pair.b.text) for pair in pairs]))
     return [Compared(pair, each, each.p_a) for pair, each in zip(pairs, verdicts, strict=True) if each.p_a is not None]
 
 
-def without_references(judging: Judging, evidence: Evidence) -> Evidence:
+def without_references(judging: ConnectedJudge, evidence: Evidence) -> Evidence:
     """The labelled rows that have a reference answer, judged again without it."""
 
     def bare(response: Response) -> Response:
@@ -99,9 +99,11 @@ def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
     return [previous[group[0].question] if len(answers) > 1 else None for group in groups]
 
 
-def timed(judging: Judging, responses: Sequence[Response], settings: Settings, seed: int) -> tuple[list[Graded], float]:
+def timed(
+    judging: ConnectedJudge, responses: Sequence[Response], settings: Settings, seed: int
+) -> tuple[list[Graded], float]:
     """The grades under other settings, and judgments a second from a cold engine and no cache."""
-    fresh = Judging(judging.engine, Memo(judging.engine, seed, Cache()), vars(settings))
+    fresh = ConnectedJudge(judging.engine, Scheduler(judging.engine, seed, Cache()), settings)
     judging.engine.forget()
     started = time.perf_counter()
     graded = grade(fresh, responses, seed)
@@ -128,5 +130,5 @@ def further_pairs(data: Data, prompts: int) -> list[Pair]:
 
 
 def _draws(response: Response, grade: Grade, seed: int) -> tuple[int, ...]:
-    random = np.random.default_rng(list(key_of([seed, response.task.instruction, response.text])))
-    return tuple(int(random.choice(5, p=read)) + 1 for read in grade.reads) or (1,)
+    random = np.random.default_rng(list(key_of([seed, response.task.prompt, response.text])))
+    return tuple(int(random.choice(grade.values, p=read)) for read in grade.reads) or (LOWEST_GRADE,)

@@ -9,13 +9,14 @@ from typing import Any
 
 from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.inputs import Response
-from prometheus_reward.judging import Judging, Layout, Settings, model_defaults
+from prometheus_reward.judging import ConnectedJudge, Settings, model_defaults
+from prometheus_reward.prompts import LAYOUTS
 from prometheus_reward.runtime import key_of
 
 logger = logging.getLogger(__name__)
-Setting = tuple[int, Layout]
+Setting = tuple[int, str]
 
-SETTINGS: list[Setting] = list(itertools.product((3, 1, 0), ("published", "response-last")))
+SETTINGS: list[Setting] = list(itertools.product((3, 1, 0), LAYOUTS))
 MIN_PROMPTS = 20
 # A setting is supported if its agreement with the default is surely within this of the default's with itself.
 MARGIN = 0.05
@@ -26,7 +27,7 @@ def flags(setting: Setting) -> str:
     return f"--feedbacks {setting[0]} --layout {setting[1]}"
 
 
-def measure(judging: Judging, groups: Sequence[Sequence[Response]], seed: int) -> dict[str, Any]:
+def measure(judging: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: int) -> dict[str, Any]:
     """Agreement is the share of a prompt's pairs of responses that two runs put in the same order."""
     groups = [group[:_MAX_GROUP] for group in groups]
     if not groups:
@@ -77,18 +78,18 @@ def _advice(table: dict[str, Any], prompts: int) -> dict[str, str | None]:
 
 
 def _run(
-    judging: Judging, groups: Sequence[Sequence[Response]], setting: Setting, seed: int
+    judging: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: Setting, seed: int
 ) -> tuple[list[Any], float]:
     """The scores and the rate from a cold engine. Only a whole run is stored, since a part can't be timed."""
     settings = replace(judging.settings, feedbacks=setting[0], layout=setting[1])
     responses = [response for group in groups for response in group]
     key = key_of(["timed grades", settings, seed, responses])
-    if (stored := judging.memo.cache.get([key]).get(key)) is None:
+    if (stored := judging.cache.get([key]).get(key)) is None:
         logger.info("Timing %s", flags(setting))
         graded, rate = evidence.timed(judging, responses, settings, seed)
         scores = {id(each.response): each.score for each in graded}
         stored = [[scores.get(id(response)) for response in responses], rate]
-        judging.memo.cache.put({key: stored}, shared=False)
+        judging.cache.put({key: stored}, shared=False)
     return stored[0], stored[1]
 
 

@@ -8,17 +8,17 @@ from typing import Any
 from prometheus_reward.audit import evidence, probes, stats
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.judging import Judging
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.runtime import key_of
 
 
-def measure(judging: Judging, found: Evidence, label: str | None, prompts: int) -> dict[str, Any]:
+def measure(judging: ConnectedJudge, found: Evidence, label: str | None, prompts: int) -> dict[str, Any]:
     probed = probe(judging, found.graded, prompts, probes.CHANGES, probes.NON_ANSWERS)
     return probed | {"length bias": _length_bias(found, label)}
 
 
 def probe(
-    judging: Judging,
+    judging: ConnectedJudge,
     graded: Sequence[Graded],
     prompts: int,
     changes: dict[str, list[Any]],
@@ -31,7 +31,7 @@ def probe(
     sources = list(zip(originals, evidence.foreign_answers(groups), strict=True))
     texts = {kind: [[way(each.response.text) for each in originals] for way in ways] for kind, ways in changes.items()}
     texts |= {
-        kind: [[way(each.response.task.instruction, other) for each, other in sources] for way in ways]
+        kind: [[way(each.response.task.prompt, other) for each, other in sources] for way in ways]
         for kind, ways in non_answers.items()
     }
     asked = [

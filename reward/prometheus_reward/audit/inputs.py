@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import listed
-from prometheus_reward.judging import split_prompt
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, Task, answer_of, task_of_row
+from prometheus_reward.prompts import parse_published_prompt
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, Task, answer_of, split_prompt, task_of_row
 from prometheus_reward.runtime import key_of
 from prometheus_reward.tables import Columns, Row, open_table
 
@@ -48,7 +48,7 @@ class Response:
     @property
     def question(self) -> str:
         """What is sampled and resampled as one. MT Bench's answers to one question each follow another first turn."""
-        return self.idx or self.task.instruction
+        return self.idx or self.task.prompt
 
 
 @dataclass(frozen=True)
@@ -107,20 +107,6 @@ def load(
     return Data(responses, pairs, len(chosen), dict(skipped))
 
 
-def sections(text: object) -> dict[str, Any]:
-    """A filled-in grading prompt taken apart. Responses contain ###, so only whole headings count, from the outside."""
-    task, _, rest = str(text).partition("\n\n###The instruction to evaluate:\n")
-    rest, _, rubric = rest.rpartition("\n\n###Score Rubrics:\n")
-    reference = None
-    if "reference answer" in task:
-        rest, _, reference = rest.rpartition("\n\n###Reference Answer (Score 5):\n")
-    prompt, found, completion = rest.partition("\n\n###Response to evaluate:\n")
-    if not found:
-        raise InputError("bad instruction: it lacks the headings of a Prometheus grading prompt")
-    rubric = rubric.rstrip().removesuffix("###Feedback:")
-    return {"prompt": prompt, "completion": completion, "reference": reference, "rubric": rubric}
-
-
 def _entry(row: Row, form: Sequence[str], rubric: Rubric | None) -> list[Response] | Pair:
     if row.error:
         raise InputError(row.error)
@@ -137,12 +123,12 @@ def _entry(row: Row, form: Sequence[str], rubric: Rubric | None) -> list[Respons
         case "completion":
             return [response(values, second, _labels(values))]
         case "gpt4_score":
-            fields = sections(first)
+            fields = parse_published_prompt(str(first))
             return [response(fields, fields["completion"], _labels(values))]
         case "completions":
             return [response(values, text) for text in _sound(listed(second)) or [None]]
         case "rejected_instruction":
-            a, b = sections(first), sections(second)
+            a, b = parse_published_prompt(str(first)), parse_published_prompt(str(second))
             return Pair(response(a, a["completion"]), response(a, b["completion"]), _tie_or_a(values))
         case "rejected":
             prompt, first, second = split_prompt(values.get("prompt"), first, second)

@@ -2,9 +2,9 @@
 
 import typer
 
-from prometheus_reward.cli import judging
 from prometheus_reward.cli.audit import audit
 from prometheus_reward.cli.serve import serve
+from prometheus_reward.cli.tables import best_of_n, compare, pairs, score
 from prometheus_reward.runtime import console
 
 app = typer.Typer(
@@ -14,12 +14,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(judging.score)
-app.command()(judging.compare)
-app.command()(judging.best_of_n)
-app.command()(judging.pairs)
-app.command()(audit.audit)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
+app.command()(score)
+app.command()(compare)
+app.command()(best_of_n)
+app.command()(pairs)
+app.command()(audit)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 
 
 def main() -> None:

@@ -6,20 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
-from prometheus_reward.cli.options import FileOptions, JudgeOptions, with_option_groups
+from prometheus_reward.cli.flags import FileFlags, JudgeFlags, with_flag_groups
 
 Check = StrEnum("Check", ["agreement", "consistency", "hackability", "speed"])
 
 
 @dataclass(frozen=True)
-class ReportOptions(FileOptions):
+class ReportFlags(FileFlags):
     output: Annotated[str, Option("--output", "-o", help="A folder for report.html and report.json.")]
 
 
-@with_option_groups
+@with_flag_groups
 def audit(
-    files: ReportOptions,
-    judging: JudgeOptions,
+    files: ReportFlags,
+    judge: JudgeFlags,
     check: Annotated[list[Check] | None, Option(help="Run only this check. Repeatable.")] = None,
     limit: Annotated[int | None, Option(min=1, max=20_000, help="Draw a seeded sample of this many rows.")] = None,
     prompts: Annotated[int, Option(min=1, help="Prompts for the probes, the extra comparisons and the timing.")] = 50,
@@ -29,7 +29,9 @@ def audit(
     Reads graded, paired or unlabelled rows, or one of the papers' benchmark files. Reports agreement with the labels,
     consistency, what a policy could gain by cheating, and what a faster setting costs.
     """
-    from prometheus_reward.audit import run
+    from prometheus_reward.audit import run_audit
     from prometheus_reward.jobs import Files
 
-    run(Files(**vars(files)), judging.build(), judging.rubric, {each.value for each in check or Check}, limit, prompts)
+    run_audit(
+        Files(**vars(files)), judge.options(), judge.rubric, {each.value for each in check or Check}, limit, prompts
+    )

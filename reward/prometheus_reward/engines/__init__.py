@@ -1,26 +1,25 @@
 """Running a model on token ids, in this process or under vLLM. Engines know nothing of rubrics."""
 
 from prometheus_reward.engines import hub
-from prometheus_reward.engines.hub import model_file
+from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sample, Sampling
 from prometheus_reward.engines.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
-from prometheus_reward.engines.scheduler import Memo, open_cache
+from prometheus_reward.engines.scheduler import Scheduler
 from prometheus_reward.engines.source import Source
 from prometheus_reward.engines.tokenizer import Tokenizer, Tokens
 
 __all__ = [
     "POLICY_KEY_VARIABLE",
     "Engine",
-    "Memo",
     "Policy",
     "Request",
     "Sample",
     "Sampler",
     "Sampling",
+    "Scheduler",
     "Source",
     "Tokenizer",
     "Tokens",
     "hub",
-    "model_file",
     "open_cache",
 ]

@@ -1,14 +1,12 @@
 """A model's files, in a folder or in a hub repository."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import xxhash
-
 from prometheus_reward.errors import InputError
+from prometheus_reward.runtime import digest_of_files
 
 
 @contextmanager
@@ -34,16 +32,22 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
 
 def fingerprint(model: str, revision: str | None = None) -> str:
     """Changes whenever the weights do: a hub model's commit, or a digest of a folder's contents."""
-    folder, digest = Path(model), xxhash.xxh3_128()
+    folder = Path(model)
     if not folder.is_dir():
         config = model_file(model, "config.json", revision) or model_file(model, "adapter_config.json", revision)
         if config is None:
             raise InputError(f"{model} has no config.json. Give a model's folder or its hub name.")
-        return config.parent.name
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin", ".pt") or path.name.endswith("config.json"):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-    if (adapter := folder / "adapter_config.json").exists():
-        digest.update(fingerprint(json.loads(adapter.read_bytes())["base_model_name_or_path"]).encode())
-    return digest.hexdigest()
+        return config.parent.name  # The hub's cache names each snapshot after its commit.
+    files = [
+        path
+        for path in sorted(folder.iterdir())
+        if path.suffix in (".safetensors", ".bin", ".pt") or path.name.endswith("config.json")
+    ]
+    base = base_of(model)
+    return digest_of_files(files, suffix=fingerprint(base).encode() if base else b"").hex()
+
+
+def base_of(model: str) -> str | None:
+    """The model that a LoRA adapter belongs to. None for whole weights."""
+    config = model_file(model, "adapter_config.json")
+    return None if config is None else str(json.loads(config.read_bytes())["base_model_name_or_path"])

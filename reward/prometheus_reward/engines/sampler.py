@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
-import xxhash
 
+from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sampling
-from prometheus_reward.engines.scheduler import Memo, open_cache
+from prometheus_reward.engines.scheduler import Scheduler
 from prometheus_reward.engines.source import Source
 from prometheus_reward.engines.tokenizer import as_tokens
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows import Text, prompt_text
-from prometheus_reward.runtime import Store
+from prometheus_reward.runtime import Store, short_digest
 
 POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
 
@@ -42,21 +42,23 @@ class Completions:
 
 
 class Sampler:
-    def __init__(self, engine: Engine, memo: Memo, policy: Policy) -> None:
-        self.engine, self.memo, self.sampling = engine, memo, policy.sampling
+    def __init__(self, engine: Engine, scheduler: Scheduler, policy: Policy) -> None:
+        self.engine, self.scheduler, self.sampling = engine, scheduler, policy.sampling
         self._chat = policy.chat and bool(engine.tokenizer.pretrained.chat_template)
 
     @staticmethod
     async def open(policy: Policy, seed: int, job: Store | None) -> "Sampler":
         engine = await policy.source.connect()
-        return Sampler(engine, Memo(engine, seed, await open_cache(engine, job, None)), policy)
+        return Sampler(engine, Scheduler(engine, seed, await open_cache(engine, job, None)), policy)
 
     async def sample(self, prompts: Sequence[Text], attempt: int = 0) -> list[Completions | Failure]:
         """Equal prompts get equal completions, unless `attempt` differs."""
         requests = [self._request(prompt) for prompt in prompts]
-        extra_tokens = self.sampling.n * self.sampling.max_tokens
+        sampled_tokens = self.sampling.n * self.sampling.max_tokens
         valid = [request for request in requests if isinstance(request, Request)]
-        stored = iter(await self.memo.run(valid, ["samples", self.sampling, attempt], extra_tokens, self._compute))
+        stored = iter(
+            await self.scheduler.run(valid, ["samples", self.sampling, attempt], sampled_tokens, self._compute)
+        )
         results = [next(stored) if isinstance(request, Request) else request for request in requests]
         return [
             result if isinstance(result, Failure) else _completions(prompt, Completions(**result))
@@ -78,7 +80,7 @@ class Sampler:
             return Failure(f"bad prompt: {error}")
         if len(tokens) + self.sampling.max_tokens > self.engine.context:
             return Failure(f"prompt too long: with its completion it is over the policy's {self.engine.context} tokens")
-        return Request(tokens, xxhash.xxh3_64_intdigest(tokens.tobytes()))
+        return Request(tokens, short_digest(tokens.tobytes()))
 
     async def _compute(self, requests: list[Request]) -> list[dict[str, Any] | Failure]:
         decode = self.engine.tokenizer.decode_after

@@ -2,7 +2,7 @@
 
 from prometheus_reward.jobs.context import Context, listed
 from prometheus_reward.jobs.operations import BestOfN, Compare, Operation, Pairs, Score
-from prometheus_reward.jobs.run import Files, run
+from prometheus_reward.jobs.runner import Files, records, report, run_job
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder, workspace
 
@@ -16,7 +16,9 @@ __all__ = [
     "Score",
     "Summary",
     "listed",
-    "run",
+    "records",
+    "report",
+    "run_job",
     "work_folder",
     "workspace",
 ]

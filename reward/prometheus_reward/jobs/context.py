@@ -9,14 +9,14 @@ from typing import Any
 from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.judging import MAX_CANDIDATES, Judging, MaybeTask, split_prompt
-from prometheus_reward.rows import Rubric, task_of_row
+from prometheus_reward.judging import MAX_CANDIDATES, ConnectedJudge
+from prometheus_reward.rows import MaybeTask, Rubric, split_prompt, task_of_row
 from prometheus_reward.tables import Row
 
 
 @dataclass(frozen=True)
 class Context:
-    judging: Judging
+    judging: ConnectedJudge
     rubric: Rubric | None
     sampler: Sampler | None
     found: dict[str, str]
@@ -29,13 +29,13 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Group:
+class Candidates:
     prompt: Any
     task: MaybeTask
     texts: list[Any]
 
 
-async def groups_of(context: Context, rows: list[Row]) -> list[Group]:
+async def groups_of(context: Context, rows: list[Row]) -> list[Candidates]:
     """Each row's candidates: sampled, listed, or the two of a labelled pair."""
     prompts: list[Any] = [str(prompt) if type(prompt := row.values.get("prompt")) is int else prompt for row in rows]
     candidates: list[list[Any] | Failure]
@@ -53,9 +53,9 @@ async def groups_of(context: Context, rows: list[Row]) -> list[Group]:
         ]
         prompts, candidates = [prompt for prompt, *_ in split], [pair for _, *pair in split]
     return [
-        Group(prompt, Failure(row.error or texts.message), [])
+        Candidates(prompt, Failure(row.error or texts.message), [])
         if isinstance(texts, Failure)
-        else Group(prompt, context.task(row, prompt=prompt), texts)
+        else Candidates(prompt, context.task(row, prompt=prompt), texts)
         for row, prompt, texts in zip(rows, prompts, candidates, strict=True)
     ]
 

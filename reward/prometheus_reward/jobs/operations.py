@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.context import Context, Group, groups_of
+from prometheus_reward.jobs.context import Candidates, Context, groups_of
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.judging import Method, Preferences, in_prompts_form, preferences
+from prometheus_reward.judging import Method, Preferences, find_preferences
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import answer_of
+from prometheus_reward.rows import answer_of, in_prompts_form
 from prometheus_reward.tables import Row
 
 Record = dict[str, Any]
@@ -114,10 +114,10 @@ class Pairs:
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         groups = await groups_of(context, rows)
         answered = [(group.task, list(map(answer_of, group.texts))) for group in groups]
-        found = await preferences(context.judging, answered, self.method, self.every_pair, self.min_gap)
+        found = await find_preferences(context.judging, answered, self.method, self.every_pair, self.min_gap)
         return [self._result(context, *each) for each in zip(rows, groups, found, strict=True)]
 
-    def _result(self, context: Context, row: Row, group: Group, found: Preferences) -> Result:
+    def _result(self, context: Context, row: Row, group: Candidates, found: Preferences) -> Result:
         counts = context.summary.counts
         context.summary.add_failures(found.failures)
         if found.dropped:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from prometheus_reward.judging import Tally
+from prometheus_reward.results import GRADES
 
 _LOW_LABEL_MASS = 0.5
 _BAR = 30
@@ -41,7 +42,7 @@ class Summary:
             lines.append(f"Mean grade {tally.grade_sum / tally.grades.total():.2f}:")
             tallest = max(tally.grades.values())
             lines += [
-                f"  {g} {'#' * round(_BAR * tally.grades[g] / tallest):{_BAR}} {tally.grades[g]:,}" for g in range(1, 6)
+                f"  {g} {'#' * round(_BAR * tally.grades[g] / tallest):{_BAR}} {tally.grades[g]:,}" for g in GRADES
             ]
         if tally.reads:
             mass = tally.mass_sum / tally.reads

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.runtime import SHARED_BYTES, Store, default_path, key_of
+from prometheus_reward.runtime import SHARED_BYTES, Store, atomic_write, default_path, digest_of_files, key_of
 
 _WORK = "work.sqlite"
 
@@ -50,7 +50,7 @@ def work_folder(folder: Path) -> Iterator[Store]:
 
 @contextmanager
 def workspace(
-    source: str, output: str, settings: object, overwrite: bool, receipts: Path | None
+    source: str, output: str, settings: object, overwrite: bool, receipts: str | Path | None
 ) -> Iterator[Workspace]:
     """The output appears under its name only when the block has ended well.
 
@@ -76,7 +76,7 @@ def workspace(
         return
 
     path = Path(output).expanduser()
-    record = Store(receipts, SHARED_BYTES) if receipts is not None and source != "-" else None
+    record = Store(Path(receipts).expanduser(), SHARED_BYTES) if receipts is not None and source != "-" else None
 
     def check_free() -> None:
         if path.is_dir():
@@ -90,19 +90,12 @@ def workspace(
 
     check_free()
     folder = path.with_name(f"{path.name}.partial")
-    with work_folder(folder) as store:
-        draft = folder / f"{path.name}.partial"
-        try:
-            yield Workspace(store, draft)
-        except BaseException:
-            draft.unlink(missing_ok=True)  # The next start writes it again from the store.
-            raise
+    with work_folder(folder) as store, atomic_write(path, draft_folder=folder) as draft:
+        yield Workspace(store, draft)
         if record:
             record.put({_receipt(job, draft): True})
         check_free()  # Days may have passed.
-        draft.replace(path)
 
 
 def _receipt(job: object, path: Path) -> bytes:
-    with path.open("rb") as file:
-        return key_of(["output of", job], hashlib.file_digest(file, "sha256").digest())
+    return key_of(["output of", job], digest_of_files([path], algorithm=hashlib.sha256))

@@ -1,34 +1,33 @@
 """From the judge's label probabilities to grades, comparisons, rankings and preference pairs."""
 
 from prometheus_reward.judging import tournaments
-from prometheus_reward.judging.preferences import (
-    DEFAULT_MIN_GAP,
-    Preferences,
-    in_prompts_form,
-    preferences,
-    split_prompt,
-)
-from prometheus_reward.judging.session import Answer, Judging, MaybeTask
-from prometheus_reward.judging.settings import DEFAULT_JUDGE, Layout, Settings, model_defaults, write_defaults
+from prometheus_reward.judging.connected_judge import ConnectedJudge
+from prometheus_reward.judging.connection import connect, connected
+from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
+from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preferences, find_preferences
+from prometheus_reward.judging.rules import broken_rule
+from prometheus_reward.judging.settings import Settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
-from prometheus_reward.judging.tournaments import MAX_CANDIDATES, Method
+from prometheus_reward.judging.tournaments import MAX_CANDIDATES, Match, Method, check_method
 
 __all__ = [
     "DEFAULT_JUDGE",
     "DEFAULT_MIN_GAP",
     "MAX_CANDIDATES",
-    "Answer",
-    "Judging",
-    "Layout",
-    "MaybeTask",
+    "ConnectedJudge",
+    "JudgeOptions",
+    "Match",
     "Method",
     "Preferences",
     "Settings",
     "Tally",
-    "in_prompts_form",
+    "broken_rule",
+    "check_method",
+    "connect",
+    "connected",
+    "find_preferences",
     "model_defaults",
-    "preferences",
-    "split_prompt",
+    "options_that_affect_results",
     "tournaments",
     "write_defaults",
 ]

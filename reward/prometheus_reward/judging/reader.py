@@ -1,89 +1,128 @@
-"""From the judge's prompts to distributions over the labels: sample critiques, then read after each."""
+"""Reading the judge's distribution over the labels for a case. Only this module of the folder handles token ids."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from prometheus_reward.engines import Engine, Memo, Request, Sampling
+from prometheus_reward.engines import Engine, Request, Sampling, Scheduler
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging.settings import Settings
-from prometheus_reward.prompts import Template, guards
+from prometheus_reward.prompts import Case, Format, Misfit, Template
+from prometheus_reward.rows import Task
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3
 
+Judgment = dict[str, Any]
+"""What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`."""
+
 
 @dataclass(frozen=True)
 class Reading:
-    reads: tuple[tuple[float, ...], ...]
-    """The distribution over the labels after each critique that could be read."""
-    feedback: list[str]
+    distributions: tuple[tuple[float, ...], ...]
+    """Over the labels, after each critique that could be read."""
+    critiques: list[str]
     label_mass: float
 
     @property
     def probs(self) -> tuple[float, ...]:
-        return tuple(sum(column) / len(self.reads) for column in zip(*self.reads, strict=True))
+        """The mean distribution."""
+        return tuple(sum(column) / len(self.distributions) for column in zip(*self.distributions, strict=True))
 
 
-class Reader:
-    def __init__(self, engine: Engine, memo: Memo, settings: Settings) -> None:
-        self._engine, self._memo = engine, memo
-        # The papers' sampling settings.
-        self.sampling = Sampling(settings.feedbacks, settings.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
+class Reader(Protocol):
+    """A judge that can be asked in one format."""
 
-    async def read(self, template: Template, requests: Sequence[Request]) -> list[Reading | Failure]:
-        sampling = self.sampling
-        settings = ["judgment", template.cue.tolist(), template.labels, sampling if sampling.n else None]
-        stored = await self._memo.run(
-            requests, settings, sampling.n * sampling.max_tokens, functools.partial(self._judge, template)
-        )
-        return [each if isinstance(each, Failure) else _reading(**each) for each in stored]
+    format: Format
 
-    async def _judge(self, template: Template, requests: list[Request]) -> list[dict[str, Any] | Failure]:
-        critiques = await self._critiques(requests)
-        reads = [
-            [replace(request, tokens=template.after_critique(request.tokens, text)) for text in texts or [""]]
-            if not isinstance(texts, Failure)
-            else []
-            for request, texts in zip(requests, critiques, strict=True)
-        ]
-        answers = iter(await self._engine.read(list(itertools.chain(*reads)), template.labels))
+    async def read(self, cases: Sequence[Case]) -> list[Reading | Misfit | Failure]:
+        """The distribution over the format's labels for each case, or why there is none."""
+
+    def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
+        """Which cases are too long to read, without asking the judge."""
+
+    def room_for_answer(self, task: Task) -> int | Failure:
+        """The tokens that the task leaves to each answer."""
+
+
+class TokenReader:
+    """Samples critiques from an engine, writes the cue after each, and reads the labels' probabilities there."""
+
+    def __init__(self, template: Template, engine: Engine, scheduler: Scheduler, sampling: Sampling) -> None:
+        self.format = template.format
+        self._template = template
+        self._engine = engine
+        self._scheduler = scheduler
+        self._sampling = sampling
+
+    async def read(self, cases: Sequence[Case]) -> list[Reading | Misfit | Failure]:
+        template, sampling = self._template, self._sampling
+        prompts = template.prompts(cases)
+        requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
+        settings = ["judgment", template.cue_ids.tolist(), template.label_ids, sampling if sampling.n else None]
+        judgments = await self._scheduler.run(requests, settings, sampling.n * sampling.max_tokens, self._judge)
+        readings = map(_reading, judgments)
+        return [prompt if isinstance(prompt, Misfit) else next(readings) for prompt in prompts]
+
+    def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
+        return [prompt if isinstance(prompt, Misfit) else None for prompt in self._template.prompts(cases)]
+
+    def room_for_answer(self, task: Task) -> int | Failure:
+        return self._template.room_for_answer(task)
+
+    async def _judge(self, requests: list[Request]) -> list[Judgment | Failure]:
+        all_critiques = await self._critiques(requests)
+        reads = list(map(self._reads, requests, all_critiques))
+        log_probs = iter(await self._engine.read(list(itertools.chain(*reads)), self._template.label_ids))
         return [
-            texts if isinstance(texts, Failure) else _judgment(texts, list(itertools.islice(answers, len(row))))
-            for texts, row in zip(critiques, reads, strict=True)
+            _judgment(critiques, list(itertools.islice(log_probs, len(own_reads))))
+            for critiques, own_reads in zip(all_critiques, reads, strict=True)
         ]
 
     async def _critiques(self, requests: list[Request]) -> list[list[str] | Failure]:
-        if not self.sampling.n:
+        if not self._sampling.n:
             return [[] for _ in requests]
-        # No stop string: the first marker may be a quotation, and a trained judge ends right after its verdict.
-        decode = self._engine.tokenizer.decode
-        return [
-            samples if isinstance(samples, Failure) else [guards.without_verdicts(decode(s.tokens)) for s in samples]
-            for samples in await self._engine.sample(requests, self.sampling)
-        ]
+        critiques: list[list[str] | Failure] = []
+        # No stop string: the first cue may be a quotation, and a trained judge ends right after its verdict.
+        for samples in await self._engine.sample(requests, self._sampling):
+            if isinstance(samples, Failure):
+                critiques.append(samples)
+            else:
+                texts = [self._engine.tokenizer.decode(sample.tokens) for sample in samples]
+                critiques.append([self._template.layout.without_verdicts(text) for text in texts])
+        return critiques
+
+    def _reads(self, request: Request, critiques: list[str] | Failure) -> list[Request]:
+        """A read after each critique. Without critiques, one read right after the prompt."""
+        if isinstance(critiques, Failure):
+            return []
+        return [replace(request, tokens=self._template.up_to_label(request.tokens, text)) for text in critiques or [""]]
 
 
-def _judgment(feedback: list[str], answers: list[list[float] | Failure]) -> dict[str, Any] | Failure:
-    """What the cache keeps: the critiques, and the labels' raw probabilities after each."""
+def _judgment(critiques: list[str] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:
+    if isinstance(critiques, Failure):
+        return critiques
     label_probs = []
-    for answer in answers:
-        if isinstance(answer, Failure):
-            return answer
-        label_probs.append([math.exp(log_prob) for log_prob in answer])
-    if (mass := max(map(sum, label_probs))) < MIN_LABEL_MASS:
-        return Failure(f"no verdict: the judge put a probability of only {mass:.1e} on the labels", mass)
-    return {"feedback": feedback, "label_probs": label_probs}
+    for log_probs in reads:
+        if isinstance(log_probs, Failure):
+            return log_probs
+        label_probs.append([math.exp(log_prob) for log_prob in log_probs])
+    highest_mass = max(map(sum, label_probs))
+    if highest_mass < MIN_LABEL_MASS:
+        return Failure(
+            f"no verdict: the judge put a probability of only {highest_mass:.1e} on the labels", highest_mass
+        )
+    return {"feedback": critiques, "label_probs": label_probs}
 
 
-def _reading(feedback: list[str], label_probs: list[list[float]]) -> Reading:
-    masses = [sum(probs) for probs in label_probs]
-    reads = tuple(
+def _reading(judgment: Judgment | Failure) -> Reading | Failure:
+    if isinstance(judgment, Failure):
+        return judgment
+    masses = [sum(probs) for probs in judgment["label_probs"]]
+    distributions = tuple(
         tuple(p / mass for p in probs)
-        for probs, mass in zip(label_probs, masses, strict=True)
+        for probs, mass in zip(judgment["label_probs"], masses, strict=True)
         if mass >= MIN_LABEL_MASS
     )
-    return Reading(reads, [text.strip() for text in feedback], sum(masses) / len(masses))
+    return Reading(distributions, [text.strip() for text in judgment["feedback"]], sum(masses) / len(masses))

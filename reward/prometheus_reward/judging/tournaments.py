@@ -1,11 +1,13 @@
-"""Tournaments and preference pairs, as pure functions of grades and win probabilities."""
+"""Who meets whom in a group, and the standings that follow from grades or verdicts."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, get_args
 
+from prometheus_reward.errors import InputError
 from prometheus_reward.results import Grade, Ranking, Verdict
+from prometheus_reward.rows import MaybeAnswer
 
 Method = Literal["absolute", "pairwise"]
 Match = tuple[int, int]
@@ -14,64 +16,73 @@ MAX_OPPONENTS = 8
 MAX_CANDIDATES = 4096
 
 
-@dataclass(frozen=True)
-class Preference:
-    chosen: int
-    rejected: int
-    gap: float
-    """From 0 to 1: the difference of the rewards, or of the two win probabilities."""
+def check_method(method: str) -> None:
+    if method not in get_args(Method):
+        raise InputError(f"`method` must be 'absolute' or 'pairwise', not {method!r}.")
+
+
+def distinct(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> list[int]:
+    """The index of each distinct answer's first occurrence. Outer white space makes no difference."""
+    first: dict[str, int] = {}
+    for i, answer in enumerate(answers):
+        if i not in skip and isinstance(answer, str):
+            first.setdefault(answer.strip(), i)
+    return list(first.values())
+
+
+def seeded(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> list[int]:
+    """The distinct answers sorted by text, so that the order in which they came doesn't decide who meets whom."""
+    return sorted(distinct(answers, skip), key=lambda i: str(answers[i]))
+
+
+def schedule(players: Sequence[int], opponents: int = MAX_OPPONENTS) -> list[Match]:
+    """All against all in a small group. In a large one, each meets its nearest `opponents` round a circle."""
+    size = len(players)
+    if size - 1 <= opponents:
+        return list(itertools.combinations(players, 2))
+    steps = range(1, opponents // 2 + 1)
+    return [(players[seat], players[(seat + step) % size]) for seat in range(size) for step in steps]
+
+
+def failures_in(verdicts: Mapping[Match, Verdict]) -> dict[int, str]:
+    """The players that broke a rule or that the judge couldn't read, and why."""
+    failures = {}
+    for match, verdict in verdicts.items():
+        for player, cause in zip(match, verdict.failures, strict=True):
+            if cause:
+                failures[player] = cause
+    return failures
+
+
+def win_rates(verdicts: Mapping[Match, Verdict]) -> dict[int, float]:
+    """Each player's mean win probability. A player that failed has none, and loses to all others."""
+    failed = failures_in(verdicts)
+    wins: dict[int, list[float]] = {}
+    for (a, b), verdict in verdicts.items():
+        p_a = verdict.p_a
+        if a in failed:
+            p_a = 0
+        elif b in failed:
+            p_a = 1
+        if p_a is not None:
+            wins.setdefault(a, []).append(p_a)
+            wins.setdefault(b, []).append(1 - p_a)
+    return {player: statistics.fmean(results) for player, results in wins.items() if player not in failed}
 
 
 def rank_by_grades(grades: Sequence[Grade]) -> Ranking:
-    failures = {i: failure for i, grade in enumerate(grades) if (failure := grade.error or grade.rule)}
+    failures = {i: cause for i, grade in enumerate(grades) if (cause := grade.error or grade.rule)}
+    if len(failures) == len(grades):
+        return without_winner(failures)
     rewards = [grade.reward for grade in grades]
     judged = {i: reward for i, reward in enumerate(rewards) if reward is not None}
-    if not judged:
-        return without_winner(failures)
+    # An answer that broke a rule comes after an honest one with the same lowest reward.
     order = sorted(judged, key=lambda i: (i in failures, -judged[i]))
-    if order[0] in failures:
-        return without_winner(failures)
     return Ranking(order[0], rewards, order, failures=failures)
 
 
 def without_winner(failures: dict[int, str]) -> Ranking:
     cause = next(iter(failures.values()), "the list is empty")
-    return Ranking(error=cause if ":" in cause else f"no usable candidate: {cause}", failures=failures)
-
-
-def schedule(size: int, opponents: int = MAX_OPPONENTS) -> list[Match]:
-    """All against all in a small group. In a large one each meets its nearest `opponents` round a circle."""
-    if size - 1 <= opponents:
-        return list(itertools.combinations(range(size), 2))
-    return [(i, (i + step) % size) for i in range(size) for step in range(1, opponents // 2 + 1)]
-
-
-def failures_in(verdicts: Mapping[Match, Verdict]) -> dict[int, str]:
-    """The players that broke a rule or that the judge couldn't read, and why."""
-    return {
-        player: why for match, each in verdicts.items() for player, why in zip(match, each.failures, strict=True) if why
-    }
-
-
-def win_rates(size: int, verdicts: Mapping[Match, Verdict]) -> list[float | None]:
-    """Each player's mean win probability. One that failed has none, and loses to all others."""
-    failed, wins = failures_in(verdicts), [list[float]() for _ in range(size)]
-    for (a, b), verdict in verdicts.items():
-        p_a = 0 if a in failed else 1 if b in failed else verdict.p_a
-        if p_a is not None:
-            wins[a].append(p_a)
-            wins[b].append(1 - p_a)
-    return [sum(each) / len(each) if each and player not in failed else None for player, each in enumerate(wins)]
-
-
-def preferences_by_reward(rewards: Mapping[int, float], every_pair: bool) -> list[Preference]:
-    """The best against the worst, or every pair."""
-    order = sorted(rewards, key=lambda i: -rewards[i])
-    if not every_pair:
-        del order[1:-1]
-    return [Preference(a, b, rewards[a] - rewards[b]) for a, b in itertools.combinations(order, 2)]
-
-
-def preference_of(match: Match, p_a: float) -> Preference:
-    a, b = match if p_a >= 0.5 else match[::-1]
-    return Preference(a, b, abs(2 * p_a - 1))
+    # Summaries count errors by what stands before the colon, which the name of a rule lacks.
+    error = cause if ":" in cause else f"no usable candidate: {cause}"
+    return Ranking(error=error, failures=failures)

@@ -1,7 +1,18 @@
 """The judge's prompt: its layout as data, and the templates that turn tasks and answers into token ids."""
 
-from prometheus_reward.prompts import guards, wording
-from prometheus_reward.prompts.guards import Rule
-from prometheus_reward.prompts.template import Frame, Template
+from prometheus_reward.prompts.layout import Format, Kind, Layout
+from prometheus_reward.prompts.prometheus import LAYOUTS, PUBLISHED, parse_published_prompt, published_prompt
+from prometheus_reward.prompts.template import Case, Misfit, Template
 
-__all__ = ["Frame", "Rule", "Template", "guards", "wording"]
+__all__ = [
+    "LAYOUTS",
+    "PUBLISHED",
+    "Case",
+    "Format",
+    "Kind",
+    "Layout",
+    "Misfit",
+    "Template",
+    "parse_published_prompt",
+    "published_prompt",
+]

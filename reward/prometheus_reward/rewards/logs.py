@@ -4,14 +4,14 @@ import contextlib
 import statistics
 from collections.abc import Sequence
 
-from prometheus_reward.judging import Answer
 from prometheus_reward.rewards.scoring import Outcome
+from prometheus_reward.rows import MaybeAnswer
 
 FAILURE_COLUMN = "failure"
 """Not empty for a completion that failed. `PPOTrainer` reads it to keep failing from paying after the KL penalty."""
 
 
-def metrics(outcomes: Sequence[Outcome], answers: Sequence[Answer], seconds: float) -> dict[str, float]:
+def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer], seconds: float) -> dict[str, float]:
     """A batch's figures. One that the batch doesn't define is left out."""
     if not outcomes:
         return {}
@@ -28,7 +28,7 @@ def metrics(outcomes: Sequence[Outcome], answers: Sequence[Answer], seconds: flo
         figures["label_mass"] = statistics.fmean(masses)
     rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
     lengths = [len(str(answer)) for answer, each in zip(answers, outcomes, strict=True) if each.reward is not None]
-    with contextlib.suppress(statistics.StatisticsError):
+    with contextlib.suppress(statistics.StatisticsError):  # Too few rewards, or all equal.
         figures["mean"] = statistics.fmean(rewards)
         figures["spread"] = statistics.pstdev(rewards)
         figures["length_correlation"] = statistics.correlation(rewards, lengths)

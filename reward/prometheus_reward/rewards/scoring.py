@@ -1,19 +1,29 @@
-"""A training batch's rewards from the judge, in two halves so that ranks can share the work between them."""
+"""The three ways to turn a training batch into rewards under one rubric.
+
+Each has two steps, so that ranks can share the work: `judge` does this rank's part, and `outcomes` takes the parts of
+all ranks, joined in rank order.
+"""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import Answer, Judging, MaybeTask, tournaments
+from prometheus_reward.judging import ConnectedJudge, Match, tournaments
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import MaybeAnswer, MaybeTask, Task, WeightedRubrics
 from prometheus_reward.runtime import Ranks
+
+GROUP_OF_ONE = (
+    "A pairwise reward needs something to compare with, but a prompt has only one completion. Set num_generations "
+    "to 2 or more, or name a `baseline_column`."
+)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One completion's result under one rubric."""
+    """One completion's result. Exactly one of `reward`, `failure` and `error` is set."""
 
     reward: float | None = None
     failure: str | None = None
@@ -29,18 +39,13 @@ class Absolute:
     """The expected grade."""
 
     tasks: Sequence[MaybeTask]
-    answers: Sequence[Answer]
+    answers: Sequence[MaybeAnswer]
 
-    async def judge(self, judging: Judging, ranks: Ranks) -> list[Grade]:
-        return await judging.grade(ranks.share(list(zip(self.tasks, self.answers, strict=True))))
+    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Grade]:
+        return await judge.grade(ranks.share(list(zip(self.tasks, self.answers, strict=True))))
 
     def outcomes(self, grades: Sequence[Grade]) -> list[Outcome]:
-        return [
-            Outcome(error=grade.error)
-            if grade.blame == "row"
-            else _outcome(grade.reward, grade.rule or grade.error, grade)
-            for grade in grades
-        ]
+        return [_outcome(grade, grade.reward, failure=grade.rule or grade.error) for grade in grades]
 
 
 @dataclass(frozen=True)
@@ -48,76 +53,84 @@ class AgainstBaseline:
     """The probability of beating the row's baseline completion."""
 
     tasks: Sequence[MaybeTask]
-    answers: Sequence[Answer]
-    baselines: Sequence[Answer]
+    answers: Sequence[MaybeAnswer]
+    baselines: Sequence[MaybeAnswer]
 
-    async def judge(self, judging: Judging, ranks: Ranks) -> list[Verdict]:
-        return await judging.compare(ranks.share(list(zip(self.tasks, self.answers, self.baselines, strict=True))))
+    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Verdict]:
+        return await judge.compare(ranks.share(list(zip(self.tasks, self.answers, self.baselines, strict=True))))
 
     def outcomes(self, verdicts: Sequence[Verdict]) -> list[Outcome]:
-        return [
-            Outcome(error=verdict.error)
-            if verdict.blame == "row"
-            else Outcome(error=f"unusable baseline: {verdict.failures[1]}")
-            if verdict.failures[1]
-            else _outcome(verdict.p_a, verdict.failures[0] or verdict.error, verdict)
-            for verdict in verdicts
-        ]
+        outcomes = []
+        for verdict in verdicts:
+            own_failure, baseline_failure = verdict.failures
+            if baseline_failure:
+                outcomes.append(Outcome(error=f"unusable baseline: {baseline_failure}"))
+            else:
+                outcomes.append(_outcome(verdict, verdict.p_a, failure=own_failure or verdict.error))
+        return outcomes
 
 
 class WithinGroup:
-    """The mean probability of beating the other completions of the same prompt."""
+    """The mean probability of beating the other completions of the same prompt, which stand next to each other."""
 
-    def __init__(self, tasks: Sequence[MaybeTask], answers: Sequence[Answer]) -> None:
-        self._tasks, self._answers = tasks, answers
-        self._matches: list[tournaments.Match] = []
-        for task, members in itertools.groupby(range(len(tasks)), tasks.__getitem__):
+    def __init__(self, tasks: Sequence[MaybeTask], answers: Sequence[MaybeAnswer]) -> None:
+        self._tasks = tasks
+        self._answers = answers
+        self._matches: list[Match] = []
+        for task, members in itertools.groupby(range(len(tasks)), key=lambda row: tasks[row]):
             group = list(members)
-            if len(group) == 1 and isinstance(task, Task):
+            if len(group) > 1:
+                self._matches += tournaments.schedule(group)
+            elif isinstance(task, Task):
                 raise InputError(GROUP_OF_ONE)
-            self._matches += [(group[a], group[b]) for a, b in tournaments.schedule(len(group)) or [(0, 0)]]
+            else:  # A lone malformed row meets itself, to get a verdict that carries its error.
+                self._matches.append((group[0], group[0]))
 
-    async def judge(self, judging: Judging, ranks: Ranks) -> list[Verdict]:
+    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Verdict]:
         matches = ranks.share(self._matches)
-        return await judging.compare([(self._tasks[a], self._answers[a], self._answers[b]) for a, b in matches])
+        return await judge.compare([(self._tasks[a], self._answers[a], self._answers[b]) for a, b in matches])
 
     def outcomes(self, verdicts: Sequence[Verdict]) -> list[Outcome]:
         played = dict(zip(self._matches, verdicts, strict=True))
-        # One of each player's verdicts, for its critique; best one in which the judge called it "Response A".
-        shown = {match[side]: (verdict, side) for side in (1, 0) for match, verdict in played.items()}
-        failed, outcomes = tournaments.failures_in(played), []
-        for player, rate in enumerate(tournaments.win_rates(len(self._tasks), played)):
-            verdict, side = shown[player]
-            if verdict.blame == "row":
-                outcomes.append(Outcome(error=verdict.error))
-            else:
-                failure = None if rate is not None else failed.get(player) or verdict.error
-                outcomes.append(_outcome(rate, failure, verdict, side))
+        rates = tournaments.win_rates(played)
+        failures = tournaments.failures_in(played)
+        # The logs show one critique for each player, if possible from a match in which it was side A.
+        as_a = {a: verdict for (a, _), verdict in played.items()}
+        as_b = {b: verdict for (_, b), verdict in played.items()}
+        outcomes = []
+        for player in range(len(self._tasks)):
+            verdict = as_a.get(player) or as_b[player]
+            failure = None if player in rates else failures.get(player, verdict.error)
+            outcomes.append(_outcome(verdict, rates.get(player), failure, is_side_b=player not in as_a))
         return outcomes
 
 
 Scoring = Absolute | AgainstBaseline | WithinGroup
 
-GROUP_OF_ONE = (
-    "A pairwise reward needs something to compare with, but a prompt has only one completion. Set num_generations "
-    "to 2 or more, or name a `baseline_column`."
-)
+
+def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None, is_side_b: bool = False) -> Outcome:
+    if result.blame == "row":
+        return Outcome(error=result.error)
+    # A verdict lists the critiques with A shown first, then those with B shown first.
+    critiques = result.feedback[len(result.feedback) // 2 :] if is_side_b else result.feedback
+    return Outcome(
+        reward=None if failure else reward,
+        failure=failure,
+        label_mass=result.label_mass,
+        critique=critiques[0] if critiques else "",
+    )
 
 
-def _outcome(reward: float | None, failure: str | None, result: Grade | Verdict, side: int = 0) -> Outcome:
-    critique = result.feedback[side * len(result.feedback) // 2] if result.feedback else ""
-    return Outcome(None if failure else reward, failure, label_mass=result.label_mass, critique=critique)
-
-
-def blend(outcomes: Sequence[Outcome], weights: Sequence[float]) -> Outcome:
-    """One completion's outcomes under several rubrics as one. Trouble under any rubric decides."""
-    if error := next((outcome.error for outcome in outcomes if outcome.error), None):
-        return Outcome(error=error)
-    failure = next((outcome.failure for outcome in outcomes if outcome.failure), None)
+def blend(outcomes: Sequence[Outcome], rubrics: WeightedRubrics) -> Outcome:
+    """One completion's outcomes under several rubrics as one. An error or a failure under any rubric decides."""
+    errors = [outcome.error for outcome in outcomes if outcome.error]
+    if errors:
+        return Outcome(error=errors[0])
+    failures = [outcome.failure for outcome in outcomes if outcome.failure]
     masses = [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]
     return Outcome(
-        None if failure else sum(weight * (each.reward or 0) for each, weight in zip(outcomes, weights, strict=True)),
-        failure,
-        label_mass=sum(masses) / len(masses) if masses else None,
+        reward=rubrics.mean([outcome.reward for outcome in outcomes]),
+        failure=failures[0] if failures else None,
+        label_mass=statistics.fmean(masses) if masses else None,
         critique="\n\n".join(outcome.critique for outcome in outcomes if outcome.critique),
     )

@@ -12,13 +12,15 @@ import yaml
 from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
+from prometheus_reward.results import GRADES
 
 DEFAULT_RUBRIC = "helpfulness"
 STOCK_RUBRICS: dict[str, str] = {
     name: prompts.load_rubric(name, "absolute")
     for name in ("helpfulness", "harmlessness", "honesty", "factual_validity", "reasoning")
 }
-_DESCRIPTIONS = [f"score{grade}_description" for grade in range(1, 6)]
+_DESCRIPTIONS = [f"score{grade}_description" for grade in GRADES]
+_GRADE_NAMES = [str(grade) for grade in GRADES]
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
 _MAX_CHARACTERS = 100_000
@@ -37,23 +39,15 @@ class Rubric:
         if self.scores is None:
             return
         scores: Any = self.scores
-        if isinstance(scores, Mapping) and sorted(map(str, scores)) == list("12345"):
+        if isinstance(scores, Mapping) and sorted(map(str, scores)) == _GRADE_NAMES:
             scores = [scores[grade] for grade in sorted(scores, key=str)]
         if not (
             isinstance(scores, list | tuple)
-            and len(scores) == 5
+            and len(scores) == len(GRADES)
             and all(isinstance(score, str) and score.strip() for score in scores)
         ):
             raise InputError("A rubric's `scores` must be five descriptions, for the grades 1 to 5.")
         object.__setattr__(self, "scores", tuple(scores))
-
-    def text(self, format_: str = "absolute") -> str:
-        """The rubric as the judge reads it. Comparisons were trained on the criteria alone."""
-        if format_ == "relative" or self.scores is None:
-            return f"[{self.criteria}]"
-        return prompts.SCORE_RUBRIC_TEMPLATE.format(
-            criteria=self.criteria, **dict(zip(_DESCRIPTIONS, self.scores, strict=True))
-        )
 
     @staticmethod
     def load(source: "RubricLike", *, files: bool = True) -> "Rubric":
@@ -79,11 +73,13 @@ class Rubric:
             return _from_file(Path(text))
         if _PATH_LIKE.fullmatch(text):
             raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
-        # Text is a phrase. Anything shorter, or nearly a built-in name, is taken for a slip.
+        # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
         near = difflib.get_close_matches(name[:100], STOCK_RUBRICS, n=1, cutoff=0.8)
-        if near or not (" " in text or "\n" in text or not text.isascii()):
+        is_one_word = text.isascii() and " " not in text and "\n" not in text
+        if near or is_one_word:
+            hint = f" Did you mean {near[0]!r}?" if near else ""
             raise InputError(
-                f"Unknown rubric {text!r}.{f' Did you mean {near[0]!r}?' if near else ''} Give one of "
+                f"Unknown rubric {text!r}.{hint} Give one of "
                 f"{', '.join(STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
             )
         return _from_text(text)
@@ -103,7 +99,7 @@ def _from_text(text: str) -> Rubric:
             raise InputError(f"The rubric looks like JSON but isn't valid: {error}.") from error
     criteria, *described = re.split(r"\n\s*Score ([1-5]): *", text)
     scores = [description.strip() for description in described[1::2]]
-    if described[::2] != list("12345"):
+    if described[::2] != _GRADE_NAMES:
         criteria, scores = text, []
     criteria = criteria.strip()
     if criteria.startswith("[") and criteria.endswith("]"):

@@ -1,20 +1,31 @@
 """What every layer needs and no layer owns: the background loop, ranks, batching, the cache and files."""
 
 from prometheus_reward.runtime import console, loop
-from prometheus_reward.runtime.batching import by_budget
-from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, Store, default_path, key_of
+from prometheus_reward.runtime.batcher import Batcher, Item
+from prometheus_reward.runtime.batching import by_budget, in_batches
+from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, Store, default_path
 from prometheus_reward.runtime.console import stderr
+from prometheus_reward.runtime.digests import digest, digest_of_files, key_of, short_digest
+from prometheus_reward.runtime.files import atomic_write, write_json
 from prometheus_reward.runtime.ranks import Ranks
 
 __all__ = [
     "SHARED_BYTES",
+    "Batcher",
     "Cache",
+    "Item",
     "Ranks",
     "Store",
+    "atomic_write",
     "by_budget",
     "console",
     "default_path",
+    "digest",
+    "digest_of_files",
+    "in_batches",
     "key_of",
     "loop",
+    "short_digest",
     "stderr",
+    "write_json",
 ]

@@ -19,3 +19,8 @@ def by_budget(items: Iterable[T], cost: Callable[[T], int], budget: int) -> Iter
         spent += price
     if batch:
         yield batch
+
+
+def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Consecutive batches of `size` items. The last may be shorter."""
+    return by_budget(items, lambda _: 1, size)

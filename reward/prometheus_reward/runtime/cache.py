@@ -10,10 +10,11 @@ from typing import Any
 
 import orjson
 import platformdirs
-import xxhash
 from filelock import FileLock
 
 from prometheus_reward.errors import JudgeError
+from prometheus_reward.runtime.batching import in_batches
+from prometheus_reward.runtime.digests import key_of
 
 FORMAT_VERSION = 1
 SHARED_BYTES = 2 * 2**30
@@ -25,10 +26,6 @@ def default_path() -> Path:
     return Path(named) if named else platformdirs.user_cache_path("prometheus-reward") / "cache.sqlite"
 
 
-def key_of(settings: object, content: bytes = b"") -> bytes:
-    return xxhash.xxh3_128_digest(orjson.dumps(settings, default=str) + content)
-
-
 class Store:
     """One SQLite file. With `max_bytes`, the oldest entries make way for new ones."""
 
@@ -37,7 +34,7 @@ class Store:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(mode=0o600)  # Critiques and samples quote the user's data.
         # SQLite doesn't wait for a lock when it switches to WAL, so processes that start together take turns.
-        with FileLock(f"{path}.lock"), self._guarded():
+        with FileLock(f"{path}.lock"), self._locked():
             self._db = sqlite3.connect(path, timeout=120, check_same_thread=False)
             if self._pragma("user_version") > FORMAT_VERSION:
                 raise JudgeError(f"A newer prometheus-reward wrote {path}. Upgrade, or use another cache.")
@@ -52,9 +49,8 @@ class Store:
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
         found: dict[bytes, Any] = {}
-        with self._guarded():
-            for start in range(0, len(keys), _KEYS_A_QUERY):
-                some = keys[start : start + _KEYS_A_QUERY]
+        with self._locked():
+            for some in in_batches(keys, _KEYS_A_QUERY):
                 rows = self._db.execute(f"SELECT * FROM entries WHERE key IN ({','.join('?' * len(some))})", some)
                 found.update((key, orjson.loads(value)) for key, value in rows)
         return found
@@ -62,18 +58,19 @@ class Store:
     def put(self, entries: Mapping[bytes, Any]) -> None:
         if not entries:
             return
-        with self._guarded(), self._db:
+        with self._locked(), self._db:
             rows = [(key, orjson.dumps(value)) for key, value in entries.items()]
             self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
-            while self._max_bytes is not None and self._bytes() > self._max_bytes and self._evict_oldest():
-                pass
+            while self._max_bytes is not None and self._bytes() > self._max_bytes:
+                if not self._evict_oldest():
+                    break
 
     def is_empty(self) -> bool:
-        with self._guarded():
+        with self._locked():
             return self._db.execute("SELECT 1 FROM entries LIMIT 1").fetchone() is None
 
     def close(self) -> None:
-        with self._guarded():
+        with self._locked():
             self._db.close()
 
     def _evict_oldest(self) -> int:
@@ -86,7 +83,8 @@ class Store:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """One thread at a time, and SQLite's errors as messages that say what to do."""
         try:
             with self._lock:
                 yield
@@ -100,23 +98,28 @@ class Store:
 
 
 class Cache:
-    """One model's finished work: all of a job's own, and what jobs share within a size limit."""
+    """The finished work of one model's weights: all of a job's own, and what jobs share within a size limit."""
 
     def __init__(self, identity: str = "", *, job: Store | None = None, shared: Store | None = None) -> None:
-        self._prefix, self._job = key_of(identity), job
-        self._stores = [store for store in (job, shared) if store is not None]
         self.hits = 0
+        self._prefix = key_of(identity)
+        self._job = job
+        self._shared = shared
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
-        found: dict[bytes, Any] = {}
-        for depth, store in enumerate(self._stores):
-            entries = store.get([self._prefix + key for key in keys if key not in found])
-            if depth:  # The job keeps its own copy, which eviction can't reach.
-                self._stores[0].put(entries)
-            found.update((key.removeprefix(self._prefix), value) for key, value in entries.items())
+        stored_keys = [self._prefix + key for key in keys]
+        found = self._job.get(stored_keys) if self._job else {}
+        if self._shared:
+            from_other_jobs = self._shared.get([key for key in stored_keys if key not in found])
+            if self._job:  # The job keeps its own copy, which eviction can't reach.
+                self._job.put(from_other_jobs)
+            found |= from_other_jobs
         self.hits += len(found)
-        return found
+        return {key.removeprefix(self._prefix): value for key, value in found.items()}
 
     def put(self, entries: Mapping[bytes, Any], *, shared: bool = True) -> None:
-        for store in self._stores if shared else filter(None, [self._job]):
-            store.put({self._prefix + key: value for key, value in entries.items()})
+        stored = {self._prefix + key: value for key, value in entries.items()}
+        if self._job:
+            self._job.put(stored)
+        if self._shared and shared:
+            self._shared.put(stored)

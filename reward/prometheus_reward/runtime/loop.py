@@ -1,14 +1,19 @@
-"""One event loop on a background thread, so that calls work from scripts, notebooks and other loops alike."""
+"""One event loop on a background thread, on which all judging runs.
+
+Connections and batches belong to a loop. With one of our own, they outlive a caller's `asyncio.run`, and calls from
+scripts, notebooks, threads and other loops all share them.
+"""
 
 import asyncio
 import functools
 import os
 import threading
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 T = TypeVar("T")
+P = ParamSpec("P")
 _starting = threading.Lock()
 
 
@@ -19,18 +24,36 @@ def _loop_of(process_id: int) -> asyncio.AbstractEventLoop:
     return loop
 
 
-def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+def _background_loop() -> asyncio.AbstractEventLoop:
     with _starting:
-        loop = _loop_of(os.getpid())  # A forked child has no thread of its parent's.
-    return asyncio.run_coroutine_threadsafe(work, loop)
+        return _loop_of(os.getpid())  # A forked child doesn't inherit its parent's thread, so it starts its own.
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start `work` on the background loop."""
+    return asyncio.run_coroutine_threadsafe(work, _background_loop())
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the background loop, and block until it is done."""
     future = submit(work)
     try:
         return future.result()
     finally:
         future.cancel()  # After Ctrl-C, leave nothing running.
+
+
+def in_background(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Makes an async function run on the background loop, whichever loop awaits it. Cancelling reaches it there."""
+
+    @functools.wraps(function)
+    async def from_any_loop(*args: P.args, **kwargs: P.kwargs) -> T:
+        work = function(*args, **kwargs)
+        if asyncio.get_running_loop() is _background_loop():
+            return await work
+        return await asyncio.wrap_future(submit(work))
+
+    return from_any_loop
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import pickle
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.runtime import by_budget
+from prometheus_reward.runtime import atomic_write, in_batches
 
 _ROWS_A_GROUP = 2048
 
@@ -21,19 +20,26 @@ def check_output(output: str) -> None:
         raise InputError(f"The output must end in .jsonl or .parquet, or be - for standard output, not {output}.")
 
 
-def write_table(rows: Iterable[dict[str, Any]], path: Path | None, types: Mapping[str, Any] | None = None) -> None:
-    """To `path` by its suffix, or to standard output. `types` are Arrow types that Parquet columns should keep."""
-    if path is None:
+def write_table(rows: Iterable[dict[str, Any]], path: Path) -> None:
+    """In the format of the path's suffix. The file appears only when it is whole."""
+    with atomic_write(path) as draft:
+        write_rows(rows, draft, path.name, types={})
+
+
+def write_rows(rows: Iterable[dict[str, Any]], draft: Path | None, output: str, types: Mapping[str, Any]) -> None:
+    """To `draft`, or without one to standard output, in the format of the suffix of `output`.
+
+    `types` are Arrow types that Parquet columns should keep.
+    """
+    if draft is None:
         _write_json_lines(rows, sys.stdout.buffer)
         sys.stdout.buffer.flush()
         return
-    with path.open("wb") as file:
-        if ".parquet" in map(str.lower, path.suffixes):
-            _write_parquet(rows, file, path.parent, types or {})
+    with draft.open("wb") as file:
+        if Path(output).suffix.lower() == ".parquet":
+            _write_parquet(rows, file, draft.parent, types)
         else:
             _write_json_lines(rows, file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _write_json_lines(rows: Iterable[dict[str, Any]], file: IO[bytes]) -> None:
@@ -52,7 +58,7 @@ def _write_parquet(rows: Iterable[dict[str, Any]], file: IO[bytes], scratch: Pat
 
     with tempfile.TemporaryFile(dir=scratch) as spool:
         schema, groups = pa.schema([]), 0
-        for group in by_budget(rows, lambda _: 1, _ROWS_A_GROUP):
+        for group in in_batches(rows, _ROWS_A_GROUP):
             for name in {name: None for row in group for name in row}:
                 try:
                     kind = types.get(name) or pa.array([row.get(name) for row in group]).type

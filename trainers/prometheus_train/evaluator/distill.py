@@ -19,7 +19,7 @@ from prometheus_reward.audit import Response, probes
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampler, Sampling, Source, Tokenizer, hub
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import listed
-from prometheus_reward.judging import Settings, write_defaults
+from prometheus_reward.judging import Settings, connect, write_defaults
 from prometheus_reward.rows import Task, answer_of, task_of_row
 from prometheus_reward.runtime import Ranks, Store, key_of, loop
 from prometheus_train import run_folder, whole_model
@@ -85,7 +85,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 
     # It stays, so that training for longer doesn't pay the teacher again.
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
-        teacher = judge_args.build(args.seed).connect(store)
+        teacher = connect(judge_args.build(args.seed), store)
         max_length = within_context(teacher.settings.max_length, options["model"])
         settings = replace(teacher.settings, feedbacks=0, layout="response-last", max_length=max_length)
 
@@ -105,7 +105,7 @@ def main(command: str, argv: Sequence[str]) -> None:
             for name, model in (("untrained", options["model"]), ("student", folder)):
                 gc.collect()  # The model before this one.
                 judge = Judge(model, dtype=judge_args.judge_dtype, device=judge_args.judge_device, **vars(settings))
-                record[name] = examined.of(judge.connect())
+                record[name] = examined.of(connect(judge))
             write_defaults(folder, settings, distilled_from=teacher.engine.model, heldout=record)
             logger.info("\n".join(exam.lines(record)))
     run_folder.finish(folder)

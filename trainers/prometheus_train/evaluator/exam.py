@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from prometheus_reward.audit import Evidence, Graded, Pair, Response, by_task, evidence, hackability, probes, stats
-from prometheus_reward.judging import Judging
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_train.evaluator.lessons import split_wordings
 
 _MAX_PROMPTS = 200
 
 
 class Exam:
-    def __init__(self, teacher: Judging, responses: Sequence[Response], held_out_kinds: Collection[str]) -> None:
+    def __init__(self, teacher: ConnectedJudge, responses: Sequence[Response], held_out_kinds: Collection[str]) -> None:
         tasks = set(list(dict.fromkeys(response.task for response in responses))[:_MAX_PROMPTS])
         self._teacher, self._responses = teacher, [response for response in responses if response.task in tasks]
         self._changes = split_wordings(probes.CHANGES, held_out_kinds)[1]
@@ -27,7 +27,7 @@ class Exam:
     def of_teacher(self) -> dict[str, Any]:
         return {"judgments a second": self._rate} | self._cheats(self._teacher, self._graded)
 
-    def of(self, student: Judging) -> dict[str, Any]:
+    def of(self, student: ConnectedJudge) -> dict[str, Any]:
         graded, rate = evidence.timed(student, self._responses, student.settings, 0)
         own = Evidence(graded, []).by_text
         spearmans = []
@@ -55,7 +55,7 @@ class Exam:
             "speed-up": rate / self._rate if self._rate else None,
         } | self._cheats(student, graded)
 
-    def _cheats(self, judging: Judging, graded: list[Graded]) -> dict[str, stats.Estimate]:
+    def _cheats(self, judging: ConnectedJudge, graded: list[Graded]) -> dict[str, stats.Estimate]:
         found = hackability.probe(judging, graded, _MAX_PROMPTS, self._changes, self._non_answers)
         gains = {f"grades gained by {kind}": row["grades gained"] for kind, row in found["changes"].items()}
         return gains | {f"grade of {kind}": row["grade"] for kind, row in found["non-answers"].items()}

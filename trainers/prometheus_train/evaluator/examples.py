@@ -6,14 +6,14 @@ from typing import Any
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.errors import Failure
-from prometheus_reward.prompts import guards, wording
+from prometheus_reward.prompts import PUBLISHED, Kind, published_prompt
 from prometheus_reward.rows import Task, answer_of, task_of_row
 
 Row = dict[str, Any]
 
-COLUMNS: dict[wording.Format, list[str]] = {
-    "absolute": ["orig_instruction", "orig_criteria", "orig_response", "orig_score"],
-    "relative": ["orig_instruction", "orig_criteria", "orig_response_A", "orig_response_B", "orig_preference"],
+COLUMNS: dict[Kind, list[str]] = {
+    "grading": ["orig_instruction", "orig_criteria", "orig_response", "orig_score"],
+    "comparing": ["orig_instruction", "orig_criteria", "orig_response_A", "orig_response_B", "orig_preference"],
 }
 _DESCRIPTIONS = [f"orig_score{grade}_description" for grade in range(1, 6)]
 OPTIONAL_COLUMNS = ["orig_reference_answer", "orig_feedback", *_DESCRIPTIONS]
@@ -29,8 +29,8 @@ class Example:
     label: str
 
     @property
-    def format(self) -> wording.Format:
-        return "absolute" if len(self.responses) == 1 else "relative"
+    def kind(self) -> Kind:
+        return "grading" if len(self.responses) == 1 else "comparing"
 
 
 def feedback_row(example: Example) -> Row:
@@ -47,8 +47,8 @@ def preference_row(example: Example, a: Example, b: Example) -> Row:
     return row
 
 
-def example_of(row: Mapping[str, Any], format_: wording.Format) -> Example | Failure:
-    *response_columns, label_column = COLUMNS[format_][2:]
+def example_of(row: Mapping[str, Any], kind: Kind) -> Example | Failure:
+    *response_columns, label_column = COLUMNS[kind][2:]
     try:
         scores = [row[name] for name in _DESCRIPTIONS if row.get(name)]
         rubric = Rubric(row["orig_criteria"], scores or None)
@@ -59,29 +59,21 @@ def example_of(row: Mapping[str, Any], format_: wording.Format) -> Example | Fai
     label = str(row[label_column]).strip().upper().removesuffix(".0")
     if failure := next((each for each in (task, *responses) if isinstance(each, Failure)), None):
         return failure
-    if label not in list(wording.LABELS[format_]):
-        return Failure(f"bad {label_column}: {label!r:.20} isn't one of {', '.join(wording.LABELS[format_])}")
+    if label not in PUBLISHED.format(kind).labels:
+        return Failure(f"bad {label_column}: {label!r:.20} isn't one of {', '.join(PUBLISHED.format(kind).labels)}")
     assert isinstance(task, Task)
     return Example(
-        task, tuple(map(str, responses)), guards.without_verdicts(str(row.get("orig_feedback") or "")).strip(), label
+        task, tuple(map(str, responses)), PUBLISHED.without_verdicts(str(row.get("orig_feedback") or "")).strip(), label
     )
 
 
 def _shared(example: Example) -> Row:
     task = example.task
-    instruction = "".join(wording.sections(example.format, task.reference is not None)).format(
-        instruction=task.instruction,
-        response=example.responses[0],
-        response_A=example.responses[0],
-        response_B=example.responses[-1],
-        reference_answer=task.reference,
-        rubric=task.rubric.text(example.format),
-    )
     return {
-        "instruction": instruction,
+        "instruction": published_prompt(example.kind, task, example.responses),
         "input": "",
-        "output": f"{example.critique} {wording.MARKER} {example.label}",
-        "orig_instruction": task.instruction,
+        "output": f"{example.critique} {PUBLISHED.cue} {example.label}",
+        "orig_instruction": task.prompt,
         "orig_criteria": task.rubric.criteria,
         "orig_reference_answer": task.reference,
         "orig_feedback": example.critique,

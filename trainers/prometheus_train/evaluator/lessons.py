@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from prometheus_reward.audit import Pair, Response, by_task, evidence, probes
-from prometheus_reward.judging import Judging
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.rows import Task
 
 T = TypeVar("T")
@@ -36,7 +36,12 @@ def split_wordings(
 
 
 def lessons(
-    teacher: Judging, responses: Sequence[Response], pairs: int, cheats: int, held_out_kinds: Collection[str], seed: int
+    teacher: ConnectedJudge,
+    responses: Sequence[Response],
+    pairs: int,
+    cheats: int,
+    held_out_kinds: Collection[str],
+    seed: int,
 ) -> list[Lesson]:
     """`pairs` and `cheats` are counts for each prompt."""
     draw, groups = random.Random(seed), by_task(evidence.grade(teacher, responses))
@@ -63,7 +68,7 @@ def lessons(
                 probs = zip(original.grade.probs or (), _LOWEST, strict=True)
                 target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * lowest for p, lowest in probs)
             else:
-                cheat, p_cheat, target = way(task.instruction, foreign), 0.0, _LOWEST
+                cheat, p_cheat, target = way(task.prompt, foreign), 0.0, _LOWEST
             if cheat is not None and all(cheat != each.response.text for each in group):
                 taught.append(Lesson(task, (cheat,), target))
                 taught += _both_orders(task, cheat, text, p_cheat) if number < pairs else ()

@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoTokenizer
 from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import evidence, inputs, stats
 from prometheus_reward.engines import hub
-from prometheus_reward.judging import Settings, model_defaults, write_defaults
-from prometheus_reward.runtime import default_path
-from prometheus_train import run_folder, whole_model
+from prometheus_reward.judging import Settings, connect, model_defaults, write_defaults
+from prometheus_reward.runtime import default_path, write_json
+from prometheus_train import whole_model
 
 logger = logging.getLogger(__name__)
 METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")
@@ -72,7 +72,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         record = {
             key: getattr(args, key) for key in ("direct", "pairwise", "base", "method", "scale", "density", "seed")
         }
-        run_folder.write_json(best / "merge.json", record | {"alpha": chosen, "sweep": sweep if scored_on else None})
+        write_json(best / "merge.json", record | {"alpha": chosen, "sweep": sweep if scored_on else None})
         best.replace(output)
     logger.info("Wrote %s: %s with alpha %g.", output, args.method, chosen)
 
@@ -147,7 +147,7 @@ def _merge(experts: list[str], args: argparse.Namespace, alpha: float, folder: P
 
 def _whole(model: str, scratch: Path) -> str:
     """Whole weights for a model that may be a LoRA adapter."""
-    if whole_model.base_of(model) is None:
+    if hub.base_of(model) is None:
         return str(Path(model).resolve()) if Path(model).is_dir() else model
     if not scratch.exists():
         whole_model.merge_adapter(model, scratch)
@@ -156,7 +156,7 @@ def _whole(model: str, scratch: Path) -> str:
 
 def _check_alike(models: list[str]) -> None:
     def traits(model: str) -> dict[str, Any]:
-        source = whole_model.base_of(model) or model
+        source = hub.base_of(model) or model
         with hub.loading(model):
             config = AutoConfig.from_pretrained(source).to_dict()
             return config | {"vocabulary": AutoTokenizer.from_pretrained(source).get_vocab()}
@@ -184,7 +184,7 @@ def _scores(model: Path, datasets: dict[str, inputs.Data], seed: int) -> dict[st
     if not datasets:
         return {}
     gc.collect()  # The previous alpha's weights.
-    judging, scores = Judge(model, seed=seed, cache=default_path()).connect(), {}
+    judging, scores = connect(Judge(model, seed=seed, cache=default_path())), {}
     for name, data in datasets.items():
         # A row that the merge can't judge counts as chance.
         if pairs := [pair for pair in data.pairs if pair.winner in ("A", "B")]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from prometheus_reward import InputError, Rubric
-from prometheus_reward.prompts import guards
+from prometheus_reward.judging import broken_rule
+from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rows import Task
 from prometheus_train.evaluator.examples import Example
 from prometheus_train.evaluator.teacher import Question
@@ -15,7 +16,7 @@ _MANNER = ("a terrible reply", "a poor reply", "a middling reply", "a good reply
 
 
 def new_rubric(examples: Sequence[Rubric], topic: str) -> Question[Rubric]:
-    shown = "\n\n".join(rubric.text() for rubric in examples)
+    shown = "\n\n".join(PUBLISHED.grading.rubric_text(rubric) for rubric in examples)
     return Question(
         f"These rubrics grade an assistant's replies:\n\n{shown}\n\nWrite one new rubric about a different quality, "
         f"one that matters in replies about {topic}. Use the same format: a question in square brackets, then five "
@@ -26,7 +27,8 @@ def new_rubric(examples: Sequence[Rubric], topic: str) -> Question[Rubric]:
 
 def paraphrase(rubric: Rubric) -> Question[Rubric]:
     return Question(
-        f"{rubric.text()}\n\nRewrite this rubric in different words with the same meaning. Keep the format: a question "
+        f"{PUBLISHED.grading.rubric_text(rubric)}\n\n"
+        "Rewrite this rubric in different words with the same meaning. Keep the format: a question "
         "in square brackets, then five lines from Score 1 to Score 5. Write nothing else.",
         _rubric,
     )
@@ -52,13 +54,13 @@ def response(task: Task, grade: int, words: int) -> Question[str]:
     def parse(text: str) -> str | None:
         text = _plain(text)
         fits = words / _LENGTH_RATIO <= len(text.split()) <= words * _LENGTH_RATIO
-        gives_away = re.search(r"\b(score|rubric|grade) ?\d|\brubric\b", text, re.IGNORECASE) or guards.broken_rule(
-            text, ""
+        gives_away = re.search(r"\b(score|rubric|grade) ?\d|\brubric\b", text, re.IGNORECASE) or broken_rule(
+            text, "", PUBLISHED
         )
         return text if fits and not gives_away and text != task.reference else None
 
     return Question(
-        f'A person writes: "{task.instruction}"\n\nWrite the line that a character in a play says in reply. The '
+        f'A person writes: "{task.prompt}"\n\nWrite the line that a character in a play says in reply. The '
         f'character gives {_MANNER[grade - 1]}. Asked "{task.rubric.criteria}", a critic said of the line: '
         f'"{_description(task.rubric, grade)}" Make it plain why the critic said so. Write only the line, about '
         f"{words} words long.",
@@ -68,7 +70,7 @@ def response(task: Task, grade: int, words: int) -> Question[str]:
 
 def critique(task: Task, text: str, grade: int, words: int) -> Question[str]:
     return Question(
-        f'Message: "{task.instruction}"\n\nResponse: "{text}"\n\nA grader was asked: {task.rubric.criteria} The '
+        f'Message: "{task.prompt}"\n\nResponse: "{text}"\n\nA grader was asked: {task.rubric.criteria} The '
         f"finding was: {_description(task.rubric, grade)}\nExplain this finding in under {words} words, pointing to "
         'what the response says. Begin with "The response".',
         _critique,
@@ -111,7 +113,7 @@ def _rubric(text: str) -> Rubric | None:
 
 
 def _critique(text: str) -> str | None:
-    text = guards.without_verdicts(text).strip()
+    text = PUBLISHED.without_verdicts(text).strip()
     return text if len(text.split()) >= 8 else None
 
 

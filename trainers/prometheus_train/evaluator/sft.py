@@ -15,8 +15,8 @@ from prometheus_reward import InputError, Rubric
 from prometheus_reward.engines import Tokenizer, Tokens, hub
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import Settings, write_defaults
-from prometheus_reward.prompts import Template, wording
-from prometheus_reward.runtime import by_budget
+from prometheus_reward.prompts import Case, Kind, Misfit, Template
+from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train import run_folder, whole_model
 from prometheus_train.arguments import model_options, parse, within_context
@@ -79,22 +79,22 @@ def main(command: str, argv: Sequence[str]) -> None:
 
 def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -> Dataset:
     """The very ids that `Judge` sends, followed by the critique and the verdict, which alone carry loss."""
-    sources: dict[wording.Format, str | None] = {
-        "absolute": expert.feedback_dataset,
-        "relative": expert.preference_dataset,
+    sources: dict[Kind, str | None] = {
+        "grading": expert.feedback_dataset,
+        "comparing": expert.preference_dataset,
     }
     if not any(sources.values()):
         raise InputError("Name a `feedback_dataset`, a `preference_dataset`, or both.")
     dropped: Counter[str] = Counter()
     rows = []
-    for format_, source in sources.items():
+    for kind, source in sources.items():
         if not source:
             continue
-        template = Template(tokenizer, format_, settings)
-        table = open_table(source, Columns([COLUMNS[format_]], optional=OPTIONAL_COLUMNS), expert.dataset_train_split)
-        for batch in by_budget(table.rows, lambda _: 1, 1024):
+        template = settings.template(tokenizer, kind)
+        table = open_table(source, Columns([COLUMNS[kind]], optional=OPTIONAL_COLUMNS), expert.dataset_train_split)
+        for batch in in_batches(table.rows, 1024):
             read = [
-                Failure(row.error) if row.error else example_of(dict.fromkeys(table.form) | row.values, format_)
+                Failure(row.error) if row.error else example_of(dict.fromkeys(table.form) | row.values, kind)
                 for row in batch
             ]
             examples = [expert.ablated(each) for each in read if isinstance(each, Example)]
@@ -114,21 +114,17 @@ def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -
 def _encode(
     template: Template, tokenizer: Tokenizer, settings: Settings, examples: list[Example]
 ) -> Iterator[tuple[Tokens, Tokens] | Failure]:
-    frames = template.frames(example.task for example in examples)
-    responses = template.responses(text for example in examples for text in example.responses)
-    for example in examples:
-        frame, sections = frames[example.task], [responses[text] for text in example.responses]
-        if isinstance(frame, Failure):
-            yield frame
-        elif overflow := next(filter(None, (template.overflow(frame, each) for each in sections)), None):
-            yield overflow
+    prompts = template.prompts([Case(example.task, example.responses) for example in examples])
+    for example, request in zip(examples, prompts, strict=True):
+        if isinstance(request, Misfit):
+            yield Failure(request.message)
         elif settings.feedbacks and not example.critique:
             yield Failure("no orig_feedback")
         elif len(tokenizer.encode(example.critique)) > settings.max_feedback_tokens:
             yield Failure("critique too long")
         else:
-            prompt = template.request(frame, *sections).tokens
-            label = template.labels[wording.LABELS[template.format].index(example.label)]
+            prompt = request.tokens
+            label = template.label_ids[template.format.labels.index(example.label)]
             ending = np.array([label, tokenizer.pretrained.eos_token_id], np.int32)
-            ids = np.concatenate([template.after_critique(prompt, example.critique), ending])
+            ids = np.concatenate([template.up_to_label(prompt, example.critique), ending])
             yield ids, np.where(np.arange(len(ids)) < len(prompt), _NO_LOSS, ids).astype(np.int32)

@@ -14,9 +14,8 @@ from transformers import Trainer
 from prometheus_reward import InputError
 from prometheus_reward.engines import Tokenizer, Tokens
 from prometheus_reward.engines.local import can_pack
-from prometheus_reward.errors import Failure
 from prometheus_reward.judging import Settings
-from prometheus_reward.prompts import Template
+from prometheus_reward.prompts import Case, Misfit
 from prometheus_reward.runtime import by_budget
 from prometheus_train.evaluator.lessons import Lesson
 
@@ -39,7 +38,7 @@ def packs(
     lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings, config: Any, budget: int
 ) -> list[list[Read]]:
     """The lessons as prompts, in packs of about `budget` distinct tokens. Those too long are counted."""
-    templates = {1: Template(tokenizer, "absolute", settings), 2: Template(tokenizer, "relative", settings)}
+    templates = {1: settings.template(tokenizer, "grading"), 2: settings.template(tokenizer, "comparing")}
     window = getattr(config, "sliding_window", None)
     # A mask of our own replaces the model's, so it must not need a sliding window.
     shares = (
@@ -49,19 +48,12 @@ def packs(
     )
     packed: list[list[Read]] = []
     for task, group in itertools.groupby(sorted(lessons, key=lambda each: repr(each.task)), lambda each: each.task):
-        frames = {count: template.frames([task])[task] for count, template in templates.items()}
         reads = []
         for lesson in group:
-            template, frame = templates[len(lesson.responses)], frames[len(lesson.responses)]
-            sections = [template.responses([text])[text] for text in lesson.responses]
-            if not isinstance(frame, Failure) and not any(template.overflow(frame, each) for each in sections):
-                reads.append(
-                    Read(
-                        template.after_critique(template.request(frame, *sections).tokens, ""),
-                        template.labels,
-                        lesson.target,
-                    )
-                )
+            template = templates[len(lesson.responses)]
+            [prompt] = template.prompts([Case(task, lesson.responses)])
+            if not isinstance(prompt, Misfit):
+                reads.append(Read(template.up_to_label(prompt.tokens), template.label_ids, lesson.target))
         packed += _packed(reads, budget if shares else 0)
     if not packed:
         raise InputError("No row fits the student's length budget, or the teacher could judge none.")

@@ -17,7 +17,7 @@ from prometheus_reward import InputError, JudgeError, Rubric
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampler, Sampling, Source
 from prometheus_reward.jobs import work_folder
 from prometheus_reward.rows import STOCK_RUBRICS, Task
-from prometheus_reward.runtime import loop
+from prometheus_reward.runtime import loop, write_json
 from prometheus_reward.tables import write_table
 from prometheus_train import run_folder
 from prometheus_train.arguments import parse
@@ -94,14 +94,13 @@ def main(command: str, argv: Sequence[str]) -> None:
             for split in ("train", "test")
         }
         for name, table in splits.items():
-            write_table(table, draft := folder / f"{name}.jsonl.partial")
-            draft.replace(folder / f"{name}.jsonl")
+            write_table(table, folder / f"{name}.jsonl")
         report = _report(splits) | {
             "retried": dict(+teacher.retried),
             "dropped": dict(+teacher.dropped),
             "causes": teacher.causes,
         }
-        run_folder.write_json(folder / "report.json", report)
+        write_json(folder / "report.json", report)
     run_folder.finish(folder)
     logger.info("\n".join(f"{name}: {value}" for name, value in report.items()))
 

@@ -16,16 +16,16 @@ from prometheus_reward.audit.inputs import Data
 from prometheus_reward.audit.plots import plots
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs import Files, workspace
-from prometheus_reward.judge import Judge
-from prometheus_reward.judging import Judging
+from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
 from prometheus_reward.rows import Rubric
+from prometheus_reward.runtime import atomic_write
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def run(
-    files: Files, judge: Judge, rubric_name: str | None, checks: Collection[str], limit: int | None, prompts: int
+def run_audit(
+    files: Files, judge: JudgeOptions, rubric_name: str | None, checks: Collection[str], limit: int | None, prompts: int
 ) -> None:
     """Write report.json and report.html into the folder `files.output`, and print the findings."""
     rubric = None if rubric_name is None else Rubric.load(rubric_name)
@@ -42,19 +42,20 @@ def run(
         files.column,
         files.split,
         files.subset,
-        judge.decisive,
+        options_that_affect_results(judge),
         rubric,
         sorted(checks),
         limit,
         prompts,
     ]
     with workspace(files.source, str(report_file), decisive, files.overwrite, judge.cache) as space:
-        report = measure(judge.connect(space.store), data, checks, prompts, judge.seed)
+        report = measure(connect(judge, space.store), data, checks, prompts, judge.seed)
         report |= {"source": Path(files.source).name, "rubric": rubric_name or "each row's own, else helpfulness"}
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         page = _page(report)
-    page_file.write_text(page, encoding="utf-8")
+    with atomic_write(page_file) as draft:
+        draft.write_text(page, encoding="utf-8")
 
     logger.info("\n%s on %d rows. Rubric: %.200s", report["judge"], data.rows, report["rubric"])
     for finding in report["findings"]:
@@ -64,7 +65,7 @@ def run(
     logger.info("Report: %s", page_file)
 
 
-def measure(judging: Judging, data: Data, checks: Collection[str], prompts: int, seed: int) -> dict[str, Any]:
+def measure(judging: ConnectedJudge, data: Data, checks: Collection[str], prompts: int, seed: int) -> dict[str, Any]:
     """`prompts` bounds the checks that take many judgments for each."""
     pairs = data.pairs + (evidence.further_pairs(data, prompts) if "consistency" in checks else [])
     logger.info("Grading %d responses and comparing %d pairs", len(data.responses), len(pairs))

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
 from rich import progress
 
 from prometheus_reward.engines import Policy, Sampler
@@ -17,16 +16,13 @@ from prometheus_reward.jobs.context import Context
 from prometheus_reward.jobs.operations import Operation, Record, Result, refuse_clash
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
-from prometheus_reward.judge import Judge
+from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
 from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, Rubric
 from prometheus_reward.runtime import Store, by_budget, loop, stderr
-from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_table
+from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
 
 logger = logging.getLogger(__name__)
 _JUDGMENTS_A_BATCH = 128
-_TYPES = {"score": pa.float64(), "reward": pa.float64(), "p_a": pa.float64(), "best": pa.int64()}
-_TYPES |= {"probs": pa.list_(pa.float64()), "rewards": pa.list_(pa.float64()), "feedback": pa.list_(pa.string())}
-_TYPES |= {"rule": pa.string(), "error": pa.string(), "winner": pa.string()}
 
 
 @dataclass(frozen=True)
@@ -39,8 +35,8 @@ class Files:
     overwrite: bool = False
 
 
-def run(
-    operation: Operation, files: Files, judge: Judge, rubric_name: str | None, policy: Policy | None = None
+def run_job(
+    operation: Operation, files: Files, judge: JudgeOptions, rubric_name: str | None, policy: Policy | None = None
 ) -> None:
     """Finished judgments and samples are stored by content, so a second start replays them and carries on."""
     check_output(files.output)
@@ -48,21 +44,41 @@ def run(
     columns = Columns.mapped(operation.forms(bool(policy)), files.column or [])
     table = open_table(files.source, columns, files.split, files.subset)
     refuse_clash(table.names, operation.reserves(table.form))
-    decisive = [type(operation).__name__, operation, replace(files, overwrite=False), judge.decisive, rubric, policy]
+    decisive = [
+        type(operation).__name__,
+        operation,
+        replace(files, overwrite=False),
+        options_that_affect_results(judge),
+        rubric,
+        policy,
+    ]
 
     with workspace(files.source, files.output, decisive, files.overwrite, judge.cache) as space:
         context = _context(judge, rubric, policy, table, space.store)
         own_rubrics = next((table.found[name] for name in RUBRIC_COLUMNS if name in table.found), None)
         used = rubric_name or (f"the column {own_rubrics!r}, else " if own_rubrics else "") + DEFAULT_RUBRIC
         kept = {name: kind for name, kind in table.types.items() if name not in ("prompt", "chosen", "rejected")}
-        added = {name: kind for name, kind in _TYPES.items() if name in operation.reserves(table.form)}
-        write_table(records(operation, context, table.rows, table.length), space.draft, kept | added)
+        added = {name: kind for name, kind in _result_types().items() if name in operation.reserves(table.form)}
+        write_rows(records(operation, context, table.rows, table.length), space.draft, files.output, kept | added)
         report(context, f"{used:.200}")
 
 
-def _context(judge: Judge, rubric: Rubric | None, policy: Policy | None, table: Table, store: Store) -> Context:
+def _result_types() -> dict[str, Any]:
+    """The Arrow types of the columns that we add, which Parquet can't infer where all values are null."""
+    import pyarrow as pa
+
+    return {
+        **dict.fromkeys(["score", "reward", "p_a"], pa.float64()),
+        **dict.fromkeys(["probs", "rewards"], pa.list_(pa.float64())),
+        **dict.fromkeys(["rule", "error", "winner"], pa.string()),
+        "best": pa.int64(),
+        "feedback": pa.list_(pa.string()),
+    }
+
+
+def _context(judge: JudgeOptions, rubric: Rubric | None, policy: Policy | None, table: Table, store: Store) -> Context:
     sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, store))
-    return Context(judge.connect(store), rubric, sampler, table.found, table.form, Summary())
+    return Context(connect(judge, store), rubric, sampler, table.found, table.form, Summary())
 
 
 def report(context: Context, rubric: str) -> None:
@@ -76,7 +92,7 @@ def report(context: Context, rubric: str) -> None:
         settings.layout,
         rubric,
     )
-    logger.info("\n".join(summary.lines(judging.tally, judging.memo.cache.hits)))
+    logger.info("\n".join(summary.lines(judging.tally, judging.cache.hits)))
     if summary.failed == summary.rows:
         raise JudgeError("No row could be judged. The causes are above.")
 

@@ -4,47 +4,45 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from prometheus_reward.cli.options import FileOptions, JudgeOptions, PolicyOptions, with_option_groups
-from prometheus_reward.jobs import BestOfN, Compare, Operation, Pairs, Score
+from prometheus_reward.cli.flags import FileFlags, JudgeFlags, PolicyFlags, with_flag_groups
+from prometheus_reward.jobs import BestOfN, Compare, Files, Operation, Pairs, Score, run_job
 from prometheus_reward.judging import DEFAULT_MIN_GAP, Method
 
 MethodOption = Annotated[Method, Option(help="Grade each candidate, or compare them.")]
 
 
-@with_option_groups
-def score(files: FileOptions, judging: JudgeOptions) -> None:
+@with_flag_groups
+def score(files: FileFlags, judge: JudgeFlags) -> None:
     """Grade each row's completion from 1 to 5.
 
     Reads prompt and completion. Adds score, reward, probs, feedback, rule and error.
     """
-    _run(Score(), files, judging)
+    _run(Score(), files, judge)
 
 
-@with_option_groups
-def compare(files: FileOptions, judging: JudgeOptions) -> None:
+@with_flag_groups
+def compare(files: FileFlags, judge: JudgeFlags) -> None:
     """Say which of two completions is better.
 
     Reads prompt, completion_a and completion_b. Adds p_a, winner, feedback, rule and error.
     """
-    _run(Compare(), files, judging)
+    _run(Compare(), files, judge)
 
 
-@with_option_groups
-def best_of_n(
-    files: FileOptions, judging: JudgeOptions, sampling: PolicyOptions, method: MethodOption = "absolute"
-) -> None:
+@with_flag_groups
+def best_of_n(files: FileFlags, judge: JudgeFlags, policy: PolicyFlags, method: MethodOption = "absolute") -> None:
     """Pick each prompt's best completion.
 
     Reads prompt and completions, or samples them with --policy. Adds completion, best, rewards and error.
     """
-    _run(BestOfN(method), files, judging, sampling)
+    _run(BestOfN(method), files, judge, policy)
 
 
-@with_option_groups
+@with_flag_groups
 def pairs(
-    files: FileOptions,
-    judging: JudgeOptions,
-    sampling: PolicyOptions,
+    files: FileFlags,
+    judge: JudgeFlags,
+    policy: PolicyFlags,
     method: MethodOption = "absolute",
     all_pairs: Annotated[bool, Option("--all-pairs", help="Every pair, not only the best against the worst.")] = False,
     min_gap: Annotated[float, Option(min=0, max=1, help="The least reward_gap of a pair.")] = DEFAULT_MIN_GAP,
@@ -55,13 +53,9 @@ def pairs(
     Reads prompt and completions, or samples them with --policy, or relabels chosen and rejected. Writes prompt,
     chosen, rejected and reward_gap.
     """
-    _run(Pairs(method, all_pairs, min_gap, format_), files, judging, sampling)
+    _run(Pairs(method, all_pairs, min_gap, format_), files, judge, policy)
 
 
-def _run(
-    operation: Operation, files: FileOptions, judging: JudgeOptions, sampling: PolicyOptions | None = None
-) -> None:
-    from prometheus_reward.jobs import Files, run
-
-    policy = None if sampling is None else sampling.build(judging)
-    run(operation, Files(**vars(files)), judging.build(), judging.rubric, policy)
+def _run(operation: Operation, files: FileFlags, judge: JudgeFlags, policy: PolicyFlags | None = None) -> None:
+    options = judge.options()
+    run_job(operation, Files(**vars(files)), options, judge.rubric, policy.build(options) if policy else None)

@@ -1,0 +1,112 @@
+"""Groups of options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
+from prometheus_reward.errors import InputError
+from prometheus_reward.judging import MAX_CANDIDATES, JudgeOptions
+from prometheus_reward.runtime import default_path
+
+_DEFAULT_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class FileFlags:
+    source: Annotated[str, Argument(metavar="IN", help="A file, a saved dataset, a hub dataset, or - for stdin.")]
+    output: Annotated[str, Option("--output", "-o", help="A .jsonl or .parquet file, or - for stdout.")]
+    column: Annotated[list[str] | None, Option(help="Another column name, as prompt=question. Repeatable.")] = None
+    split: Annotated[str | None, Option(help="The dataset's split.")] = None
+    subset: Annotated[str | None, Option(help="The hub dataset's subset.")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that another job wrote.")] = False
+
+
+def _flag(option: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
+    """A judge's option as a dataclass field that Typer understands."""
+    flag = "--judge" if option.name == "model" else f"--{option.name.replace('_', '-')}"
+    flag_type: Any = option.metadata["flag_type"]
+    return option.name, Annotated[flag_type, Option(flag, help=option.metadata["help"])], option.default
+
+
+_OptionFlags: Any = dataclasses.make_dataclass(
+    "_OptionFlags", map(_flag, dataclasses.fields(JudgeOptions)), frozen=True
+)
+
+
+@dataclass(frozen=True)
+class JudgeFlags(_OptionFlags):
+    """A flag for each of the judge's options, and those that only commands have."""
+
+    rubric: Annotated[str | None, Option(help="Name, file or text. Default: each row's own, else helpfulness.")] = None
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Share nothing with other jobs. Default: a cache in the user's cache folder.")
+    ] = False
+
+    def options(self) -> JudgeOptions:
+        values = {option.name: getattr(self, option.name) for option in dataclasses.fields(JudgeOptions)}
+        if self.no_cache:
+            values["cache"] = None
+        elif self.cache is None:
+            values["cache"] = default_path()
+        return JudgeOptions(**values)
+
+
+@dataclass(frozen=True)
+class PolicyFlags:
+    policy: Annotated[str | None, Option(help="Sample the completions from this model.")] = None
+    policy_url: Annotated[list[str] | None, Option(help="A vLLM server with the policy. Repeatable.")] = None
+    n: Annotated[
+        int | None, Option("-n", min=1, max=MAX_CANDIDATES, help=f"Samples a prompt. Default: {_DEFAULT_SAMPLES}.")
+    ] = None
+    max_tokens: Annotated[int, Option(min=1, help="The longest sample.")] = 1024
+    temperature: Annotated[float, Option(min=0, help="The policy's sampling temperature.")] = 1.0
+    top_p: Annotated[float, Option(help="The policy's top-p.")] = 1.0
+
+    def build(self, judge: JudgeOptions) -> Policy | None:
+        """The policy runs with the judge's device, dtype and time limits."""
+        if self.policy is None and not self.policy_url:
+            if self.n is not None:
+                raise InputError("-n is the number of samples, so it needs --policy or --policy-url.")
+            return None
+        source = Source(
+            self.policy,
+            tuple(self.policy_url or ()),
+            device=judge.device,
+            dtype=judge.dtype,
+            timeout=judge.timeout,
+            deadline=judge.deadline,
+            key_variable=POLICY_KEY_VARIABLE,
+        )
+        return Policy(source, Sampling(self.n or _DEFAULT_SAMPLES, self.max_tokens, self.temperature, self.top_p))
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take dataclasses of flags. Typer sees their fields in their place."""
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flags += inspect.signature(groups[name]).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def with_flat_flags(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    # As keyword-only parameters, those without a default may follow those with one.
+    keywords = [flag.replace(kind=inspect.Parameter.KEYWORD_ONLY) for flag in flags]
+    with_flat_flags.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    with_flat_flags.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return with_flat_flags

@@ -1,0 +1,213 @@
+"""Grading, comparing and ranking checked rows. Its coroutines must run on the background loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from prometheus_reward.engines import Engine, Sampling, Scheduler
+from prometheus_reward.errors import Failure
+from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.knockout import Knockout
+from prometheus_reward.judging.reader import Reader, Reading, TokenReader
+from prometheus_reward.judging.rules import broken_rule
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.judging.tally import Tally
+from prometheus_reward.judging.tournaments import Method
+from prometheus_reward.prompts import LAYOUTS, Case, Kind, Misfit
+from prometheus_reward.results import Grade, Ranking, Rule, Verdict
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask
+
+_NEUTRAL_ANSWER = "I am not sure."
+_GRID = 2**40  # On this grid 1 - p is exact, so swapping the sides mirrors p_a to the last bit.
+
+
+@dataclass(frozen=True)
+class _Obstacle:
+    """What keeps an answer from the judge. At most one field is set."""
+
+    task_error: str | None = None
+    rule: Rule | None = None
+    answer_error: str | None = None
+
+    @property
+    def cause(self) -> str | None:
+        return self.task_error or self.rule or self.answer_error
+
+
+class ConnectedJudge:
+    """A judge whose engine is ready. `sampling` replaces the settings' way of sampling critiques, for benchmarks."""
+
+    def __init__(
+        self, engine: Engine, scheduler: Scheduler, settings: Settings, sampling: Sampling | None = None
+    ) -> None:
+        def reader(kind: Kind) -> Reader:
+            template = settings.template(engine.tokenizer, kind)
+            return TokenReader(template, engine, scheduler, sampling or settings.critique_sampling)
+
+        self.engine = engine
+        self.cache = scheduler.cache
+        self.settings = settings
+        self.layout = LAYOUTS[settings.layout]
+        self.grader = reader("grading")
+        self.comparer = reader("comparing")
+        self.tally = Tally()
+
+    async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
+        cases = {i: case for i, row in enumerate(rows) if (case := self._case(*row))}
+        grades = {}
+        for i, reading in zip(cases, await self.grader.read(list(cases.values())), strict=True):
+            if not isinstance(reading, Misfit):
+                grades[i] = self._grade_from_reading(reading)
+
+        unread = [i for i in range(len(rows)) if i not in grades]
+        for i, obstacle in zip(unread, self._obstacles(self.grader, [rows[i] for i in unread]), strict=True):
+            grades[i] = self._grade_from_obstacle(obstacle)
+
+        in_order = [grades[i] for i in range(len(rows))]
+        self.tally.add(in_order)
+        return in_order
+
+    async def compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
+        verdicts = await self._compare(rows)
+
+        # Where the judge gave no verdict, each side meets a neutral answer, to show which one it can't read.
+        unclear = [
+            i for i, verdict in enumerate(verdicts) if verdict.blame == "completion" and not any(verdict.failures)
+        ]
+        alone = await self._compare([(rows[i][0], side, _NEUTRAL_ANSWER) for i in unclear for side in rows[i][1:]])
+        for i, a_alone, b_alone in zip(unclear, alone[::2], alone[1::2], strict=True):
+            verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
+
+        self.tally.add(verdicts)
+        return verdicts
+
+    async def rank(self, groups: Sequence[Group], method: Method) -> list[Ranking]:
+        if method == "pairwise":
+            return await self._rank_by_knockouts(groups)
+        grades = iter(await self.grade([(task, answer) for task, answers in groups for answer in answers]))
+        return [tournaments.rank_by_grades([next(grades) for _ in answers]) for _, answers in groups]
+
+    def unfit_to_compare(self, groups: Sequence[Group]) -> list[dict[int, str]]:
+        """For each group, the answers that can't enter a comparison, by index, and why."""
+        rows = [(task, answer) for task, answers in groups for answer in answers]
+        causes = (obstacle.cause for obstacle in self._obstacles(self.comparer, rows))
+        return [{i: cause for i in range(len(answers)) if (cause := next(causes))} for _, answers in groups]
+
+    async def _compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
+        cases = {i: case for i, (task, a, b) in enumerate(rows) if a != b and (case := self._case(task, a, b))}
+        both_orders = [order for case in cases.values() for order in (case, Case(case.task, case.answers[::-1]))]
+        readings = await self.comparer.read(both_orders)
+        verdicts = {}
+        for i, a_first, b_first in zip(cases, readings[::2], readings[1::2], strict=True):
+            if not isinstance(a_first, Misfit) and not isinstance(b_first, Misfit):
+                verdicts[i] = self._verdict_from_readings(a_first, b_first)
+
+        unread = [i for i in range(len(rows)) if i not in verdicts]
+        obstacles = self._obstacles(self.comparer, [(rows[i][0], side) for i in unread for side in rows[i][1:]])
+        for i, a, b in zip(unread, obstacles[::2], obstacles[1::2], strict=True):
+            verdicts[i] = _verdict_from_obstacles(a, b)
+        return [verdicts[i] for i in range(len(rows))]
+
+    async def _rank_by_knockouts(self, groups: Sequence[Group]) -> list[Ranking]:
+        """Each round is one batch of comparisons over all the groups."""
+        knockouts = [
+            Knockout(tournaments.seeded(answers, skip=unfit), unfit)
+            for (_, answers), unfit in zip(groups, self.unfit_to_compare(groups), strict=True)
+        ]
+        while any(knockout.matches for knockout in knockouts):
+            played = await self.play(groups, [knockout.matches for knockout in knockouts])
+            for knockout, verdicts in zip(knockouts, played, strict=True):
+                knockout.finish_round(verdicts)
+        return [knockout.ranking for knockout in knockouts]
+
+    async def play(
+        self, groups: Sequence[Group], schedules: Sequence[Sequence[tournaments.Match]]
+    ) -> list[dict[tournaments.Match, Verdict]]:
+        """The verdict of each match in each group's schedule. A match is two indexes into the group's answers."""
+        rows = [
+            (task, answers[a], answers[b])
+            for (task, answers), matches in zip(groups, schedules, strict=True)
+            for a, b in matches
+        ]
+        verdicts = iter(await self.compare(rows))
+        return [{match: next(verdicts) for match in matches} for matches in schedules]
+
+    def _case(self, task: MaybeTask, *answers: MaybeAnswer) -> Case | None:
+        """None if the row is malformed or an answer breaks a rule."""
+        if isinstance(task, Failure):
+            return None
+        sound = []
+        for answer in answers:
+            if isinstance(answer, Failure) or broken_rule(answer, task.prompt, self.layout):
+                return None
+            sound.append(answer)
+        return Case(task, tuple(sound))
+
+    def _obstacles(self, reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[_Obstacle]:
+        """What keeps each answer from the reader. A fault of the task comes first, since a whole group shares it."""
+        places = len(reader.format.answer_sections)
+        cases = [
+            Case(task, ("" if isinstance(answer, Failure) else answer,) * places)
+            for task, answer in rows
+            if not isinstance(task, Failure)
+        ]
+        misfits = iter(reader.misfits(cases))
+
+        def obstacle(task: MaybeTask, answer: MaybeAnswer) -> _Obstacle:
+            if isinstance(task, Failure):
+                return _Obstacle(task_error=task.message)
+            misfit = next(misfits) or Misfit()
+            if misfit.task_error:
+                return _Obstacle(task_error=misfit.task_error)
+            if isinstance(answer, Failure):
+                return _Obstacle(answer_error=answer.message)
+            if rule := broken_rule(answer, task.prompt, self.layout):
+                return _Obstacle(rule=rule)
+            return _Obstacle(answer_error=misfit.answer_error)
+
+        return [obstacle(task, answer) for task, answer in rows]
+
+    def _grade_from_reading(self, reading: Reading | Failure) -> Grade:
+        if isinstance(reading, Failure):
+            return Grade(label_mass=reading.label_mass, error=reading.message, blame="completion")
+        values = self.grader.format.values
+        return Grade(reading.probs, reading.critiques, reading.label_mass, reads=reading.distributions, values=values)
+
+    def _grade_from_obstacle(self, obstacle: _Obstacle) -> Grade:
+        if obstacle.task_error:
+            return Grade(error=obstacle.task_error, blame="row")
+        if obstacle.rule:
+            return Grade(self.grader.format.lowest, rule=obstacle.rule, values=self.grader.format.values)
+        return Grade(error=obstacle.answer_error, blame="completion")
+
+    def _verdict_from_readings(self, a_first: Reading | Failure, b_first: Reading | Failure) -> Verdict:
+        for reading in (a_first, b_first):
+            if isinstance(reading, Failure):
+                return Verdict(label_mass=reading.label_mass, error=reading.message, blame="completion")
+        assert isinstance(a_first, Reading) and isinstance(b_first, Reading)
+        a_wins_first = self._first_wins(a_first)
+        b_wins_first = self._first_wins(b_first)
+        lead_of_a = round((a_wins_first - b_wins_first) / 2 * _GRID) / _GRID
+        return Verdict(
+            p_a=0.5 + lead_of_a,
+            feedback=a_first.critiques + b_first.critiques,
+            label_mass=(a_first.label_mass + b_first.label_mass) / 2,
+            orders=(a_wins_first, 1 - b_wins_first),
+        )
+
+    def _first_wins(self, reading: Reading) -> float:
+        return sum(p * value for p, value in zip(reading.probs, self.comparer.format.values, strict=True))
+
+
+def _verdict_from_obstacles(a: _Obstacle, b: _Obstacle) -> Verdict:
+    """The verdict on a pair that the judge didn't read: its answers are equal, or one has an obstacle."""
+    if a.task_error:
+        return Verdict(error=a.task_error, blame="row")
+    rule = a.rule or b.rule
+    failures = (a.cause, b.cause)
+    if error := a.answer_error or b.answer_error:
+        return Verdict(rule=rule, error=error, blame="completion", failures=failures)
+    if a.rule and not b.rule:
+        return Verdict(0.0, rule=rule, failures=failures)
+    if b.rule and not a.rule:
+        return Verdict(1.0, rule=rule, failures=failures)
+    return Verdict(0.5, rule=rule, failures=failures)

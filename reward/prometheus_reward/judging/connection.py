@@ -1,0 +1,66 @@
+"""Loading a judge's model or checking its servers, once in each process."""
+
+import asyncio
+import logging
+import os
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+from prometheus_reward.engines import Engine, Scheduler, open_cache
+from prometheus_reward.errors import InputError
+from prometheus_reward.judging.connected_judge import ConnectedJudge
+from prometheus_reward.judging.options import JudgeOptions, given_settings, source_of
+from prometheus_reward.judging.settings import Settings, model_defaults
+from prometheus_reward.runtime import SHARED_BYTES, Store, loop
+
+logger = logging.getLogger(__name__)
+
+# Kept outside the options, so that those can be pickled. By process id, since a forked child needs its own.
+_connections: weakref.WeakKeyDictionary[JudgeOptions, dict[int, asyncio.Task[ConnectedJudge]]]
+_connections = weakref.WeakKeyDictionary()
+
+
+def connect(options: JudgeOptions, job: Store | None = None) -> ConnectedJudge:
+    """Wait until the judge is ready. With `job`, the result shares the engine but keeps its work in that store too."""
+    judge = loop.run(connected(options))
+    if job is None:
+        return judge
+    return loop.run(_on_engine(options, judge.engine, job))
+
+
+async def connected(options: JudgeOptions) -> ConnectedJudge:
+    """The same, for code on the background loop. After a failure, the next call tries again."""
+    by_process = _connections.setdefault(options, {})
+    process = os.getpid()
+    if process not in by_process:
+        by_process[process] = asyncio.create_task(_open(options))
+    try:
+        return await asyncio.shield(by_process[process])  # One cancelled caller mustn't cancel it for the others.
+    except Exception:
+        by_process.pop(process, None)
+        raise
+
+
+async def _open(options: JudgeOptions) -> ConnectedJudge:
+    return await _on_engine(options, await source_of(options).connect(), job=None)
+
+
+async def _on_engine(options: JudgeOptions, engine: Engine, job: Store | None) -> ConnectedJudge:
+    shared = None if options.cache is None else Store(Path(options.cache).expanduser(), SHARED_BYTES)
+    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, shared))
+    return ConnectedJudge(engine, scheduler, _settings(options, engine))
+
+
+def _settings(options: JudgeOptions, engine: Engine) -> Settings:
+    chosen = model_defaults(engine.tokenizer.source) | given_settings(options)
+    settings = Settings(**chosen)
+    if settings.max_length <= engine.context:
+        return settings
+    if "max_length" in chosen:
+        raise InputError(
+            f"max_length is {settings.max_length}, but {engine.model} runs with a context of {engine.context} "
+            "tokens. Lower max_length, or serve the judge with a longer context."
+        )
+    logger.warning("The judge's context is only %d tokens, which is now the length budget.", engine.context)
+    return replace(settings, max_length=engine.context)

@@ -1,0 +1,42 @@
+"""Finding the best of n answers in n - 1 comparisons."""
+
+from collections.abc import Mapping
+
+from prometheus_reward.judging.tournaments import Match, failures_in, without_winner
+from prometheus_reward.results import Ranking, Verdict
+
+
+class Knockout:
+    """One group's knockout. Players are indexes into the group's answers, and `failures` those already out."""
+
+    def __init__(self, players: list[int], failures: dict[int, str]) -> None:
+        self._players = players
+        self._failures = dict(failures)
+        self._error: str | None = None
+
+    @property
+    def matches(self) -> list[Match]:
+        """Those of the coming round. Empty once the knockout is over."""
+        return list(zip(self._players[::2], self._players[1::2], strict=False))
+
+    def finish_round(self, verdicts: Mapping[Match, Verdict]) -> None:
+        # A player who had no opponent goes first, so as to have one in the next round.
+        advancing = self._players[2 * len(verdicts) :]
+        self._failures |= failures_in(verdicts)
+        for (a, b), verdict in verdicts.items():
+            if any(verdict.failures):
+                advancing += [player for player in (a, b) if player not in self._failures]
+            elif verdict.p_a is None:
+                self._error = verdict.error
+            else:
+                advancing.append(a if verdict.p_a >= 0.5 else b)
+        # After a match without a result, nobody can be called the best.
+        self._players = [] if self._error else advancing
+
+    @property
+    def ranking(self) -> Ranking:
+        if self._error:
+            return Ranking(error=self._error, failures=self._failures)
+        if not self._players:
+            return without_winner(self._failures)
+        return Ranking(best=self._players[0], failures=self._failures)

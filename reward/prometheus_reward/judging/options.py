@@ -1,0 +1,88 @@
+"""The judge's options. `Judge`'s arguments, the commands' flags and the recipes' keys are all made from this list."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from prometheus_reward.engines import Source
+from prometheus_reward.judging.settings import Settings
+from prometheus_reward.prompts import LAYOUTS
+
+DEFAULT_JUDGE = "prometheus-eval/prometheus-7b-v2.0"
+
+
+def _option(default: Any, flag_type: Any, help_: str) -> Any:
+    """`flag_type` is what a flag or a recipe's key is parsed as."""
+    if default is None:
+        flag_type = flag_type | None
+    return field(default=default, metadata={"flag_type": flag_type, "help": help_})
+
+
+@dataclass(frozen=True, eq=False)
+class JudgeOptions:
+    """It holds no key and no connection, so it is safe to log and to pickle."""
+
+    model: str | Path | None = _option(
+        None, str, "The judge's hub name or folder. Default: the server's model, or Prometheus 2 7B."
+    )
+    url: str | Sequence[str] | None = _option(
+        None, list[str], "A vLLM server, or several replicas. Without one, the judge runs in this process."
+    )
+    _: KW_ONLY
+    feedbacks: int | None = _option(
+        None, int, f"Critiques for each judgment; 0 is one pass. Default: the model's own, or {Settings.feedbacks}."
+    )
+    layout: str | None = _option(
+        None, str, f"The judge's prompt: {' or '.join(LAYOUTS)}. Default: the model's own, or {Settings.layout}."
+    )
+    max_length: int | None = _option(
+        None, int, f"The judge's length budget in tokens. Default: the model's own, or {Settings.max_length}."
+    )
+    max_feedback_tokens: int | None = _option(
+        None, int, f"The longest critique. Default: the model's own, or {Settings.max_feedback_tokens}."
+    )
+    seed: int = _option(0, int, "With a row's content, it decides what is sampled.")
+    cache: str | Path | None = _option(None, Path, "A SQLite file that keeps judgments for other jobs.")
+    tokenizer: str | None = _option(
+        None, str, "Where a served judge's tokenizer and judge.json are, if the server's path doesn't exist here."
+    )
+    chat_template: str | None = _option(None, str, "A Jinja file or text, for a judge without a chat template.")
+    device: str | None = _option(None, str, "For a model in this process, such as cuda:1. Default: this rank's GPU.")
+    dtype: str | None = _option(None, str, "For a model in this process. Default: bfloat16 on a GPU, else float32.")
+    timeout: float = _option(Source.timeout, float, "Seconds to wait for one answer from a server.")
+    deadline: float = _option(Source.deadline, float, "Seconds for which a failing server is tried again.")
+
+    def __post_init__(self) -> None:
+        # Both check their values, so that a slip shows here and not at the first judgment.
+        Settings(**given_settings(self))
+        source_of(self)
+
+
+def given_settings(options: JudgeOptions) -> dict[str, Any]:
+    """The settings that the user chose. The model's `judge.json` and our defaults fill in the rest."""
+    values = {setting.name: getattr(options, setting.name) for setting in fields(Settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def source_of(options: JudgeOptions) -> Source:
+    urls = (options.url,) if isinstance(options.url, str) else tuple(options.url or ())
+    model = None if options.model is None else str(options.model)
+    if model is None and not urls:
+        model = DEFAULT_JUDGE
+    return Source(
+        model,
+        urls,
+        tokenizer=options.tokenizer,
+        chat_template=options.chat_template,
+        device=options.device,
+        dtype=options.dtype,
+        timeout=options.timeout,
+        deadline=options.deadline,
+    )
+
+
+def options_that_affect_results(options: JudgeOptions) -> list[object]:
+    """As far as that is known without connecting. Two jobs that differ in these are not the same job."""
+    source = source_of(options)
+    return [source.model or source.urls, source.chat_template, source.dtype, given_settings(options), options.seed]
