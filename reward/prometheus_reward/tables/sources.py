@@ -1,0 +1,98 @@
+"""Opening a user's rows, wherever they are: a file, standard input, a saved dataset or the hub."""
+
+import gzip
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from prometheus_reward.errors import InputError
+from prometheus_reward.tables import text_formats
+from prometheus_reward.tables.csv_format import HeaderScore
+from prometheus_reward.tables.records import Records
+
+_TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": None}
+_SPREADSHEETS = (".xlsx", ".xls")
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_PARQUET_BATCH_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: Records
+    length: int | None = None
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """The Arrow types, where the source has them."""
+
+
+def open_source(source: str, header_score: HeaderScore, split: str | None, subset: str | None) -> Contents:
+    path = Path(source).expanduser()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    has_file_suffix = suffix in (*_TEXT_FORMATS, *_SPREADSHEETS, ".parquet")
+    is_on_hub = not path.exists() and not has_file_suffix and _HUB_NAME.fullmatch(source)
+    if path.is_dir() or is_on_hub:
+        return _open_dataset(source, path, split, subset)
+    if split or subset:
+        raise InputError(f"{source} is a single file, which has no splits or subsets.")
+    if suffix in _SPREADSHEETS:
+        raise InputError(f"{source} is a spreadsheet. Save it as CSV UTF-8.")
+    try:
+        if suffix == ".parquet":
+            return _open_parquet(path)
+        text = text_formats.decode(_open_bytes(source, path))
+    except (OSError, ValueError, EOFError, zlib.error) as error:
+        raise InputError(f"Can't read {source}: {getattr(error, 'strerror', None) or error}.") from error
+    return Contents(_text_records(source, text, _TEXT_FORMATS.get(suffix), header_score))
+
+
+def _open_bytes(source: str, path: Path) -> IO[bytes] | gzip.GzipFile:
+    if source == "-":
+        return sys.stdin.buffer
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path)
+    return path.open("rb")
+
+
+def _text_records(source: str, text: IO[str], format_: str | None, header_score: HeaderScore) -> Records:
+    try:
+        with text:
+            yield from text_formats.parse(text, format_, header_score)
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise InputError(f"{source} is damaged: {error}.") from error
+
+
+def _open_parquet(path: Path) -> Contents:
+    from pyarrow import parquet
+
+    # With these settings pyarrow streams a row group instead of loading it whole.
+    file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+    rows = (row for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for row in batch.to_pylist())
+    types = {column.name: column.type for column in file.schema_arrow}
+    return Contents(_numbered(rows), file.metadata.num_rows, types)
+
+
+def _open_dataset(source: str, path: Path, split: str | None, subset: str | None) -> Contents:
+    import datasets
+
+    try:
+        # A folder of loose files is not for `load_dataset`, which would retype their text.
+        data = datasets.load_from_disk(path) if path.is_dir() else datasets.load_dataset(source, subset, split=split)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{source} is no file, saved dataset or hub dataset that can be read ({cause})") from error
+    if isinstance(data, Mapping):
+        if not split and len(data) == 1:
+            [split] = data
+        if split not in data:
+            raise InputError(f"{source} has the splits {', '.join(data)}. Choose one with --split.")
+        data = data[split]
+    # `datasets` decodes the values of its extension types, so those types no longer describe the rows.
+    types = {column.name: column.type for column in data.features.arrow_schema if "extension" not in str(column.type)}
+    return Contents(_numbered(data.with_format(None)), len(data), types)
+
+
+def _numbered(rows: Iterable[dict[str, Any]]) -> Records:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
