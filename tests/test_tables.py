@@ -40,6 +40,8 @@ FILES = {
     "excel.csv": ("sep=;\r\nMy prompts, final\r\n\r\n" + as_csv(separator=";") + ";\r\n").encode("utf-8-sig"),
     "unicode.txt": as_csv(separator="\t", header=(" Prompt", "COMPLETION")).encode("utf-16"),
     "tabs.tsv": as_csv(separator="\t").encode(),
+    "fenced.csv": f"```csv\n{as_csv()}```\n".encode(),
+    "LOUD.CSV.GZ": gzip.compress(as_csv().encode()),
 }
 
 
@@ -107,6 +109,29 @@ def test_a_header_inside_a_cell_is_only_text(tmp_path):
     rows = [{"prompt": "Q", "completion": "Use:\nprompt,completion,reference\na,b,c"}]
     (tmp_path / "a.csv").write_bytes(as_csv(rows).encode())
     assert read(tmp_path / "a.csv") == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ('```\nprompt\n"Run:\n```\nls\n```"\n```\n', ["Run:\n```\nls\n```"]),
+        ("prompt\nQ\n```\n", ["Q", "```"]),
+    ],
+)
+def test_only_a_fence_around_the_table_is_left_out(tmp_path, content, prompts):
+    (tmp_path / "a.csv").write_text(content)
+    assert read(tmp_path / "a.csv", Columns([["prompt"]])) == [{"prompt": prompt} for prompt in prompts]
+
+
+def test_positions_count_titles_and_line_breaks_in_cells(tmp_path):
+    (tmp_path / "a.csv").write_text('Title\n\nprompt,completion\nQ,"two\nlines"\n\nQ,A\n')
+    assert [row.position for row in open_table(str(tmp_path / "a.csv"), COLUMNS).rows] == ["line 4", "line 7"]
+
+
+def test_a_long_json_array_is_read_whole_with_its_numbers(tmp_path):
+    rows = [{"prompt": "é" * 100_000, "completion": number} for number in (0.1, 2**70, 3)]
+    (tmp_path / "a.json").write_bytes(json.dumps(rows, ensure_ascii=False).encode())
+    assert read(tmp_path / "a.json") == rows
 
 
 def test_other_column_names(tmp_path):

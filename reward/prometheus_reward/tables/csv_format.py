@@ -23,6 +23,7 @@ HeaderScore = Callable[[list[str]], int]
 """How much a line's cells look like the header."""
 
 _LINES_TO_SEARCH = 30
+_FENCE = "```"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def parse_csv(lines: Iterator[str], separators: str, header_score: HeaderScore) 
     names = header.names
     if doubled := {name for name in names if name and names.count(name) > 1}:
         raise InputError(f"The header has {doubled.pop()!r} twice. Rename one.")
-    yield from _parse_body(itertools.chain(head[header.line_number :], lines), header)
+    # A table copied from a chat comes in a Markdown code fence, whose closing line is no row.
+    is_fenced = any(title.startswith(_FENCE) for title in head[: header.line_number - 1])
+    yield from _parse_body(itertools.chain(head[header.line_number :], lines), header, is_fenced)
 
 
 def _find_header(head: list[str], separators: str, header_score: HeaderScore) -> _Header:
@@ -62,7 +65,7 @@ def _find_header(head: list[str], separators: str, header_score: HeaderScore) ->
     return max(candidates, key=lambda header: (header_score(header.names), -header.line_number, len(header.names)))
 
 
-def _parse_body(lines: Iterator[str], header: _Header) -> Records:
+def _parse_body(lines: Iterator[str], header: _Header, is_fenced: bool) -> Records:
     names = header.names
     reader = csv.reader(lines, delimiter=header.separator, strict=True, skipinitialspace=header.is_padded)
     while True:
@@ -86,7 +89,8 @@ def _parse_body(lines: Iterator[str], header: _Header) -> Records:
             )
         is_blank = not any(cell.strip() for cell in cells)
         is_header = cells == names  # Files joined with `cat` repeat it.
-        if not is_blank and not is_header:
+        is_fence = is_fenced and cells == [_FENCE]
+        if not (is_blank or is_header or is_fence):
             yield position, _record(names, cells)
 
 
