@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from prometheus_reward.engines import Source, hub
 from prometheus_reward.engines.vllm.server import WEIGHTS_PREFIX
@@ -13,9 +14,12 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.judging import Settings, model_defaults
 from prometheus_reward.runtime import key_of
 
+Flags = dict[str, list[str]]
+"""Each flag of a command line, with its values."""
+
 _PLUGIN = Path(__file__).parent / "plugin"
-# vLLM flags that would undo what we guarantee, with what to use instead. vLLM also takes their abbreviations.
-_OURS = {
+# vLLM flags that would undo what we guarantee, with what to use instead.
+_RESERVED = {
     "--api-key": f"set {Source.key_variable}, since a command line shows in the process list",
     "--host": "write --host in full",
     "--port": "write --port in full",
@@ -59,52 +63,70 @@ class Serving:
     extra: Sequence[str] = ()
 
     def launch(self, environment: Mapping[str, str]) -> Launch:
-        keyed = bool(environment.get(Source.key_variable, "").strip())
-        if not keyed and not _is_loopback(self.host):
+        has_key = bool(environment.get(Source.key_variable, "").strip())
+        if not has_key and not _is_loopback(self.host):
             raise InputError(f"Other machines can reach {self.host}, so it needs a key. Set {Source.key_variable}.")
-        flags = _by_flag(self.extra)
-        for flag in flags:
-            if ours := next((ours for ours in _OURS if ours.startswith(flag) and len(flag) > 3), None):
-                raise InputError(f"{ours} can't be passed on to vLLM: {_OURS[ours]}.")
+        extra_flags = _parse_flags(self.extra)
+        _refuse_reserved(extra_flags)
 
-        # An absolute path, so that a client in another folder finds the tokenizer.
-        model = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
-        revision = next(iter(flags.get("--revision", [])), None)
-        config_file = hub.model_file(model, "config.json", revision)
-        if config_file is None:
-            raise InputError(f"{model} has no config.json. Serve a whole model, not an adapter.")
-        config = json.loads(config_file.read_bytes())
-        weights = hub.fingerprint(model, revision)
-        deciding = sorted((flag, values) for flag, values in flags.items() if not flag.startswith(_HARMLESS))
-        tensor_parallel, replicas = self._parallelism(config)
-        wanted = self.max_length or Settings(**model_defaults(model)).max_length
-        context = self.max_length or min(wanted, config.get("max_position_embeddings", wanted))
-
-        argv = [self.vllm, "serve", model, "--host", self.host, "--port", str(self.port)]
-        argv += ["--served-model-name", model, WEIGHTS_PREFIX + key_of([weights, self.fp8, deciding]).hex()]
-        argv += ["--max-model-len", str(context), "--enable-prefix-caching", "--generation-config", "vllm"]
-        argv += ["--disable-uvicorn-access-log"]
-        # The commit that was fingerprinted, even if the hub's branch moves on meanwhile.
-        argv += ["--revision", weights] * (revision is None and not Path(model).is_dir())
-        argv += ["--tensor-parallel-size", str(tensor_parallel)] * (tensor_parallel > 1)
-        argv += ["--data-parallel-size", str(replicas)] * (replicas > 1)
-        argv += ["--data-parallel-backend", "ray"] * self.ray
-        argv += ["--quantization", "fp8"] * self.fp8
-        # vLLM's CPU build crashes when it prefills a seeded request in chunks.
-        argv += ["--no-enable-chunked-prefill"] * (environment.get("VLLM_TARGET_DEVICE") == "cpu")
-        argv += ["--middleware", "prometheus_reward_guard.RequireKey"] * keyed
-        variables = {} if self.gpus is None else {"CUDA_VISIBLE_DEVICES": self.gpus}
-        if keyed:
+        argv = self._command(extra_flags)
+        variables = {}
+        if self.gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = self.gpus
+        if environment.get("VLLM_TARGET_DEVICE") == "cpu":
+            # vLLM's CPU build crashes when it prefills a seeded request in chunks.
+            argv += ["--no-enable-chunked-prefill"]
+        if has_key:
+            argv += ["--middleware", "prometheus_reward_guard.RequireKey"]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PLUGIN), environment.get("PYTHONPATH")]))
         return Launch([*argv, *self.extra], variables)
+
+    def _command(self, extra_flags: Flags) -> list[str]:
+        is_folder = Path(self.model).is_dir()
+        # An absolute path, so that a client in another folder finds the tokenizer.
+        model = str(Path(self.model).resolve()) if is_folder else self.model
+        revision = next(iter(extra_flags.get("--revision", [])), None)
+        config = _read_config(model, revision)
+        weights = hub.fingerprint(model, revision)
+        tensor_parallel, replicas = self._parallelism(config)
+
+        argv = [self.vllm, "serve", model, "--host", self.host, "--port", str(self.port)]
+        argv += ["--served-model-name", model, self._fingerprint(weights, extra_flags)]
+        argv += ["--max-model-len", str(self._context(model, config))]
+        argv += ["--enable-prefix-caching", "--generation-config", "vllm", "--disable-uvicorn-access-log"]
+        if revision is None and not is_folder:
+            # A hub model's weights are known by their commit. Serve that one, even if the branch moves on meanwhile.
+            argv += ["--revision", weights]
+        if tensor_parallel > 1:
+            argv += ["--tensor-parallel-size", str(tensor_parallel)]
+        if replicas > 1:
+            argv += ["--data-parallel-size", str(replicas)]
+        if self.ray:
+            argv += ["--data-parallel-backend", "ray"]
+        if self.fp8:
+            argv += ["--quantization", "fp8"]
+        return argv
+
+    def _fingerprint(self, weights: str, extra_flags: Flags) -> str:
+        """A name for all that can change the results. Users' caches are keyed by it, so its inputs must stay."""
+        significant = sorted((flag, values) for flag, values in extra_flags.items() if not flag.startswith(_HARMLESS))
+        return WEIGHTS_PREFIX + key_of([weights, self.fp8, significant]).hex()
+
+    def _context(self, model: str, config: Mapping[str, int]) -> int:
+        if self.max_length:
+            return self.max_length
+        budget = Settings(**model_defaults(model)).max_length
+        return min(budget, config.get("max_position_embeddings", budget))
 
     def _parallelism(self, config: Mapping[str, object]) -> tuple[int, int]:
         gpus = [] if self.gpus is None else self.gpus.split(",")
         if len(set(gpus)) < len(gpus) or not all(gpu.isdecimal() or gpu.startswith(("GPU-", "MIG-")) for gpu in gpus):
             raise InputError(f"--gpus takes distinct GPU numbers with commas between, such as 0,1, not {self.gpus!r}.")
         # The 8x7B has 87 GiB of 16-bit weights, more than an 80 GB card holds.
-        needs_two = "num_local_experts" in config and not self.fp8 and len(gpus) > 1
-        tensor_parallel = self.tensor_parallel or (2 if needs_two else 1)
+        is_mixture_of_experts = "num_local_experts" in config
+        needs_two = is_mixture_of_experts and not self.fp8 and len(gpus) > 1
+        default = 2 if needs_two else 1
+        tensor_parallel = self.tensor_parallel or default
         if len(gpus) % tensor_parallel:
             raise InputError(
                 f"{len(gpus)} GPUs don't divide into replicas of {tensor_parallel}. Set --tensor-parallel."
@@ -114,18 +136,35 @@ class Serving:
         return tensor_parallel, self.replicas or max(1, len(gpus) // tensor_parallel)
 
 
-def _by_flag(words: Sequence[str]) -> dict[str, list[str]]:
-    flags: dict[str, list[str]] = {}
-    values = None
+def _read_config(model: str, revision: str | None) -> Any:
+    file = hub.model_file(model, "config.json", revision)
+    if file is None:
+        raise InputError(f"{model} has no config.json. Serve a whole model, not an adapter.")
+    return json.loads(file.read_bytes())
+
+
+def _parse_flags(words: Sequence[str]) -> Flags:
+    flags: Flags = {}
+    flag = None
     for word in words:
-        if word.startswith("-") and not word[1:2].isdigit():
-            flag, _, value = word.partition("=")
-            values = flags[flag.replace("_", "-")] = [value] if value else []
-        elif values is None:
+        is_negative_number = word[1:2].isdigit()
+        if word.startswith("-") and not is_negative_number:
+            name, _, value = word.partition("=")
+            flag = name.replace("_", "-")
+            flags[flag] = [value] if value else []
+        elif flag is None:
             raise InputError(f"Unexpected argument {word!r}. Name the model with --judge.")
         else:
-            values.append(word)
+            flags[flag].append(word)
     return flags
+
+
+def _refuse_reserved(flags: Flags) -> None:
+    for flag in flags:
+        for reserved, advice in _RESERVED.items():
+            # vLLM also takes abbreviations, such as --hos. Those of one letter are ambiguous.
+            if reserved.startswith(flag) and len(flag) > len("--h"):
+                raise InputError(f"{reserved} can't be passed on to vLLM: {advice}.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -19,6 +19,7 @@ from prometheus_reward.errors import InputError, JudgeError
 
 logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 20
+_LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # Waits for its input to close, which happens however we die, kill -9 included. Then it ends vLLM's process group.
 _REAPER = f"""
 import contextlib, os, signal, sys, time
@@ -35,34 +36,47 @@ with contextlib.suppress(ProcessLookupError):
 
 def serve(launch: Launch, host: str, port: int) -> None:
     """Until vLLM ends or we are told to stop."""
-    program = shutil.which(
-        launch.argv[0], path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    )
-    if program is None:
-        raise InputError(f"Can't find {launch.argv[0]}. Install the `vllm` extra, or name the command with --vllm.")
+    program = _find_program(launch.argv[0])
     _check_free(host, port)
-    environment = {**os.environ, **launch.variables}
-    environment.pop("VLLM_API_KEY", None)  # Another server's key would lock our clients out.
-    if key := environment.pop(Source.key_variable, "").strip():
-        environment["VLLM_API_KEY"] = key
-
-    for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:  # nohup stays in force.
-            signal.signal(stop, lambda *_: sys.exit(0))
+    _exit_on_stop_signals()
     vllm = subprocess.Popen(
-        [program, *launch.argv[1:]], env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+        [program, *launch.argv[1:]], env=_environment(launch), stdin=subprocess.DEVNULL, start_new_session=True
     )
     reaper = subprocess.Popen(
         [sys.executable, "-c", _REAPER, str(vllm.pid)], stdin=subprocess.PIPE, start_new_session=True
     )
     try:
-        _announce(vllm, host, port)
+        _announce_when_ready(vllm, host, port)
         raise JudgeError(f"vLLM ended with status {vllm.wait()}. Its log above gives the cause.")
     finally:
         assert reaper.stdin is not None
-        reaper.stdin.close()
+        reaper.stdin.close()  # The reaper now ends vLLM.
         vllm.wait()
         reaper.wait()
+
+
+def _find_program(name: str) -> str:
+    """Beside this Python first, since its environment may not be activated."""
+    folders = [str(Path(sys.executable).parent), *os.get_exec_path()]
+    program = shutil.which(name, path=os.pathsep.join(folders))
+    if program is None:
+        raise InputError(f"Can't find {name}. Install the `vllm` extra, or name the command with --vllm.")
+    return program
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    environment = {**os.environ, **launch.variables}
+    environment.pop("VLLM_API_KEY", None)  # Another server's key would lock our clients out.
+    if key := environment.pop(Source.key_variable, "").strip():
+        environment["VLLM_API_KEY"] = key
+    return environment
+
+
+def _exit_on_stop_signals() -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        # An ignored signal stays ignored, for nohup. Not SIGINT, which shells ignore in every background job.
+        if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda *_: sys.exit(0))
 
 
 def _check_free(host: str, port: int) -> None:
@@ -75,8 +89,8 @@ def _check_free(host: str, port: int) -> None:
         ) from error
 
 
-def _announce(vllm: subprocess.Popen[bytes], host: str, port: int) -> None:
-    local = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
+def _announce_when_ready(vllm: subprocess.Popen[bytes], host: str, port: int) -> None:
+    local = httpx.URL(scheme="http", host=_LOOPBACK_FOR_WILDCARD.get(host, host), port=port)
     with httpx.Client(base_url=local, trust_env=False) as client:
         while vllm.poll() is None:
             with contextlib.suppress(httpx.TransportError):

@@ -1,28 +1,28 @@
 """Spreading requests over the replicas of one model, and outliving their failures."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import tenacity
 import xxhash
 
 from prometheus_reward.engines import Source, Tokenizer
+from prometheus_reward.engines.vllm.retries import retry_until_deadline
 from prometheus_reward.engines.vllm.server import (
-    REQUESTS_PER_RANK,
-    Busy,
-    Card,
-    Down,
-    Garbled,
-    Rejected,
+    BadResponse,
+    RequestRejected,
+    ServedModel,
     Server,
-    Transient,
+    ServerBusy,
+    ServerDown,
+    TransientError,
 )
-from prometheus_reward.errors import InputError, JudgeError, JudgeUnavailable
+from prometheus_reward.errors import InputError, JudgeError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,8 +30,9 @@ T = TypeVar("T")
 _TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n\tcode(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
 _REMEMBERED_GROUPS = 16384
 _RECHECK_SECONDS = 1.0
-_LOAD_STEP = 2048  # Tokens. Loads this close count as equal, and the group's hash decides, alike in every process.
-_jitter = tenacity.wait_random_exponential(multiplier=0.05, max=5)
+_REQUESTS_PER_RANK = 96
+# Loads within this many tokens count as equal. The group's hash then decides, so that all processes choose alike.
+_LOAD_STEP = 2048
 
 
 @dataclass(eq=False)
@@ -44,12 +45,13 @@ class Replica:
     """The model's name there."""
     load: int = 0
     """The tokens given to it and not yet answered."""
-    rest_until: float = 0
-    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(REQUESTS_PER_RANK))
+    avoid_until: float = 0
+    """After a busy or bad response, other replicas are preferred until this time."""
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_REQUESTS_PER_RANK))
 
 
 class Replicas:
-    card: Card
+    model: ServedModel
     tokenizer: Tokenizer
 
     def __init__(self, source: Source) -> None:
@@ -57,155 +59,159 @@ class Replicas:
         self._servers = [Server(url, source) for url in source.urls]
         self._up: dict[Server, list[Replica]] = {}
         self._checks: dict[Server, asyncio.Task[None]] = {}
-        self._homes: OrderedDict[int, Replica] = OrderedDict()
-        self._fatal: Exception | None = None
-        self._last_trouble: Exception | None = None
+        self._assignments: OrderedDict[int, Replica] = OrderedDict()
+        self._fatal_error: Exception | None = None
+        self._last_error: Exception | None = None
         self._last_use = time.monotonic()
 
     async def connect(self) -> None:
         """Wait for one server, and check all that answer. The others join when they come up."""
-
-        async def first_card() -> Card:
-            asked = [asyncio.create_task(server.describe(self._source.model)) for server in self._servers]
-            try:
-                for answer in asyncio.as_completed(asked):
-                    try:
-                        return await answer
-                    except Transient as error:
-                        trouble = error
-                logger.log(logging.DEBUG if self._last_trouble else logging.WARNING, "%s. %s", trouble, self._patience)
-                self._last_trouble = trouble
-                raise trouble
-            finally:
-                for task in asked:
-                    task.cancel()
-                await asyncio.gather(*asked, return_exceptions=True)
-
-        self.card = await self.persist(first_card)
-        source = self._source.tokenizer or self.card.root
+        self.model = await self.retry(self._describe_first_to_answer)
+        source = self._source.tokenizer or self.model.root
         try:
             self.tokenizer = await asyncio.to_thread(Tokenizer, source, self._source.chat_template)
         except InputError as error:
             raise InputError(f"{error} The client needs the served model's tokenizer: pass `tokenizer`.") from error
-        self._checks = {server: asyncio.create_task(self._bring_up(server)) for server in self._servers}
+        self._checks = {server: asyncio.create_task(self._admit_when_ready(server)) for server in self._servers}
         await asyncio.wait(self._checks.values(), timeout=3)
-        await self.persist(self._any_up)
+        await self.retry(self._require_a_server)
 
     @property
-    def expected(self) -> int:
-        return len(self._servers) * self.card.ranks
+    def expected_count(self) -> int:
+        """The number of replicas when all servers are up."""
+        return len(self._servers) * self.model.ranks
 
-    def home(self, group: int) -> Replica | None:
-        """The replica for a group: the one that has its prefix, else the least loaded. None if all are down."""
-        self._last_use = now = time.monotonic()
-        for server in self._servers:
-            if server not in self._up and self._checks[server].done():
-                self._checks[server] = asyncio.create_task(self._bring_up(server))
-        replica = self._homes.pop(group, None)
-        if replica is None or not self._is_up(replica) or replica.rest_until > now:
-            ready = [replica for replicas in self._up.values() for replica in replicas]
-            if not ready:
-                return None
-            replica = min(ready, key=lambda r: (r.rest_until > now, r.load // _LOAD_STEP, _affinity(group, r)))
-        self._homes[group] = replica
-        if len(self._homes) > _REMEMBERED_GROUPS:
-            self._homes.popitem(last=False)
-        return replica
+    def assign_all(self, groups: Sequence[tuple[int, int]]) -> list[Replica | None]:
+        """The replica for each of several groups, given with their tokens, that are about to be sent together."""
+        replicas = []
+        for group, tokens in groups:
+            replica = self._assign(group)
+            replicas.append(replica)
+            if replica is not None:
+                replica.load += tokens  # For now, so that the next group goes elsewhere.
+        # `send` counts the tokens when they really go out.
+        for replica, (_, tokens) in zip(replicas, groups, strict=True):
+            if replica is not None:
+                replica.load -= tokens
+        return replicas
 
     async def send(self, group: int, tokens: int, request: Callable[[Replica], Awaitable[T]]) -> T:
         """One try at `request`, on the group's replica."""
-        replica = self.home(group)
-        await self._any_up()
+        replica = self._assign(group)
+        await self._require_a_server()
         assert replica is not None
         replica.load += tokens
         try:
             async with replica.slots:
                 if not self._is_up(replica):  # It failed while this request waited its turn.
-                    raise Down(str(self._last_trouble))
+                    raise ServerDown(str(self._last_error))
                 return await request(replica)
-        except Down as error:
-            self._last_trouble = error
+        except ServerDown as error:
+            self._last_error = error
             if self._is_up(replica):
                 del self._up[replica.server]
-                logger.warning("%s. %s", error, "The others take its work." if self._up else self._patience)
+                logger.warning("%s. %s", error, "The others take its work." if self._up else self._retry_notice)
             raise
-        except (Busy, Garbled):
-            replica.rest_until = time.monotonic() + _RECHECK_SECONDS
+        except (ServerBusy, BadResponse):
+            replica.avoid_until = time.monotonic() + _RECHECK_SECONDS
             raise
         finally:
             replica.load -= tokens
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try again, backing off, until the deadline has passed since the first failure."""
-        first_failure: list[float] = []
+    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        return await retry_until_deadline(attempt, self._source.deadline)
 
-        def overdue(state: tenacity.RetryCallState) -> bool:
-            first_failure[:] = first_failure or [time.monotonic()]
-            return time.monotonic() - first_failure[0] >= self._source.deadline
+    def _assign(self, group: int) -> Replica | None:
+        """The replica that has the group's prefix cached, else the least loaded. None if all are down."""
+        self._last_use = now = time.monotonic()
+        self._recheck_down_servers()
+        replica = self._assignments.pop(group, None)
+        if replica is None or not self._is_up(replica) or replica.avoid_until > now:
+            replica = self._least_loaded(group, now)
+        if replica is None:
+            return None
+        self._assignments[group] = replica
+        if len(self._assignments) > _REMEMBERED_GROUPS:
+            self._assignments.popitem(last=False)
+        return replica
 
-        def pause(state: tenacity.RetryCallState) -> float:
-            error = state.outcome and state.outcome.exception()
-            return min(max(_jitter(state), error.retry_after if isinstance(error, Busy) else 0), self._source.deadline)
+    def _least_loaded(self, group: int, now: float) -> Replica | None:
+        def cost(replica: Replica) -> tuple[bool, int, int]:
+            is_avoided = replica.avoid_until > now
+            return is_avoided, replica.load // _LOAD_STEP, _rendezvous_hash(group, replica)
 
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(Transient), wait=pause, stop=overdue, reraise=True
-        )
+        return min(itertools.chain(*self._up.values()), key=cost, default=None)
+
+    def _recheck_down_servers(self) -> None:
+        for server in self._servers:
+            if server not in self._up and self._checks[server].done():
+                self._checks[server] = asyncio.create_task(self._admit_when_ready(server))
+
+    async def _describe_first_to_answer(self) -> ServedModel:
+        tasks = [asyncio.create_task(server.describe(self._source.model)) for server in self._servers]
         try:
-            return await retrying(attempt)
-        except Transient as error:
-            raise JudgeUnavailable(
-                f"No usable answer for {self._source.deadline:g} s: {error}. Check the server and its address, or "
-                "raise `deadline`."
-            ) from error
+            for description in asyncio.as_completed(tasks):
+                try:
+                    return await description
+                except TransientError as error:
+                    last_error = error
+            level = logging.DEBUG if self._last_error else logging.WARNING  # Warn only once.
+            logger.log(level, "%s. %s", last_error, self._retry_notice)
+            self._last_error = last_error
+            raise last_error
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     @property
-    def _patience(self) -> str:
+    def _retry_notice(self) -> str:
         return f"Trying again for up to {self._source.deadline:g} s."
 
     def _is_up(self, replica: Replica) -> bool:
         return replica in self._up.get(replica.server, ())
 
-    async def _any_up(self) -> None:
-        if self._fatal is not None:
-            fatal, self._fatal = self._fatal, None
+    async def _require_a_server(self) -> None:
+        """Raise what a background check found, once, or `ServerDown` if no server is up."""
+        if self._fatal_error is not None:
+            fatal, self._fatal_error = self._fatal_error, None
             raise fatal
         if not self._up:
-            raise Down(str(self._last_trouble or "no server is ready"))
+            raise ServerDown(str(self._last_error or "no server is ready"))
 
-    async def _bring_up(self, server: Server) -> None:
-        """Take the server in once it answers and proves to serve the same model. Gives up when nobody is waiting."""
+    async def _admit_when_ready(self, server: Server) -> None:
+        """Poll until the server answers with this job's model, or until no request has come for a whole deadline."""
         while True:
             try:
-                card = await server.describe(self._source.model)
-                await self._verify(server, card)
-            except Transient as error:
-                self._last_trouble = error
+                model = await server.describe(self._source.model)
+                await self._verify(server, model)
+            except TransientError as error:
+                self._last_error = error
                 if time.monotonic() - self._last_use > self._source.deadline:
                     return
-                await asyncio.sleep(_RECHECK_SECONDS if isinstance(error, Down) else 0.1)
+                await asyncio.sleep(_RECHECK_SECONDS if isinstance(error, ServerDown) else 0.1)
             except (InputError, JudgeError) as error:
-                self._fatal = error
+                self._fatal_error = error
                 return
             else:
-                # Asking for the fingerprint by name makes a server that restarts with other weights refuse us.
-                ranks = range(card.ranks) if card.ranks > 1 else [None]
-                self._up[server] = [Replica(server, rank, card.fingerprint or card.names[0]) for rank in ranks]
+                self._up[server] = _replicas_of(server, model)
                 return
 
-    async def _verify(self, server: Server, card: Card) -> None:
-        ours, theirs = (f"{each.fingerprint or each.root}" for each in (self.card, card))
+    async def _verify(self, server: Server, model: ServedModel) -> None:
+        ours = self.model.fingerprint or self.model.root
+        theirs = model.fingerprint or model.root
         if ours != theirs:
             raise JudgeError(
                 f"{server.url} serves {theirs}, but this job uses {ours}. Serve one model on all replicas."
             )
-        if card.context != self.card.context:
+        if model.context != self.model.context:
             raise JudgeError(
                 f"{server.url} has another context length than this job began with. Start all replicas alike."
             )
-        body = {"model": card.names[0], "prompt": _TOKENIZER_PROBE, "add_special_tokens": False}
+        body = {"model": model.names[0], "prompt": _TOKENIZER_PROBE, "add_special_tokens": False}
         try:
             tokens = (await server.call("/tokenize", body))["tokens"]
-        except (Rejected, LookupError) as error:
+        except (RequestRejected, LookupError) as error:
             raise JudgeError(f"Can't check the tokenizer of {server.url}: {error}. Leave /tokenize open.") from error
         if tokens != self.tokenizer.encode(_TOKENIZER_PROBE).tolist():
             raise InputError(
@@ -214,5 +220,13 @@ class Replicas:
             )
 
 
-def _affinity(group: int, replica: Replica) -> int:
+def _replicas_of(server: Server, model: ServedModel) -> list[Replica]:
+    # Asking for the model by its fingerprint makes a server that restarts with other weights refuse us.
+    name = model.fingerprint or model.names[0]
+    if model.ranks == 1:
+        return [Replica(server, None, name)]
+    return [Replica(server, rank, name) for rank in range(model.ranks)]
+
+
+def _rendezvous_hash(group: int, replica: Replica) -> int:
     return xxhash.xxh3_64_intdigest(f"{replica.server.url} {replica.rank}".encode(), seed=group)

@@ -18,18 +18,18 @@ from prometheus_reward.errors import InputError, JudgeError
 MIN_VERSION = Version("0.26")
 WEIGHTS_PREFIX = "weights-"
 """`prometheus-reward serve` also serves the model under this prefix and its weights' fingerprint."""
-REQUESTS_PER_RANK = 96
+_NO_LIMIT = 2**30  # For entries that state no context length, such as adapters.
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """Worth another try."""
 
 
-class Down(Transient):
+class ServerDown(TransientError):
     """The server can't be reached."""
 
 
-class Busy(Transient):
+class ServerBusy(TransientError):
     """The server asks us to slow down."""
 
     def __init__(self, message: str, retry_after: float) -> None:
@@ -37,22 +37,24 @@ class Busy(Transient):
         self.retry_after = retry_after
 
 
-class Garbled(Transient):
+class BadResponse(TransientError):
     """The server failed or answered nonsense, through its own fault or the request's."""
 
 
-class Rejected(Exception):
+class RequestRejected(Exception):
     """The server will never take this request."""
 
 
 @dataclass(frozen=True)
-class Card:
+class ServedModel:
     """What a server serves."""
 
     names: tuple[str, ...]
     root: str
+    """The hub name or folder that it was loaded from."""
     context: int
     ranks: int
+    """The number of data-parallel ranks."""
 
     @property
     def fingerprint(self) -> str | None:
@@ -69,32 +71,35 @@ class Server:
         try:
             return orjson.loads(response.content)
         except orjson.JSONDecodeError as error:
-            raise Garbled(f"{self.url} sent invalid JSON") from error
+            raise BadResponse(f"{self.url} sent invalid JSON") from error
 
-    async def describe(self, model: str | None) -> Card:
-        """The card of `model`, or of the server's only model."""
+    async def describe(self, model: str | None) -> ServedModel:
+        """What the server says about `model`, or about its only model."""
         try:
             listed = (await self.call("/v1/models"))["data"]
             version = Version((await self.call("/version"))["version"])
-            roots = {entry["root"] for entry in listed if model is None or _names(entry, model)}
+            roots = {entry["root"] for entry in listed if model is None or _is_entry_for(entry, model)}
             entries = [entry for entry in listed if entry["root"] in roots]
-            context = min(entry["max_model_len"] or 2**30 for entry in listed)
-        except (Rejected, LookupError, TypeError, ValueError) as error:
+            context = min(entry["max_model_len"] or _NO_LIMIT for entry in listed)
+        except (RequestRejected, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{self.url} doesn't answer as vLLM does ({error}). Check the address.") from error
         if version < MIN_VERSION:
             raise JudgeError(f"{self.url} runs vLLM {version}. Exact label probabilities need {MIN_VERSION} or later.")
         if len(roots) != 1:
             served = ", ".join(entry["id"] for entry in listed if not entry["id"].startswith(WEIGHTS_PREFIX))
-            raise InputError(f"{self.url} serves {served}{f', not {model}' if model else ''}. Name one that it serves.")
-        return Card(tuple(entry["id"] for entry in entries), roots.pop(), context, await self._ranks())
+            if model:
+                served += f", not {model}"
+            raise InputError(f"{self.url} serves {served}. Name one that it serves.")
+        return ServedModel(tuple(entry["id"] for entry in entries), roots.pop(), context, await self._count_ranks())
 
-    async def _ranks(self) -> int:
+    async def _count_ranks(self) -> int:
         """The number of data-parallel ranks, which only the metrics tell."""
         try:
             metrics = (await self._send("/metrics")).text
-        except Rejected:
+        except RequestRejected:
             return 1
-        return len(set(re.findall(r'^vllm:num_requests_running\{[^}]*engine="(\d+)"', metrics, re.MULTILINE))) or 1
+        ranks = set(re.findall(r'^vllm:num_requests_running\{[^}]*engine="(\d+)"', metrics, re.MULTILINE))
+        return max(1, len(ranks))
 
     async def _send(self, route: str, body: dict[str, Any] | None = None, rank: int | None = None) -> httpx.Response:
         content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -102,25 +107,31 @@ class Server:
             async with asyncio.timeout(self._source.timeout):
                 response = await self._client(rank).request("POST" if body else "GET", route, content=content)
         except TimeoutError as error:
-            raise Down(f"{self.url} gave no answer in {self._source.timeout:g} s") from error
+            raise ServerDown(f"{self.url} gave no answer in {self._source.timeout:g} s") from error
         except httpx.RequestError as error:
-            raise Down(f"{self.url} can't be reached ({str(error) or type(error).__name__})") from error
+            raise ServerDown(f"{self.url} can't be reached ({str(error) or type(error).__name__})") from error
+        if not response.is_success:
+            raise self._error_for(route, response)
+        return response
+
+    def _error_for(self, route: str, response: httpx.Response) -> Exception:
         status = response.status_code
-        if response.is_success:
-            return response
         if status in (401, 403):
-            raise InputError(
+            return InputError(
                 f"{self.url} refuses the request (HTTP {status}). Set its key in {self._source.key_variable}."
             )
         message = f"{self.url} answered HTTP {status}: {response.text:.300}"
         if status in (429, 503):
             wait = response.headers.get("retry-after", "")
-            raise Busy(message, float(wait) if wait.isdecimal() else 0)
+            return ServerBusy(message, float(wait) if wait.isdecimal() else 0)
         if status in (408, 502, 504):
-            raise Down(message)
+            return ServerDown(message)
         if status == 404 and route == "/v1/completions":
-            raise Down(message)  # It may have come back with other weights, which the next check will say.
-        raise Garbled(message) if status >= 500 else Rejected(message)
+            # It may have restarted with other weights. A server that was down is verified before it is used again.
+            return ServerDown(message)
+        if status >= 500:
+            return BadResponse(message)
+        return RequestRejected(message)
 
     def _client(self, rank: int | None) -> httpx.AsyncClient:
         if rank not in self._clients:
@@ -143,8 +154,9 @@ class Server:
         return self._clients[rank]
 
 
-def _names(entry: dict[str, Any], model: str) -> bool:
-    return bool({model, os.path.realpath(model)} & {entry["id"], entry["root"]})
+def _is_entry_for(entry: dict[str, Any], model: str) -> bool:
+    names = (entry["id"], entry["root"])
+    return model in names or os.path.realpath(model) in names
 
 
 @functools.cache
