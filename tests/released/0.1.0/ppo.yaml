@@ -1,0 +1,17 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_name: prompts.jsonl
+feedbacks: 0
+heldout_dataset_name: heldout.jsonl
+learning_rate: 0.03
+max_completion_length: 6
+max_steps: 8
+model_name_or_path: model
+num_iterations: 2
+output_dir: ppo
+per_device_train_batch_size: 2
+report_to: none
+rubric: rubric.yaml
+save_steps: 5
+steps_per_generation: 2
+use_cpu: true
