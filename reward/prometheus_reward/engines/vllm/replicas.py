@@ -9,8 +9,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import xxhash
-
 from prometheus_reward.engines import Source, Tokenizer
 from prometheus_reward.engines.vllm.retries import retry_until_deadline
 from prometheus_reward.engines.vllm.server import (
@@ -23,6 +21,7 @@ from prometheus_reward.engines.vllm.server import (
     TransientError,
 )
 from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.runtime import short_digest
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -229,4 +228,4 @@ def _replicas_of(server: Server, model: ServedModel) -> list[Replica]:
 
 
 def _rendezvous_hash(group: int, replica: Replica) -> int:
-    return xxhash.xxh3_64_intdigest(f"{replica.server.url} {replica.rank}".encode(), seed=group)
+    return short_digest(f"{replica.server.url} {replica.rank}".encode(), seed=group)
