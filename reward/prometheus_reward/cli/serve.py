@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from prometheus_reward.judging import DEFAULT_JUDGE
+from prometheus_reward.judging import DEFAULT_JUDGE, Settings, model_defaults
 
 
 def serve(
@@ -33,7 +33,10 @@ def serve(
     """Run the judge under vLLM. Other flags are passed on to `vllm serve`."""
     from prometheus_reward.engines.vllm import Serving, process
 
-    serving = Serving(judge, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args)
+    budget = Settings(**model_defaults(judge)).max_length
+    serving = Serving(
+        judge, budget, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args
+    )
     launch = serving.launch(os.environ)
     if dry_run:
         print(*(f"{name}={shlex.quote(value)}" for name, value in launch.variables.items()), shlex.join(launch.argv))

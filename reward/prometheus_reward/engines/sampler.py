@@ -83,13 +83,14 @@ class Sampler:
         return Request(tokens, short_digest(tokens.tobytes()))
 
     async def _compute(self, requests: list[Request]) -> list[dict[str, Any] | Failure]:
-        decode = self.engine.tokenizer.decode_after
-        return [
-            samples
-            if isinstance(samples, Failure)
-            else vars(Completions([decode(request.tokens, s.tokens) for s in samples], [s.finished for s in samples]))
-            for request, samples in zip(requests, await self.engine.sample(requests, self.sampling), strict=True)
-        ]
+        results: list[dict[str, Any] | Failure] = []
+        for request, samples in zip(requests, await self.engine.sample(requests, self.sampling), strict=True):
+            if isinstance(samples, Failure):
+                results.append(samples)
+            else:
+                texts = [self.engine.tokenizer.decode_after(request.tokens, sample.tokens) for sample in samples]
+                results.append({"texts": texts, "finished": [sample.finished for sample in samples]})
+        return results
 
 
 def _completions(prompt: Text, plain: Completions) -> Completions:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from prometheus_reward.engines.hub import loading, model_file
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Message
+from prometheus_reward.runtime import in_batches
 
 Tokens = NDArray[np.int32]
 _TEXTS_AT_ONCE = 1024
@@ -89,13 +90,11 @@ class Tokenizer:
         """Texts that start with a word, as they are encoded in the middle of a prompt."""
         backend = self._with_controls if controls else self._text_only
         # The newline takes the space that SentencePiece puts at the start of a string.
-        return [
-            as_tokens(encoding.ids)[self._newline :]
-            for start in range(0, len(texts), _TEXTS_AT_ONCE)
-            for encoding in backend.encode_batch_fast(
-                [f"\n{text}" for text in texts[start : start + _TEXTS_AT_ONCE]], add_special_tokens=False
-            )
-        ]
+        encoded = []
+        for batch in in_batches((f"\n{text}" for text in texts), _TEXTS_AT_ONCE):
+            for encoding in backend.encode_batch_fast(batch, add_special_tokens=False):
+                encoded.append(as_tokens(encoding.ids)[self._newline :])
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._with_controls.decode(ids, skip_special_tokens=True))

@@ -1,71 +1,56 @@
-"""What a job works with, and how its rows become tasks and candidates."""
+"""What an operation works with, and what it must provide."""
 
-import contextlib
-import json
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from prometheus_reward.engines import Sampler
-from prometheus_reward.errors import Failure
+from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.summary import Summary
-from prometheus_reward.judging import MAX_CANDIDATES, ConnectedJudge
-from prometheus_reward.rows import MaybeTask, Rubric, split_prompt, task_of_row
+from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.rows import MaybeTask, Rubric, task_of_row
 from prometheus_reward.tables import Row
+
+OutputRow = dict[str, Any]
+Form = Sequence[str]
+"""A set of columns that an operation can work from."""
 
 
 @dataclass(frozen=True)
 class Context:
-    judging: ConnectedJudge
+    judge: ConnectedJudge
     rubric: Rubric | None
     sampler: Sampler | None
     found: dict[str, str]
     """The user's name for each column that we read."""
-    form: Sequence[str]
+    form: Form
     summary: Summary
 
-    def task(self, row: Row, **values: Any) -> MaybeTask:
-        return Failure(row.error) if row.error else task_of_row(row.values | values, self.rubric)
+    def task(self, row: Row, **replaced: Any) -> MaybeTask:
+        if row.error:
+            return Failure(row.error)
+        return task_of_row(row.values | replaced, self.rubric)
 
 
 @dataclass(frozen=True)
-class Candidates:
-    prompt: Any
-    task: MaybeTask
-    texts: list[Any]
+class Result:
+    """What comes of one input row."""
+
+    output: list[OutputRow]
+    error: str | None
 
 
-async def groups_of(context: Context, rows: list[Row]) -> list[Candidates]:
-    """Each row's candidates: sampled, listed, or the two of a labelled pair."""
-    prompts: list[Any] = [str(prompt) if type(prompt := row.values.get("prompt")) is int else prompt for row in rows]
-    candidates: list[list[Any] | Failure]
-    if context.sampler:
-        sampled = await context.sampler.sample(prompts)
-        candidates = [each if isinstance(each, Failure) else each.texts for each in sampled]
-        cut = sum(each.finished.count(False) for each in sampled if not isinstance(each, Failure))
-        context.summary.counts["Samples cut off at the token limit"] += cut
-    elif "completions" in context.form:
-        candidates = [listed(row.values.get("completions")) for row in rows]
-    else:
-        split = [
-            split_prompt(p, r.values.get("chosen"), r.values.get("rejected"))
-            for p, r in zip(prompts, rows, strict=True)
-        ]
-        prompts, candidates = [prompt for prompt, *_ in split], [pair for _, *pair in split]
-    return [
-        Candidates(prompt, Failure(row.error or texts.message), [])
-        if isinstance(texts, Failure)
-        else Candidates(prompt, context.task(row, prompt=prompt), texts)
-        for row, prompt, texts in zip(rows, prompts, candidates, strict=True)
-    ]
+class Operation(Protocol):
+    def forms(self, sampling: bool) -> Sequence[Form]:
+        """In order of preference."""
+
+    def added_columns(self, form: Form) -> Sequence[str]:
+        """The columns that it writes, which the input must not have."""
+
+    async def run(self, context: Context, rows: list[Row]) -> list[Result]: ...
 
 
-def listed(value: Any) -> list[Any] | Failure:
-    if isinstance(value, str):  # A CSV cell.
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    if not isinstance(value, list):
-        return Failure('bad completions: it must be a list; in a CSV cell, a JSON list such as ["a", "b"]')
-    if len(value) > MAX_CANDIDATES:
-        return Failure(f"bad completions: a prompt has at most {MAX_CANDIDATES:,}")
-    return value
+def refuse_to_overwrite(given: Container[str], added: Iterable[str]) -> None:
+    for name in added:
+        if name in given:
+            raise InputError(f"The output would overwrite the input's column {name!r}. Rename or remove that column.")

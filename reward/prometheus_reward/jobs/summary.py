@@ -8,7 +8,7 @@ from prometheus_reward.judging import Tally
 from prometheus_reward.results import GRADES
 
 _LOW_LABEL_MASS = 0.5
-_BAR = 30
+_BAR_WIDTH = 30
 
 
 @dataclass
@@ -40,15 +40,19 @@ class Summary:
         ]
         if tally.grades:
             lines.append(f"Mean grade {tally.grade_sum / tally.grades.total():.2f}:")
-            tallest = max(tally.grades.values())
-            lines += [
-                f"  {g} {'#' * round(_BAR * tally.grades[g] / tallest):{_BAR}} {tally.grades[g]:,}" for g in GRADES
-            ]
+            lines += _histogram(tally.grades)
         if tally.reads:
             mass = tally.mass_sum / tally.reads
-            low = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
-            lines.append(f"Mean label mass {mass:.2f}.{low}")
-        lines += [f"{name}: {count:,}" for name, count in sorted(self.counts.items())]
-        return lines + [
-            f"Error in {n:,} rows, first at {self.examples[cause]}" for cause, n in self.errors.most_common()
-        ]
+            remark = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
+            lines.append(f"Mean label mass {mass:.2f}.{remark}")
+        for name, count in sorted(self.counts.items()):
+            lines.append(f"{name}: {count:,}")
+        for cause, count in self.errors.most_common():
+            lines.append(f"Error in {count:,} rows, first at {self.examples[cause]}")
+        return lines
+
+
+def _histogram(counts: Counter[int]) -> list[str]:
+    tallest = max(counts.values())
+    bars = {grade: "#" * round(_BAR_WIDTH * counts[grade] / tallest) for grade in GRADES}
+    return [f"  {grade} {bar:{_BAR_WIDTH}} {counts[grade]:,}" for grade, bar in bars.items()]

@@ -30,7 +30,8 @@ class Workspace:
 @contextmanager
 def work_folder(folder: Path) -> Iterator[Store]:
     """A store in `folder`, which is removed once the job has ended well."""
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not (folder / "lock").exists()):
+    has_other_files = folder.is_dir() and any(folder.iterdir()) and not (folder / "lock").exists()
+    if folder.is_file() or has_other_files:
         raise InputError(f"{folder} is in the way of this job's working folder. Move it, or choose another output.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -58,43 +59,47 @@ def workspace(
     wrote this output, which lets the same job, and no other, write it again.
     """
     origin = Path(source).expanduser()
-    job = [
-        settings,
-        str(origin.resolve()),
-        *((origin.stat().st_size, origin.stat().st_mtime_ns) if origin.is_file() else ()),
-    ]
+    job = [settings, str(origin.resolve())]
+    if origin.is_file():
+        job += [origin.stat().st_size, origin.stat().st_mtime_ns]
     if output == "-":
-        # Equal pipelines may run side by side, each in the first folder that is free.
-        with ExitStack() as stack:
-            for number in itertools.count():
-                with suppress(InUse):
-                    store = stack.enter_context(
-                        work_folder(default_path().parent / "jobs" / f"{key_of(job).hex()}-{number}")
-                    )
-                    break
+        with _first_free_folder(default_path().parent / "jobs", key_of(job).hex()) as store:
             yield Workspace(store, None)
         return
 
     path = Path(output).expanduser()
-    record = Store(Path(receipts).expanduser(), SHARED_BYTES) if receipts is not None and source != "-" else None
+    receipt_store = None
+    if receipts is not None and source != "-":
+        receipt_store = Store(Path(receipts).expanduser(), SHARED_BYTES)
 
-    def check_free() -> None:
+    def check_may_write() -> None:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file to write.")
         if overwrite or not path.exists():
             return
         if origin.exists() and path.samefile(origin):
             raise InputError(f"{path} is the input. Choose another output, or pass --overwrite.")
-        if not (record and record.get([_receipt(job, path)])):
+        if not (receipt_store and receipt_store.get([_receipt(job, path)])):
             raise InputError(f"{path} exists and isn't from this job. Choose another output, or pass --overwrite.")
 
-    check_free()
+    check_may_write()
     folder = path.with_name(f"{path.name}.partial")
     with work_folder(folder) as store, atomic_write(path, draft_folder=folder) as draft:
         yield Workspace(store, draft)
-        if record:
-            record.put({_receipt(job, draft): True})
-        check_free()  # Days may have passed.
+        if receipt_store:
+            receipt_store.put({_receipt(job, draft): True})
+        check_may_write()  # Days may have passed.
+
+
+@contextmanager
+def _first_free_folder(parent: Path, name: str) -> Iterator[Store]:
+    """Equal pipelines may run side by side, so each takes the first numbered folder that no other has."""
+    with ExitStack() as stack:
+        for number in itertools.count():
+            with suppress(InUse):
+                store = stack.enter_context(work_folder(parent / f"{name}-{number}"))
+                break
+        yield store
 
 
 def _receipt(job: object, path: Path) -> bytes:

@@ -4,7 +4,7 @@ from prometheus_reward.judging import tournaments
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected
 from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
-from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preferences, find_preferences
+from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
 from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.settings import Settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
@@ -18,6 +18,7 @@ __all__ = [
     "JudgeOptions",
     "Match",
     "Method",
+    "Preference",
     "Preferences",
     "Settings",
     "Tally",

@@ -11,7 +11,6 @@ from typing import Any
 from prometheus_reward.engines import Source, hub
 from prometheus_reward.engines.vllm.server import WEIGHTS_PREFIX
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import Settings, model_defaults
 from prometheus_reward.runtime import key_of
 
 Flags = dict[str, list[str]]
@@ -51,6 +50,8 @@ class Launch:
 @dataclass(frozen=True)
 class Serving:
     model: str
+    budget: int
+    """The judge's own length budget, which is the context unless `max_length` is given."""
     gpus: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
@@ -92,7 +93,7 @@ class Serving:
 
         argv = [self.vllm, "serve", model, "--host", self.host, "--port", str(self.port)]
         argv += ["--served-model-name", model, self._fingerprint(weights, extra_flags)]
-        argv += ["--max-model-len", str(self._context(model, config))]
+        argv += ["--max-model-len", str(self._context(config))]
         argv += ["--enable-prefix-caching", "--generation-config", "vllm", "--disable-uvicorn-access-log"]
         if revision is None and not is_folder:
             # A hub model's weights are known by their commit. Serve that one, even if the branch moves on meanwhile.
@@ -112,11 +113,10 @@ class Serving:
         significant = sorted((flag, values) for flag, values in extra_flags.items() if not flag.startswith(_HARMLESS))
         return WEIGHTS_PREFIX + key_of([weights, self.fp8, significant]).hex()
 
-    def _context(self, model: str, config: Mapping[str, int]) -> int:
+    def _context(self, config: Mapping[str, int]) -> int:
         if self.max_length:
             return self.max_length
-        budget = Settings(**model_defaults(model)).max_length
-        return min(budget, config.get("max_position_embeddings", budget))
+        return min(self.budget, config.get("max_position_embeddings", self.budget))
 
     def _parallelism(self, config: Mapping[str, object]) -> tuple[int, int]:
         gpus = [] if self.gpus is None else self.gpus.split(",")
