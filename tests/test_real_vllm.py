@@ -125,17 +125,23 @@ def test_commands_with_a_served_policy(run, servers, tmp_path, monkeypatch, comm
     flags = (
         f"--url {servers[0].url} --policy-url {servers[1].url} -n 3 --max-tokens 8 --feedbacks 0 --layout response-last"
     )
-    run(
-        "prometheus-reward",
-        command,
-        source,
-        "-o",
-        tmp_path / "out.jsonl",
-        *flags.split(),
-        *["--min-gap", 0] * (command == "pairs"),
-    )
+    if command == "pairs":
+        flags += " --min-gap 0"
+    run("prometheus-reward", command, source, "-o", tmp_path / "out.jsonl", *flags.split())
     rows = read_rows(tmp_path / "out.jsonl")
-    assert [bool(row.get("chosen") or row["completion"]) for row in rows] == [True, True]
+    assert [row["prompt"] for row in rows] == ["Name a colour.", "Say hello."]
+
+    def rewards(prompt, completions):
+        grades = Judge(url=servers[0].url, **FAST).grade([prompt] * len(completions), completions)
+        return [grade.reward for grade in grades]
+
+    for row in rows:
+        if command == "pairs":
+            chosen, rejected = rewards(row["prompt"], [row["chosen"], row["rejected"]])
+            assert row["reward_gap"] == pytest.approx(chosen - rejected, abs=5e-3)
+        else:
+            assert row["rewards"] == pytest.approx(rewards(row["prompt"], row["completions"]), abs=5e-3)
+            assert row["completion"] == row["completions"][np.argmax(row["rewards"])]
 
 
 def test_a_merged_judge_is_served_with_its_own_defaults(run, tmp_path):

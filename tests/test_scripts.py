@@ -1,6 +1,7 @@
 """The benchmark and the deployment script, at a size that only shows that they run."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -31,9 +32,19 @@ def test_the_benchmark_runs_every_method(tiny_model, data, capsys):
 
     methods = "peer-1,peer-3,loop,0-response-last,3-published"
     benchmark.judge(str(data), tiny_model, load="mt-bench,rl-8-short", rows="9", methods=methods, critique_tokens=3)
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 2 + 2 * 5
-    assert "x peer-3" in lines[-1]
+    _header, _rule, *lines = capsys.readouterr().out.splitlines()
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+    assert [row[:3] for row in rows] == [
+        [load, "9", method] for load in ("mt-bench", "rl-8-short") for method in methods.split(",")
+    ]
+
+    # A speed-up is the quotient of two speeds in the table, as far as their rounding allows.
+    speeds = {(load, method): float(speed) for load, _, method, _, speed, _ in rows}
+    for load, _, method, _, _, ratios in rows:
+        baselines = ["peer-1", "peer-3", "loop"] if method in ("0-response-last", "3-published") else []
+        expected = {baseline: speeds[load, method] / speeds[load, baseline] for baseline in baselines}
+        shown = {baseline: float(ratio) for ratio, baseline in re.findall(r"([\d.]+)x ([\w-]+)", ratios)}
+        assert shown == pytest.approx(expected, rel=0.03, abs=0.02)
 
 
 def test_split_gpus_runs_judge_and_trainer_and_ends_both(tiny_model, tmp_path):
