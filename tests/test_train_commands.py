@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from conftest import read_rows, write_rows
 from mock_vllm import MockVLLM
-from prometheus_train import dpo
+from prometheus_train.recipes import dpo
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 

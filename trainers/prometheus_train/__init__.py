@@ -4,12 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prometheus_train.judged import GRPOTrainer, RLOOTrainer
     from prometheus_train.ppo.config import PPOConfig
     from prometheus_train.ppo.trainer import PPOTrainer
+    from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
 
 __all__ = ["GRPOTrainer", "PPOConfig", "PPOTrainer", "RLOOTrainer"]
-_MODULES = {"GRPOTrainer": "judged", "RLOOTrainer": "judged", "PPOConfig": "ppo.config", "PPOTrainer": "ppo.trainer"}
+_MODULES = {
+    "GRPOTrainer": "safeguards",
+    "RLOOTrainer": "safeguards",
+    "PPOConfig": "ppo.config",
+    "PPOTrainer": "ppo.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

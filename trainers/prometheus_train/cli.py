@@ -9,10 +9,10 @@ from prometheus_reward import InputError
 from prometheus_reward.runtime import console
 
 _COMMANDS = {
-    "ppo": ("online", "online PPO with judge rewards"),
-    "grpo": ("online", "TRL's GRPO with judge rewards"),
-    "rloo": ("online", "TRL's RLOO with judge rewards"),
-    "dpo": ("dpo", "DPO from pairs, or from prompts in judged rounds"),
+    "ppo": ("recipes.online", "online PPO with judge rewards"),
+    "grpo": ("recipes.online", "TRL's GRPO with judge rewards"),
+    "rloo": ("recipes.online", "TRL's RLOO with judge rewards"),
+    "dpo": ("recipes.dpo", "DPO from pairs, or from prompts in judged rounds"),
     "synthesize": ("evaluator.synthesize", "write a judge's training data with a teacher model"),
     "sft": ("evaluator.sft", "fine-tune a grading expert, a comparing expert, or both"),
     "merge": ("evaluator.merge", "merge the two experts into one judge"),

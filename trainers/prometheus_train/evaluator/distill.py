@@ -22,9 +22,17 @@ from prometheus_reward.jobs import listed
 from prometheus_reward.judging import Settings, connect, write_defaults
 from prometheus_reward.rows import Task, answer_of, task_of_row
 from prometheus_reward.runtime import Ranks, Store, key_of, loop
-from prometheus_train import run_folder, whole_model
-from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, model_options, parse, within_context
 from prometheus_train.evaluator import exam, lessons, student
+from prometheus_train.recipes import (
+    RANKS_APART,
+    DataArguments,
+    JudgeArguments,
+    model_options,
+    parse,
+    run_folder,
+    whole_model,
+    within_context,
+)
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

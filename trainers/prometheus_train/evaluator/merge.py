@@ -19,7 +19,7 @@ from prometheus_reward.audit import evidence, inputs, stats
 from prometheus_reward.engines import hub
 from prometheus_reward.judging import Settings, connect, model_defaults, write_defaults
 from prometheus_reward.runtime import default_path, write_json
-from prometheus_train import whole_model
+from prometheus_train.recipes import whole_model
 
 logger = logging.getLogger(__name__)
 METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")

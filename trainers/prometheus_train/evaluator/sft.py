@@ -18,9 +18,8 @@ from prometheus_reward.judging import Settings, write_defaults
 from prometheus_reward.prompts import Case, Kind, Misfit, Template
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
-from prometheus_train import run_folder, whole_model
-from prometheus_train.arguments import model_options, parse, within_context
 from prometheus_train.evaluator.examples import COLUMNS, OPTIONAL_COLUMNS, Example, example_of
+from prometheus_train.recipes import model_options, parse, run_folder, whole_model, within_context
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

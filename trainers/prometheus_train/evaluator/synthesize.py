@@ -19,11 +19,10 @@ from prometheus_reward.jobs import work_folder
 from prometheus_reward.rows import STOCK_RUBRICS, Task
 from prometheus_reward.runtime import loop, write_json
 from prometheus_reward.tables import write_table
-from prometheus_train import run_folder
-from prometheus_train.arguments import parse
 from prometheus_train.evaluator import questions
 from prometheus_train.evaluator.examples import Example, Row, feedback_row, preference_row
 from prometheus_train.evaluator.teacher import Teacher
+from prometheus_train.recipes import parse, run_folder
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

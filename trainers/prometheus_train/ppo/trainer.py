@@ -9,10 +9,10 @@ from torch import Tensor
 
 from prometheus_reward import InputError
 from prometheus_reward.rewards import FAILURE_COLUMN
-from prometheus_train.judged import GRPOTrainer
 from prometheus_train.ppo import algorithm, value_head
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.value_head import ValueHead
+from prometheus_train.safeguards import GRPOTrainer
 
 Batch = dict[str, Any]
 

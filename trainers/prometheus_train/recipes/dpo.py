@@ -21,8 +21,15 @@ from prometheus_reward.judging import DEFAULT_MIN_GAP, check_method, connect
 from prometheus_reward.rows import WeightedRubrics, in_prompts_form, split_prompt
 from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_reward.tables import Row, write_table
-from prometheus_train import heldout, run_folder, whole_model
-from prometheus_train.arguments import RANKS_APART, DataArguments, JudgeArguments, as_dataset, model_options, parse
+from prometheus_train.recipes import heldout, run_folder, whole_model
+from prometheus_train.recipes.arguments import (
+    RANKS_APART,
+    DataArguments,
+    JudgeArguments,
+    as_dataset,
+    model_options,
+    parse,
+)
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import trl
 from prometheus_reward import JudgeError
 from prometheus_reward.rewards import BaseJudgeReward
 from prometheus_reward.runtime import Ranks
-from prometheus_train.preflight import check_reward
+from prometheus_train.safeguards.preflight import check_reward
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from trl import GRPOConfig, ModelConfig, RLOOConfig
 from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.engines import hub
 from prometheus_reward.judging import connect
-from prometheus_train import heldout, run_folder
-from prometheus_train.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
-from prometheus_train.judged import GRPOTrainer, RLOOTrainer
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.trainer import PPOTrainer
+from prometheus_train.recipes import heldout, run_folder
+from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
+from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
 from prometheus_train.setting import setting
 
 # Each with the defaults that a judge's rewards call for; `check_reward` gives the reasons.
