@@ -8,6 +8,7 @@ import sys
 from prometheus_reward import InputError
 from prometheus_reward.runtime import console
 
+# Each command has a module with `main(command, argv)`, imported only when it runs, and a summary for `--help`.
 _COMMANDS = {
     "ppo": ("recipes.online", "online PPO with judge rewards"),
     "grpo": ("recipes.online", "TRL's GRPO with judge rewards"),
@@ -26,7 +27,8 @@ def main() -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
     command = parser.parse_args(sys.argv[1:2]).command
+    module, _ = _COMMANDS[command]
     with console.command():
         if importlib.util.find_spec("trl") is None:
             raise InputError("Training needs TRL. Install prometheus-reward with its `train` extra.")
-        importlib.import_module(f"prometheus_train.{_COMMANDS[command][0]}").main(command, sys.argv[2:])
+        importlib.import_module(f"prometheus_train.{module}").main(command, sys.argv[2:])

@@ -39,7 +39,8 @@ class PPOConfig(GRPOConfig):
         if self.beta and not self.use_vllm and (self.top_k or self.top_p < 1 or self.min_p):
             logger.warning("With top_k, top_p or min_p the KL estimate is biased, and a policy can drive it below 0.")
         generations = self.num_generations
-        self.num_generations = _One(1) if generations == 1 else generations
+        if generations == 1:
+            self.num_generations = _GroupOfOne(1)
         super().__post_init__()
         self.num_generations = generations
         if self.steps_per_generation % self.gradient_accumulation_steps:
@@ -49,8 +50,8 @@ class PPOConfig(GRPOConfig):
             )
 
 
-class _One(int):
-    """A 1 that passes the one check of `GRPOConfig` that PPO doesn't need, `num_generations < 2`."""
+class _GroupOfOne(int):
+    """`GRPOConfig` refuses `num_generations < 2`, but PPO needs no group. This 1 gets past that check alone."""
 
     def __lt__(self, other: int) -> bool:
         return False

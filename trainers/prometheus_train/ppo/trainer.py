@@ -1,9 +1,12 @@
 """PPO as a thin subclass of `GRPOTrainer`, which keeps its generation, PEFT, logging and checkpoints."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 from accelerate.utils import send_to_device
 from torch import Tensor
 
@@ -12,18 +15,18 @@ from prometheus_reward.rewards import FAILURE_COLUMN
 from prometheus_train.ppo import algorithm, value_head
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.value_head import ValueHead
-from prometheus_train.safeguards import GRPOTrainer
+from prometheus_train.safeguards import Safeguards
 
 Batch = dict[str, Any]
 
 
-class PPOTrainer(GRPOTrainer):
+class PPOTrainer(Safeguards, trl.GRPOTrainer):
     """Takes the arguments of `trl.GRPOTrainer`, with a `PPOConfig`."""
 
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
     _name = "PPO"
-    beta: float
     _paper: dict[str, str] = {}  # noqa: RUF012
+    beta: float
 
     def __init__(self, model: Any, reward_funcs: Any = None, args: PPOConfig | None = None, *more: Any, **options: Any):
         if not isinstance(args, PPOConfig | None):
@@ -33,80 +36,107 @@ class PPOTrainer(GRPOTrainer):
             raise InputError("PPOTrainer runs under FSDP 2, not 1. Set `fsdp_version: 2`.")
         self.value_head = ValueHead(self.model)
         if self.use_vllm:
-            weights = self.vllm_generation._iter_model_params
-            self.vllm_generation._iter_model_params = lambda: (
-                (name, weight) for name, weight in weights() if not name.startswith(f"{value_head.NAME}.")
-            )
+            self._hide_value_head_from_vllm()
 
     # The algorithm
 
     def _generate_and_score_completions(self, inputs: list[Batch]) -> Batch:
         """A rollout: TRL samples and scores it, and we replace its group advantages with PPO's."""
-        with self.value_head.recording() as values, torch.no_grad():
-            rollout = super()._generate_and_score_completions(inputs)
-            # TRL runs the policy first, then the reference; for a single update it leaves the policy's pass out.
-            if "old_per_token_logps" not in rollout:
-                values.clear()
-                rollout["old_per_token_logps"] = self._policy_log_probs(rollout)
-        log_probs = rollout["old_per_token_logps"]
-        old_values = torch.cat(values)[: len(log_probs), -log_probs.size(1) :]
-        if self.value_head.offset is None and self.model.training:
-            self.value_head.offset = self.accelerator.gather(self._scores).nanmean().nan_to_num().item()
-            old_values = old_values + self.value_head.offset
+        rollout, old_values = self._rollout_with_values(inputs)
 
-        # A row that no function could score trains nothing.
-        rollout["completion_mask"] = rollout["completion_mask"] * ~self._scores.isnan()[:, None]
+        # A row that no reward function could score trains nothing.
+        is_scored = ~self._scores.isnan()
+        rollout["completion_mask"] = rollout["completion_mask"] * is_scored[:, None]
         mask = _loss_mask(rollout).float()
         rollout["num_items_in_batch"] = self._total(mask.sum())
 
-        kl = (log_probs - rollout.pop("ref_per_token_logps", log_probs)).masked_fill(mask == 0, 0)
+        log_probs = rollout["old_per_token_logps"]
+        reference_log_probs = rollout.pop("ref_per_token_logps", log_probs)  # With beta 0, TRL has no reference.
+        kl = (log_probs - reference_log_probs).masked_fill(mask == 0, 0)
         rewards = algorithm.token_rewards(self._scores.nan_to_num(), kl, mask, self.beta)
-        honest = rewards.sum(1).masked_fill(self._failed | ~mask.any(1), torch.inf)
-        rewards = algorithm.cap_failures(rewards, mask, self._failed, self.accelerator.gather(honest).min())
+        rewards = algorithm.cap_failures(rewards, mask, self._failed, self._worst_honest_return(rewards, mask))
         advantages, returns = algorithm.gae(rewards, old_values, mask, self.args.gamma, self.args.lam)
         if self.args.whiten_advantages:
             advantages = algorithm.whiten(advantages, mask, self._total)
 
-        self._record("kl", algorithm.moments(kl, mask, self._total)[0])
-        self._record("ppo/return", algorithm.moments(rewards.sum(1), mask.amax(1), self._total)[0])
+        self._record_mean("kl", kl, mask)
+        self._record_mean("ppo/return", rewards.sum(1), mask.amax(1))
         self._record("ppo/explained_variance", algorithm.explained_variance(old_values, returns, mask, self._total))
-        self._log_advantages((advantages * mask).sum(1) / mask.sum(1).clamp(min=1))
+        self._log_advantages(advantages, mask)
         return rollout | {"advantages": advantages, "old_values": old_values, "returns": returns}
 
     def _compute_loss(self, model: Any, inputs: Batch) -> Tensor:
         """TRL's clipped policy loss on our advantages, plus the clipped value loss from the same forward pass."""
         length = inputs["completion_ids"].size(1)  # TRL trims its own tensors to each micro-batch, but not ours.
         inputs = inputs | {key: inputs[key][:, :length] for key in ("advantages", "old_values", "returns")}
-        beta, self.beta = self.beta, 0.0  # The KL is in the reward already.
-        try:
-            with self.value_head.recording() as values:
-                policy_loss = super()._compute_loss(model, inputs)
-        finally:
-            self.beta = beta
+        with self._without_kl_loss(), self.value_head.recording() as recorded:
+            policy_loss = super()._compute_loss(model, inputs)
 
+        values = recorded[0][:, -length:]
         mask = _loss_mask(inputs)
-        losses = algorithm.value_losses(
-            values[0][:, -length:], inputs["old_values"], inputs["returns"], self.args.cliprange_value
-        )
-        self._record("ppo/value_loss", algorithm.moments(losses.detach(), mask.float(), self._total)[0])
-        # As for the policy loss: the tokens that one rank has in an average optimizer step.
+        losses = algorithm.value_losses(values, inputs["old_values"], inputs["returns"], self.args.cliprange_value)
+        self._record_mean("ppo/value_loss", losses.detach(), mask.float())
+        return policy_loss + self.args.vf_coef * (losses * mask).sum() / self._tokens_per_step(inputs)
+
+    # Its steps
+
+    def _rollout_with_values(self, inputs: list[Batch]) -> tuple[Batch, Tensor]:
+        """TRL's rollout, and the value before each completion token, from the pass that gave its log-probability."""
+        with self.value_head.recording() as recorded, torch.no_grad():
+            rollout = super()._generate_and_score_completions(inputs)
+            if "old_per_token_logps" not in rollout:  # TRL skips the policy's pass if a rollout gets a single update.
+                recorded.clear()
+                rollout["old_per_token_logps"] = self._policy_log_probs(rollout)
+        # TRL runs the policy first. Any later rows are from the reference, which under LoRA is the same module.
+        completions, length = rollout["old_per_token_logps"].shape
+        values = torch.cat(recorded)[:completions, -length:]
+
+        is_first_rollout = self.value_head.offset is None and self.model.training
+        if is_first_rollout:
+            mean_score = self.accelerator.gather(self._scores).nanmean()
+            self.value_head.offset = mean_score.nan_to_num().item()
+            values = values + self.value_head.offset
+        return rollout, values
+
+    def _calculate_rewards(self, inputs: list[Batch], *more: Any) -> Tensor:
+        """Keeps each of this rank's completions' `_scores`, NaN if it has none, and whether it `_failed`."""
+        all_rewards = super()._calculate_rewards(inputs, *more)  # [completions of all ranks, reward functions]
+        rewards = all_rewards.split(len(inputs))[self.accelerator.process_index]
+        scores = (rewards * self.reward_weights.to(rewards.device)).nansum(1)
+        self._scores = scores.masked_fill(rewards.isnan().all(1), torch.nan)
+
+        # A judge reward tells of failures through a column that it logs.
+        columns = [column for name, column in self._pending_extra_logs.items() if name.endswith(f"/{FAILURE_COLUMN}")]
+        failed = [any(column[row] for column in columns) for row in range(len(inputs))]
+        self._failed = torch.tensor(failed, device=rewards.device)
+        return all_rewards
+
+    def _worst_honest_return(self, rewards: Tensor, mask: Tensor) -> Tensor:
+        """Over all ranks, since advantages are compared across them. Infinite if no completion is honest."""
+        is_honest = ~self._failed & mask.any(1)
+        honest_returns = rewards.sum(1).masked_fill(~is_honest, torch.inf)
+        return self.accelerator.gather(honest_returns).min()
+
+    def _tokens_per_step(self, inputs: Batch) -> Tensor:
+        """The tokens that one rank has in an average optimizer step, by which TRL divides the policy loss too."""
         tokens = inputs["num_items_in_batch"].clamp(min=1) / self.accelerator.num_processes
         if self.model.training:
             tokens = tokens * self.current_gradient_accumulation_steps / self.args.steps_per_generation
-        return policy_loss + self.args.vf_coef * (losses * mask).sum() / tokens
+        return tokens
 
-    def _calculate_rewards(self, inputs: list[Batch], *more: Any) -> Tensor:
-        everyones = super()._calculate_rewards(inputs, *more)
-        own = everyones.unflatten(0, (-1, len(inputs)))[self.accelerator.process_index]
-        scores = (own * self.reward_weights.to(own.device)).nansum(1)
-        self._scores = scores.masked_fill(own.isnan().all(1), torch.nan)
-        failures = [values for name, values in self._pending_extra_logs.items() if name.endswith(f"/{FAILURE_COLUMN}")]
-        self._failed = own.new_tensor([any(each[i] for each in failures) for i in range(len(own))], dtype=torch.bool)
-        return everyones
+    def _total(self, x: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        return self.accelerator.reduce(x, "sum")
 
-    def _generate(self, prompts: list[Any]) -> Any:
-        with self.value_head.recording(active=False):
-            return super()._generate(prompts)
+    @contextmanager
+    def _without_kl_loss(self) -> Iterator[None]:
+        """TRL adds the KL to the loss, but PPO has it in the rewards already."""
+        beta = self.beta
+        self.beta = 0.0
+        try:
+            yield
+        finally:
+            self.beta = beta
 
     def _policy_log_probs(self, rollout: Batch) -> Tensor:
         args = self.args
@@ -120,31 +150,50 @@ class PPOTrainer(GRPOTrainer):
             sampling_mask=rollout.get("sampling_mask"),
         )[0]
 
+    # The value head inside TRL's trainer
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self.value_head.recording(active=False):
+            return super()._generate(prompts)
+
+    def _hide_value_head_from_vllm(self) -> None:
+        all_weights = self.vllm_generation._iter_model_params
+
+        def policy_weights() -> Iterator[tuple[str, Tensor]]:
+            return ((name, weight) for name, weight in all_weights() if not name.startswith(f"{value_head.NAME}."))
+
+        self.vllm_generation._iter_model_params = policy_weights
+
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """The head gets a learning rate of its own."""
-        if self.optimizer is None:
-            optimizer, head = super().create_optimizer(*args, **kwargs), set(self.value_head.parameters())
-            for group in optimizer.param_groups:
-                group["params"] = [parameter for parameter in group["params"] if parameter not in head]
-            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
-            optimizer.add_param_group(
-                {"params": list(self.value_head.parameters()), "lr": self.args.value_learning_rate, "weight_decay": 0.0}
-            )
+        """Moves the head into a parameter group of its own, for its own learning rate."""
+        if self.optimizer is not None:
+            return self.optimizer
+        optimizer = super().create_optimizer(*args, **kwargs)
+        head = set(self.value_head.parameters())
+        for group in optimizer.param_groups:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in head]
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        optimizer.add_param_group(
+            {"params": list(self.value_head.parameters()), "lr": self.args.value_learning_rate, "weight_decay": 0.0}
+        )
         return self.optimizer
 
     # Logging
 
-    def _total(self, x: Tensor) -> Tensor:
-        return self.accelerator.reduce(x, "sum")
-
     def _record(self, name: str, value: Tensor) -> None:
         self._metrics["train" if self.model.training else "eval"][name].append(value.item())
 
-    def _log_advantages(self, own: Tensor) -> None:
-        """In the table of completions, PPO's mean advantages take the place of the group's."""
-        logged, everyones = self._logs["advantages"], self.accelerator.gather(own).tolist()
-        for back in range(1, min(len(logged), len(everyones)) + 1):
-            logged[-back] = everyones[-back]
+    def _record_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
+        mean, _ = algorithm.moments(values, mask, self._total)
+        self._record(name, mean)
+
+    def _log_advantages(self, advantages: Tensor, mask: Tensor) -> None:
+        """In the table of completions, replace the group advantages that TRL has just logged with PPO's means."""
+        means = self.accelerator.gather((advantages * mask).sum(1) / mask.sum(1).clamp(min=1)).tolist()
+        logged = self._logs["advantages"]
+        for _ in range(min(len(logged), len(means))):
+            logged.pop()
+        logged.extend(means)
 
     # Checkpoints
 
@@ -153,9 +202,10 @@ class PPOTrainer(GRPOTrainer):
         folder.mkdir(parents=True, exist_ok=True)
         super()._save_optimizer_and_scheduler(output_dir)
         self.value_head.save(folder, write=self.args.should_save)
-        # A checkpoint between a rollout's updates needs the rollout, which the policy of that moment can't resample.
-        unfinished = self._step % (self.args.steps_per_generation * self.num_iterations)
-        torch.save([self._step, self._buffered_inputs if unfinished else []], folder / self._rollout_file)
+        # Between a rollout's updates, save the rollout too: the policy has changed, and couldn't sample it again.
+        steps_per_rollout = self.args.steps_per_generation * self.num_iterations
+        batches = self._buffered_inputs if self._step % steps_per_rollout else []
+        torch.save([self._step, batches], folder / self._rollout_file)
         self.accelerator.wait_for_everyone()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -176,4 +226,5 @@ class PPOTrainer(GRPOTrainer):
 
 
 def _loss_mask(batch: Batch) -> Tensor:
+    """1 on the tokens that the policy chose: not on padding or on a tool's result."""
     return batch["completion_mask"] * batch.get("tool_mask", 1)

@@ -27,8 +27,8 @@ class ValueHead(nn.Linear):
 
     def __init__(self, policy: Any) -> None:
         model = policy.get_base_model() if isinstance(policy, PeftModel) else policy
-        like = next(parameter for parameter in policy.parameters() if parameter.requires_grad)
-        super().__init__(model.config.get_text_config().hidden_size, 1, device=like.device, dtype=like.dtype)
+        trained = next(parameter for parameter in policy.parameters() if parameter.requires_grad)
+        super().__init__(model.config.get_text_config().hidden_size, 1, device=trained.device, dtype=trained.dtype)
         self.offset: float | None = None
         """Added to every value. The trainer sets it to the first mean score, which the weights then needn't fit."""
         self._recorded: list[Tensor] | None = None
@@ -50,7 +50,8 @@ class ValueHead(nn.Linear):
     @contextmanager
     def recording(self, active: bool = True) -> Iterator[list[Tensor]]:
         """Collects, for each forward pass of the policy, the value before each token but the first."""
-        outer, values = self._recorded, list[Tensor]()
+        outer = self._recorded
+        values: list[Tensor] = []
         self._recorded = values if active else None
         try:
             yield values
@@ -63,29 +64,30 @@ class ValueHead(nn.Linear):
 
     def _after_policy(self, policy: nn.Module, inputs: Any, output: Any) -> None:
         if self._recorded and torch.is_grad_enabled():
-            output["hidden_states"] = (
-                self._recorded[-1],
-            )  # DDP and FSDP follow the outputs to find the backward pass.
+            # DDP and FSDP follow the policy's outputs to find the backward pass, so the values must be among them.
+            output["hidden_states"] = (self._recorded[-1],)
 
     def save(self, folder: Path, write: bool) -> None:
         """Every rank must call it, since shards are gathered."""
-        whole = {name: p.full_tensor() if isinstance(p, DTensor) else p for name, p in self.named_parameters()}
+        weights = {}
+        for name, parameter in self.named_parameters():
+            unsharded = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+            weights[name] = unsharded.detach().cpu()
         if write:
-            save_file(
-                {name: tensor.detach().cpu() for name, tensor in whole.items()},
-                folder / FILE,
-                {"offset": json.dumps(self.offset)},
-            )
+            save_file(weights, folder / FILE, metadata={"offset": json.dumps(self.offset)})
 
     @torch.no_grad()
     def load(self, folder: Path, weights: bool) -> None:
+        """Restore the offset, and the weights too if `weights` is set."""
         if not (folder / FILE).exists():
             raise InputError(
                 f"{folder} has no {FILE}, so it is no PPO checkpoint. To start from it, pass it as the model."
             )
         with safe_open(folder / FILE, "pt") as file:
             self.offset = json.loads(file.metadata()["offset"])
-        for name, tensor in load_file(folder / FILE).items() if weights else ():
+        if not weights:
+            return
+        for name, tensor in load_file(folder / FILE).items():
             parameter = self.get_parameter(name)
             if isinstance(parameter, DTensor):
                 tensor = distribute_tensor(tensor, parameter.device_mesh, parameter.placements)

@@ -14,10 +14,12 @@ from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 from prometheus_reward import InputError, Judge
 from prometheus_reward.engines import hub
 from prometheus_reward.judging import JudgeOptions
-from prometheus_reward.tables import Columns, open_table
+from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.setting import setting
 
-# Seconds. Ranks that each judge a share of a whole dataset may finish hours apart.
+Rows = list[dict[str, Any]]
+
+# A `ddp_timeout`, in seconds, for ranks that each judge a share of a whole dataset and may finish hours apart.
 RANKS_APART = 86400
 
 
@@ -59,29 +61,44 @@ class DataArguments:
     def columns(self, *forms: Sequence[str]) -> Columns:
         return Columns.mapped(forms, self.column or [])
 
-    def rows(self, *forms: Sequence[str], heldout: bool = False) -> list[dict[str, Any]]:
-        """Every row, with the wanted columns under our names. A run doesn't start on a broken file."""
-        source = self.heldout_dataset_name if heldout else self.dataset_name
+    def rows(self, *forms: Sequence[str], heldout: bool = False) -> Rows:
+        """Every row, with the wanted columns under our names. A run doesn't start on a broken file.
+
+        Each of `forms` is a set of columns that would do.
+        """
+        if heldout:
+            source, split = self.heldout_dataset_name, self.heldout_split
+        else:
+            source, split = self.dataset_name, self.dataset_train_split
         if source is None:
             return []
-        split = self.heldout_split if heldout else self.dataset_train_split
         subset = self.dataset_config if source == self.dataset_name else None
-        table, rows = open_table(source, self.columns(*forms), split, subset), []
+        table = open_table(source, self.columns(*forms), split, subset)
+        rows = []
         for row in table.rows:
-            missing = next((f"it has no {name}" for name in table.form if row.values.get(name) is None), None)
-            if row.error or missing:
-                raise InputError(f"{source}, {row.position}: {row.error or missing}. Mend or remove that row.")
+            if problem := _problem_with(row, table.form):
+                raise InputError(f"{source}, {row.position}: {problem}. Mend or remove that row.")
             rows.append(row.given | row.values)
         return rows
 
 
-def as_dataset(rows: list[dict[str, Any]]) -> Dataset:
-    names = {name: None for row in rows for name in row}
-    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
+def _problem_with(row: Row, needed_columns: Sequence[str]) -> str | None:
+    if row.error:
+        return row.error
+    for column in needed_columns:
+        if row.values.get(column) is None:
+            return f"it has no {column}"
+    return None
+
+
+def as_dataset(rows: Rows) -> Dataset:
+    """With the columns of all rows. `Dataset.from_list` would keep only those of the first."""
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns}, on_mixed_types="use_json")
 
 
 def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
-    """What a TRL trainer needs to load the model as `ModelConfig` says."""
+    """What a TRL trainer needs to load the model as `ModelConfig` says. Sets `args.model_init_kwargs`."""
     if model.model_name_or_path is None:
         raise InputError("Name the model to train in `model_name_or_path`.")
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
@@ -95,29 +112,42 @@ def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
 
 
 def within_context(length: int, model: str) -> int:
+    """`length`, or the model's context length if that is less."""
     with hub.loading(model):
-        return min(
-            length, getattr(AutoConfig.from_pretrained(model).get_text_config(), "max_position_embeddings", length)
-        )
+        config = AutoConfig.from_pretrained(model).get_text_config()
+    return min(length, getattr(config, "max_position_embeddings", length))
 
 
 class _Parser(TrlParser):
     def set_defaults_with_config(self, **config: Any) -> list[str]:
         """One value where a list is expected is a list of one, not of its characters."""
-        lists = {action.dest for action in self._actions if action.nargs == argparse.ONE_OR_MORE}
-        config |= {key: [config[key]] for key in lists & config.keys() if isinstance(config[key], str)}
+        for action in self._actions:
+            if action.nargs == argparse.ONE_OR_MORE and isinstance(config.get(action.dest), str):
+                config[action.dest] = [config[action.dest]]
         return super().set_defaults_with_config(**config)
 
 
 def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults: Any) -> Any:
+    """An instance of each of `classes`. Flags override the `--config` file, and that overrides `defaults`."""
     parser = _Parser(tuple(classes), prog=f"prometheus-train {command} [--config FILE]", allow_abbrev=False)
     if not torch.accelerator.is_available():
         defaults = {"use_cpu": True, "bf16": False} | defaults
     parser.set_defaults_with_config(**defaults)
-    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    if words[-1:] == ["--config"]:
+    words = _with_config_as_two_words(argv)
+    if words and words[-1] == "--config":
         raise InputError("--config needs a YAML file.")
     try:
         return parser.parse_args_and_config(words)
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise InputError(str(error)) from error
+
+
+def _with_config_as_two_words(argv: Sequence[str]) -> list[str]:
+    """TRL finds `--config FILE`, but not `--config=FILE`."""
+    words = []
+    for word in argv:
+        if word.startswith("--config="):
+            words += word.split("=", 1)
+        else:
+            words.append(word)
+    return words

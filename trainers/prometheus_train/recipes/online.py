@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from trl import GRPOConfig, ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.engines import hub
 from prometheus_reward.judging import connect
-from prometheus_train.ppo.config import PPOConfig
-from prometheus_train.ppo.trainer import PPOTrainer
+from prometheus_train.ppo import PPOConfig, PPOTrainer
 from prometheus_train.recipes import heldout, run_folder
-from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, as_dataset, model_options, parse
+from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, Rows, as_dataset, model_options, parse
+from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
 from prometheus_train.setting import setting
 
-# Each with the defaults that a judge's rewards call for; `check_reward` gives the reasons.
+# The trainer, its config, and the defaults that a judge's rewards call for (see each `_check_algorithm` for why).
 _ALGORITHMS: dict[str, tuple[Any, type, dict[str, Any]]] = {
     "ppo": (PPOTrainer, PPOConfig, {}),
     "grpo": (GRPOTrainer, GRPOConfig, {"scale_rewards": "batch"}),
@@ -37,64 +38,64 @@ class RewardArguments:
     max_failure_rate: float = setting(0.5, "The share of recent rows that may fail before the run stops.")
     heldout_samples: int = setting(1, "Completions for each held-out prompt.")
 
-    def options(self) -> dict[str, Any]:
+    def reward_options(self) -> dict[str, Any]:
+        """The keys that are arguments of `JudgeReward`."""
         options = {name: value for name, value in vars(self).items() if name != "heldout_samples"}
-        try:
-            return options | {"rubrics": json.loads(self.rubrics) if isinstance(self.rubrics, str) else self.rubrics}
-        except json.JSONDecodeError as error:
-            raise InputError(f"`rubrics` must be a mapping from rubric to weight ({error}).") from error
+        if isinstance(self.rubrics, str):  # A flag gives JSON text, and a YAML file the mapping itself.
+            try:
+                options["rubrics"] = json.loads(self.rubrics)
+            except json.JSONDecodeError as error:
+                raise InputError(f"`rubrics` must be a mapping from rubric to weight ({error}).") from error
+        return options
 
 
 def main(command: str, argv: Sequence[str]) -> None:
     trainer_class, config_class, defaults = _ALGORITHMS[command]
     classes = (DataArguments, JudgeArguments, RewardArguments, ModelConfig, config_class)
-    data, judge_args, reward_args, model_args, args = parse(command, classes, argv, **defaults)
-    train_rows, heldout_rows = data.rows(["prompt"]), data.rows(["prompt"], heldout=True)
+    settings = parse(command, classes, argv, **defaults)
+    data, judge_args, reward_args, model_args, args = settings
+    train_rows = data.rows(["prompt"])
+    heldout_rows = data.rows(["prompt"], heldout=True)
     judge = judge_args.build(args.seed)
     reward = JudgeReward(
         judge,
         judge_args.rubric,
         length_limit=args.max_completion_length or 1024,
-        eos_token_id=[],
-        **reward_args.options(),
+        eos_token_id=[],  # Known only once the trainer has loaded the policy.
+        **reward_args.reward_options(),
     )
-    if len(train_rows) < (needed := args.generation_batch_size // args.num_generations):
-        raise InputError(
-            f"A rollout takes {needed} prompts, but the dataset has {len(train_rows)}. Use a smaller batch."
-        )
+    _check_enough_prompts(train_rows, args)
     folder = Path(args.output_dir)
-    if not run_folder.claim(
-        folder,
-        data,
-        judge_args,
-        reward_args,
-        model_args,
-        args,
-        content=[train_rows, heldout_rows, reward.weighted_rubrics.rubrics],
-    ):
+    if not run_folder.claim(folder, *settings, content=[train_rows, heldout_rows, reward.weighted_rubrics.rubrics]):
         return
 
     with hub.loading(model_args.model_name_or_path):
         trainer = trainer_class(
             reward_funcs=reward,
-            train_dataset=_prompts(train_rows),
-            eval_dataset=_prompts(heldout_rows) if heldout_rows else None,
+            train_dataset=_prompt_dataset(train_rows),
+            eval_dataset=_prompt_dataset(heldout_rows) if heldout_rows else None,
             **model_options(model_args, args),
         )
     reward.eos_token_ids = set(trainer.eos_token_ids)
-    comparison = heldout.BeforeAndAfter(trainer, heldout_rows, reward_args.heldout_samples)
-    trainer.add_callback(comparison)
+    heldout_callback = HeldoutCallback(trainer, heldout_rows, reward_args.heldout_samples)
+    trainer.add_callback(heldout_callback)
     trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
     trainer.save_model()
+
     if heldout_rows and args.process_index == 0:
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
-        heldout.report(
-            connect(judge), reward.weighted_rubrics, comparison.rows, folder, win_rate=reward.method == "pairwise"
-        )
+        pairwise = reward.method == "pairwise"
+        heldout.report(connect(judge), reward.weighted_rubrics, heldout_callback.rows, folder, win_rate=pairwise)
     run_folder.finish(folder)
 
 
-def _prompts(rows: list[dict[str, Any]]) -> Any:
+def _check_enough_prompts(rows: Rows, args: Any) -> None:
+    needed = args.generation_batch_size // args.num_generations
+    if len(rows) < needed:
+        raise InputError(f"A rollout takes {needed} prompts, but the dataset has {len(rows)}. Use a smaller batch.")
+
+
+def _prompt_dataset(rows: Rows) -> Dataset:
     """Without the columns that would clash with what TRL passes to a reward function."""
     dataset = as_dataset(rows)
     return dataset.remove_columns([name for name in ("prompts", "completions") if name in dataset.column_names])

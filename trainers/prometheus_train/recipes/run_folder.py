@@ -8,13 +8,16 @@ from typing import Any
 
 from prometheus_reward import InputError
 from prometheus_reward.runtime import Ranks, digest, write_json
+from prometheus_train.rank_zero import on_rank_zero
 
 logger = logging.getLogger(__name__)
-_RECIPE, _FINISHED = "recipe.json", "finished"
+
+_RECIPE_FILE = "recipe.json"
+_FINISHED_FILE = "finished"
 # A finished run goes on if one of these is raised.
-_LENGTH = ("max_steps", "num_train_epochs", "rounds")
-# What may change between two starts of one run.
-_FREE_PREFIXES = (
+_LENGTH_KEYS = ("max_steps", "num_train_epochs", "rounds")
+# Keys that begin like this may change between two starts of one run, and are not recorded.
+_UNRECORDED_PREFIXES = (
     *("judge_url", "judge_timeout", "judge_deadline", "judge_device", "teacher_url", "max_failure_rate"),
     *("resume_", "output_dir", "run_name", "report_to", "disable_tqdm"),
     *("log", "save_", "eval_", "hub_", "push_to_hub", "local_rank", "vllm_server", "vllm_group", "ddp_timeout"),
@@ -24,50 +27,68 @@ _FREE_PREFIXES = (
 def claim(folder: Path, *settings: Any, content: object) -> bool:
     """Record the recipe in `folder`, unless that holds the work of another. False if the run has finished already.
 
-    `content` is what the recipe's paths stand for, such as the rows and the rubric.
+    `settings` are the recipe's dataclasses. `content` is what its paths stand for, such as the rows and the rubric.
     """
-    values = {f.name: getattr(each, f.name) for each in settings for f in dataclasses.fields(each) if f.init}
-    recipe = {
-        key: value
-        for key, value in values.items()
-        if isinstance(value, str | float | int | list | dict | None) and not key.startswith(_FREE_PREFIXES)
-    }
-    recipe["dataset or rubric"] = digest(json.dumps(content, default=repr).encode()).hex()
-    named = values.get("resume_from_checkpoint")
-    if named and not (Path(named) / "trainer_state.json").exists():
-        raise InputError(f"{named} is no checkpoint. Leave `resume_from_checkpoint` out to carry on from the last.")
-    recipe, ranks = json.loads(json.dumps(recipe, default=str)), Ranks()
-    return ranks.gather_from(lambda: [_claim(folder, recipe, bool(named))] if ranks.rank == 0 else None)[0]
+    values = {key.name: getattr(group, key.name) for group in settings for key in dataclasses.fields(group) if key.init}
+    checkpoint = values.get("resume_from_checkpoint")
+    if checkpoint and not (Path(checkpoint) / "trainer_state.json").exists():
+        raise InputError(
+            f"{checkpoint} is no checkpoint. Leave `resume_from_checkpoint` out to carry on from the last."
+        )
+    recipe = _recipe_to_record(values, content)
+    return on_rank_zero(lambda: _claim(folder, recipe, checkpoint_named=bool(checkpoint)))
 
 
 def finish(folder: Path) -> None:
     if Ranks().rank == 0:
-        (folder / _FINISHED).touch()
-
-
-def _claim(folder: Path, recipe: dict[str, Any], anyway: bool) -> bool:
-    path = folder / _RECIPE
-    before = json.loads(path.read_bytes()) if path.exists() else None
-    changed = [key for key in recipe if before and before.get(key, recipe[key]) != recipe[key]]
-    work = any(each != path and each.suffix not in (".log", ".yaml") for each in folder.rglob("*") if each.is_file())
-    if work and not anyway:
-        if before is None:
-            raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
-        if other := [key for key in changed if key not in _LENGTH]:
-            raise InputError(
-                f"{folder} holds a run with another {', '.join(other)}. Choose another `output_dir`, or name a "
-                "checkpoint in `resume_from_checkpoint` to carry on with the change."
-            )
-    if (folder / _FINISHED).exists() and not (changed or anyway):
-        logger.info("The run in %s has finished already.", folder)
-        return False
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _FINISHED).unlink(missing_ok=True)
-    write_json(path, recipe)
-    return True
+        (folder / _FINISHED_FILE).touch()
 
 
 def last_checkpoint(folder: Path) -> str | None:
-    """The newest that is whole: a trainer writes its state last."""
-    whole = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size]
-    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
+    """The newest checkpoint that was saved in full. A trainer writes its state file last."""
+    complete = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size > 0]
+    if not complete:
+        return None
+    return str(max(complete, key=lambda checkpoint: int(checkpoint.name.rpartition("-")[2])))
+
+
+def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]:
+    recipe = {
+        key: value
+        for key, value in values.items()
+        if isinstance(value, str | float | int | list | dict | None) and not key.startswith(_UNRECORDED_PREFIXES)
+    }
+    recipe["dataset or rubric"] = digest(json.dumps(content, default=repr).encode()).hex()
+    # Through JSON and back, so that it compares equal to what an earlier start recorded.
+    return json.loads(json.dumps(recipe, default=str))
+
+
+def _claim(folder: Path, recipe: dict[str, Any], checkpoint_named: bool) -> bool:
+    recipe_file, finished_file = folder / _RECIPE_FILE, folder / _FINISHED_FILE
+    if not checkpoint_named and _holds_work(folder):  # Naming a checkpoint is the way to carry on with a change.
+        if not recipe_file.exists():
+            raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
+        changed = _changed_keys(json.loads(recipe_file.read_bytes()), recipe)
+        if conflicts := [key for key in changed if key not in _LENGTH_KEYS]:
+            raise InputError(
+                f"{folder} holds a run with another {', '.join(conflicts)}. Choose another `output_dir`, or name a "
+                "checkpoint in `resume_from_checkpoint` to carry on with the change."
+            )
+        if finished_file.exists() and not changed:
+            logger.info("The run in %s has finished already.", folder)
+            return False
+    folder.mkdir(parents=True, exist_ok=True)
+    finished_file.unlink(missing_ok=True)
+    write_json(recipe_file, recipe)
+    return True
+
+
+def _holds_work(folder: Path) -> bool:
+    """Logs and recipes don't count: a launcher or a start that failed early may have left them."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return any(path != folder / _RECIPE_FILE and path.suffix not in (".log", ".yaml") for path in files)
+
+
+def _changed_keys(recorded: dict[str, Any], recipe: dict[str, Any]) -> list[str]:
+    """A key that only one side has came or went with another release, and is no change."""
+    return [key for key in recipe if key in recorded and recorded[key] != recipe[key]]

@@ -14,10 +14,13 @@ _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "to
 
 def save(trainer: Any, folder: Path) -> None:
     """With LoRA, the adapter goes to `adapter/` and the merged weights to `folder`. Every rank must call it."""
-    is_adapter = isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel)
-    trainer.save_model(str(folder / "adapter" if is_adapter else folder))
-    if is_adapter and trainer.args.should_save:
-        merge_adapter(str(folder / "adapter"), folder)
+    if isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel):
+        adapter = str(folder / "adapter")
+        trainer.save_model(adapter)
+        if trainer.args.should_save:
+            merge_adapter(adapter, folder)
+    else:
+        trainer.save_model(str(folder))
     trainer.accelerator.wait_for_everyone()
 
 
@@ -29,5 +32,6 @@ def merge_adapter(adapter: str, folder: Path) -> None:
 
 
 def copy(source: Path, folder: Path) -> None:
+    """The model and its tokenizer, without checkpoints and other work."""
     for path in {path for pattern in _MODEL_FILES for path in source.glob(pattern)}:
         shutil.copyfile(path, folder / path.name)

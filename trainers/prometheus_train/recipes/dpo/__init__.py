@@ -1,0 +1,5 @@
+"""`prometheus-train dpo`: from a file of pairs, or from prompts in rounds of sampling, judging and training."""
+
+from prometheus_train.recipes.dpo.command import main
+
+__all__ = ["main"]

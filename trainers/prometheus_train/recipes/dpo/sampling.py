@@ -1,0 +1,38 @@
+"""Sampling from a saved policy, which `DPOTrainer` doesn't do."""
+
+from typing import Any
+
+from trl import DPOConfig
+
+from prometheus_reward.engines import Policy, Sampler, Sampling, Source
+from prometheus_reward.errors import Failure
+from prometheus_reward.runtime import Ranks, Store, loop
+from prometheus_train.recipes.arguments import Rows
+from prometheus_train.recipes.dpo.arguments import RoundArguments
+from prometheus_train.recipes.dpo.memory import free_memory
+
+
+def open_sampler(
+    policy: str, round_args: RoundArguments, args: DPOConfig, samples: int, seed: int, store: Store | None = None
+) -> Sampler:
+    free_memory()
+    source = Source(policy, device=str(args.device), dtype="bfloat16" if args.bf16 else None)
+    sampling = Sampling(samples, round_args.max_completion_length, round_args.temperature, round_args.top_p)
+    # TRL trains on a plain prompt without the chat template, so it is sampled without, too.
+    return loop.run(Sampler.open(Policy(source, sampling, chat=False), seed, store))
+
+
+def sample_heldout(policy: str, rows: Rows, round_args: RoundArguments, args: DPOConfig) -> list[Any]:
+    """`heldout_samples` completions for each row. They are None, and count as unjudged, if it can't be sampled."""
+    if not rows:
+        return []
+    ranks, samples = Ranks(), round_args.heldout_samples
+    sampler = open_sampler(policy, round_args, args, samples, args.seed)
+    own_prompts = [row["prompt"] for row in ranks.share(rows)]
+    completions: list[Any] = []
+    for sampled in ranks.gather(loop.run(sampler.sample(own_prompts))):
+        if isinstance(sampled, Failure):
+            completions += [None] * samples
+        else:
+            completions += sampled.texts
+    return completions

@@ -1,0 +1,72 @@
+"""Sampling the held-out prompts inside an online trainer, as training begins and ends."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+from trl import RLOOTrainer
+
+from prometheus_reward.runtime import Ranks
+from prometheus_train.recipes import heldout
+
+
+class HeldoutCallback(TrainerCallback):
+    """Fills in `before` and `after` of its `rows`.
+
+    It samples with the trainer's own generation, which knows about sharded weights and vLLM.
+    """
+
+    def __init__(self, trainer: Any, rows: list[heldout.Row], samples: int) -> None:
+        self._trainer = trainer
+        # TRL's vLLM path expects each prompt once for each generation of a group.
+        copies = _round_up(samples, multiple=trainer.num_generations_eval)
+        self.rows = [dict(row) for row in rows for _ in range(copies)]
+        self._prompts = [row["prompt"] for row in self.rows]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._fill("before", heldout.completions_before(Path(args.output_dir), self._prompts, self._sample))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._fill("after", self._sample())
+
+    def _fill(self, side: str, completions: list[Any]) -> None:
+        for row, completion in zip(self.rows, completions, strict=True):
+            row[side] = completion
+
+    def _sample(self) -> list[Any]:
+        trainer, args = self._trainer, self._trainer.args
+        was_training = trainer.model.training
+        trainer.model.eval()
+        # Before and after get the same seed, and training's own RNG state is left as it was.
+        with torch.random.fork_rng([args.device] if args.device.type == "cuda" else []):
+            torch.manual_seed(args.seed + Ranks().rank)
+            completions = self._generate_in_batches()
+        trainer.model.train(was_training)
+        trainer._metrics["eval"].clear()  # Generating logs lengths, which would count towards the next evaluation.
+        return completions
+
+    def _generate_in_batches(self) -> list[Any]:
+        """Every rank needs whole groups in every batch, so the last batch is filled up with the first prompts."""
+        trainer, ranks = self._trainer, Ranks()
+        batch_size = _round_up(trainer.args.generation_batch_size, multiple=ranks.size * trainer.num_generations_eval)
+        prompts = itertools.cycle(self._prompts)
+        completions: list[Any] = []
+        while len(completions) < len(self._prompts):
+            batch = list(itertools.islice(prompts, batch_size))
+            completions += ranks.gather(self._generate(ranks.share(batch)))
+        return completions[: len(self._prompts)]
+
+    def _generate(self, prompts: list[Any]) -> list[Any]:
+        generated = self._trainer._generate(prompts)
+        if isinstance(self._trainer, RLOOTrainer):
+            _prompt_ids, _completion_ids, completions = generated
+        else:
+            _prompt_ids, _completion_ids, _tool_mask, completions, *_ = generated
+        return completions
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
