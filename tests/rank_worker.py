@@ -38,6 +38,30 @@ def train_and_resume(name, **settings):
     return whole
 
 
+def check_that_a_rollout_spans_the_ranks():
+    """All of rank 0's completions fail, so only rank 1 knows the worst honest return."""
+    scores = torch.tensor([[0.9, 0.9, 0.9, 0.1], [0.2, 0.4, 0.6, 0.8]])
+    returns = torch.tensor([[0.19, 0.19, 0.19, 0.1], [0.2, 0.4, 0.6, 0.8]])
+
+    def staged(log_extra, **_):
+        log_extra("judge/failure", ["empty" if rank == 0 else ""] * 4)
+        return scores[rank].tolist()
+
+    trainer = ppo(model, folder / "rollout", staged, max_completion_length=1)
+    trainer.model.train()
+    rollout = trainer._generate_and_score_completions([{"prompt": "Hello"} for _ in range(4)])
+    assert rollout["num_items_in_batch"] == 8
+    assert_close(rollout["old_values"][:, 0], scores.mean().expand(4))
+    assert_close(rollout["returns"][:, 0], returns[rank])
+    assert_close(rollout["advantages"][:, 0], (returns[rank] - returns.mean()) / returns.std(correction=0))
+
+    # DDP averages the ranks' gradients, so the mean of their losses must be the loss of the whole rollout.
+    trainer.current_gradient_accumulation_steps = 1
+    losses = Ranks().gather([trainer._compute_loss(trainer.model, rollout).detach()])
+    value_loss = 0.5 * ((returns - scores.mean()) ** 2).mean()
+    assert_close(sum(losses) / 2, trainer.args.vf_coef * value_loss)
+
+
 def use_fsdp():
     """accelerate offers FSDP only on accelerators, although torch runs it on CPUs too."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin
@@ -57,13 +81,15 @@ def use_fsdp():
 
 
 if scenario == "ddp":
+    check_that_a_rollout_spans_the_ranks()
     for lora in (False, True):
         train_and_resume(f"lora-{lora}", lora=lora)
 
     reward = JudgeReward(Judge(url=urls[0], feedbacks=0), method="pairwise")
     prompts, completions = list("QQRRSS"), [f"quality {q}" for q in (1, 2, 3, 5, 4, 2)]
     own = slice(3 * rank, 3 * rank + 3)
-    assert reward(prompts[own], completions[own], trainer_state=None) == reward(prompts, completions)[own]
+    win_rates = torch.tensor([-1.0, 1, -2, 2, 2, -2]).sigmoid().tolist()
+    assert reward(prompts[own], completions[own], trainer_state=None) == pytest.approx(win_rates[own])
 
     class OutageOnRankOne(TrainerCallback):
         def on_step_end(self, args, state, control, **_):

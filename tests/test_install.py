@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from conftest import read_rows, write_rows
+from prometheus_reward import Judge
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,7 +35,9 @@ def test_an_installed_copy(origin, tiny_model, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{i}", "completion": "A"} for i in range(4)])
     judge = ["--judge", tiny_model, "--feedbacks", 0]
     python("site/bin/prometheus-reward", "score", rows, "-o", "scored.jsonl", *judge)
-    assert all(1 <= row["score"] <= 5 for row in read_rows(tmp_path / "scored.jsonl"))
+    expected = Judge(tiny_model, feedbacks=0).grade([f"Q{i}" for i in range(4)], ["A"] * 4)
+    scores = [row["score"] for row in read_rows(tmp_path / "scored.jsonl")]
+    assert scores == pytest.approx([grade.score for grade in expected], abs=1e-4)
     training = (
         "--output_dir run --max_steps 1 --per_device_train_batch_size 2 --max_completion_length 4 --report_to none"
     )

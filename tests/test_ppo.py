@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import known
 import tiny
 from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeReward, JudgeUnavailable
-from prometheus_train import RLOOTrainer
-from toy import PROMPTS, QUIET, logged, ppo
+from prometheus_train import GRPOTrainer, RLOOTrainer
+from toy import PROMPTS, QUIET, even_share, logged, ppo
 
 
 def test_the_critic_learns_a_learnable_value(tiny_model, tmp_path):
@@ -92,6 +92,61 @@ def test_the_rollout_has_the_policys_values_and_kl(tiny_model, tmp_path, lora, e
     assert "eval_ppo/value_loss" in trainer.evaluate()
 
 
+def test_a_return_is_the_weighted_score_less_the_kl_from_the_reference(tiny_model, tmp_path):
+    def first(**_):
+        return [0.0, 0.2, 0.4, 1.0]
+
+    def second(**_):
+        return [1.0, None, 0.0, 1.0]
+
+    trainer = ppo(tiny_model, tmp_path, [first, second], reward_weights=[1.0, 0.5], beta=0.1, log_completions=True)
+    trainer.ref_model.lm_head.weight.data.mul_(-3)
+    trainer.model.train()
+    rollout = trainer._generate_and_score_completions([{"prompt": "Hello"} for _ in range(4)])
+    completions, mask = rollout["completion_ids"], rollout["completion_mask"]
+
+    @torch.no_grad()
+    def log_probs(model):
+        logits = model(torch.cat([rollout["prompt_ids"], completions], 1)).logits[:, -completions.size(1) - 1 : -1]
+        return (logits.log_softmax(-1).gather(-1, completions[..., None])[..., 0] * mask).sum(1)
+
+    scores = torch.tensor([0.5, 0.2, 0.4, 1.5])
+    kl = log_probs(trainer.model) - log_probs(trainer.ref_model)
+    assert_close(rollout["returns"][:, 0], scores - 0.1 * kl)
+    assert_close(rollout["old_values"][:, 0], scores.mean().expand(4))
+    assert_close(torch.tensor(list(trainer._logs["advantages"])), rollout["advantages"].sum(1) / mask.sum(1))
+
+
+@pytest.mark.parametrize(("steps_per_generation", "accumulation"), [(1, 1), (2, 2), (4, 2)])
+def test_the_value_loss_is_a_mean_over_tokens_however_they_are_batched(
+    tiny_model, tmp_path, steps_per_generation, accumulation
+):
+    """Nothing is learnt here, so every value is the mean score, and whitened advantages give no policy loss."""
+    scores, lengths = [], []
+
+    def recorded(completion_ids, **_):
+        scores.extend(even_share(completion_ids))
+        lengths.extend(map(len, completion_ids))
+        return scores
+
+    batching = {"steps_per_generation": steps_per_generation, "gradient_accumulation_steps": accumulation}
+    one_rollout = {"max_steps": steps_per_generation // accumulation, "num_iterations": 1}
+    frozen = {"learning_rate": 0.0, "value_learning_rate": 0.0}
+    trainer = ppo(tiny_model, tmp_path, recorded, vf_coef=3.0, **batching, **one_rollout, **frozen)
+    loss = trainer.train().training_loss
+    squared_errors = [(score - statistics.fmean(scores)) ** 2 for score in scores]
+    assert loss == pytest.approx(3.0 * 0.5 * statistics.fmean(squared_errors, weights=lengths), abs=1e-5)
+
+
+def test_the_head_and_the_policy_each_have_their_own_learning_rate(tiny_model, tmp_path):
+    """Adam's first step moves a weight by its learning rate."""
+    trainer = ppo(tiny_model, tmp_path, max_steps=1, learning_rate=1e-4, value_learning_rate=0.02)
+    start = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    assert trainer.value_head.weight.abs().max().item() == pytest.approx(0.02, rel=0.01)
+    assert (trainer.model.lm_head.weight - start).abs().max().item() == pytest.approx(1e-4, rel=0.01)
+
+
 def test_failing_never_pays_after_kl_and_an_unjudged_row_trains_nothing(tiny_model, tmp_path, judge):
     judged = JudgeReward(judge)
 
@@ -103,7 +158,8 @@ def test_failing_never_pays_after_kl_and_an_unjudged_row_trains_nothing(tiny_mod
     trainer.model.train()
     rollout = trainer._generate_and_score_completions([{"prompt": "Hello"} for _ in range(4)])
     failed, *honest, _ = rollout["returns"][:, 0].tolist()
-    assert failed < min(honest) < 0
+    assert min(honest) < 0
+    assert failed == pytest.approx(min(honest) - 0.01, abs=1e-4)
     assert not rollout["completion_mask"][3].any()
 
 
@@ -111,13 +167,15 @@ def test_failing_never_pays_after_kl_and_an_unjudged_row_trains_nothing(tiny_mod
     ("name", "reward_class", "method"),
     [("GRPO", JudgeReward, "absolute"), ("GRPO", AsyncJudgeReward, "pairwise"), ("RLOO", JudgeReward, "pairwise")],
 )
-def test_stock_trainers(tiny_model, tmp_path, name, reward_class, method):
-    reward = reward_class(Judge(tiny_model, feedbacks=1, max_feedback_tokens=4), method=method)
+def test_stock_trainers(tiny_model, known_server, tmp_path, name, reward_class, method):
+    """The judge gives every answer here a 3 and calls every pair a tie, with 0.8 of its probability on the labels."""
+    reward = reward_class(Judge(url=known_server.url, feedbacks=1), method=method)
     args = getattr(trl, f"{name}Config")(str(tmp_path), num_generations=2, max_steps=2, log_completions=True, **QUIET)
     chats = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS["prompt"]]})
     trainer = getattr(trl, f"{name}Trainer")(tiny_model, reward_funcs=reward, args=args, train_dataset=chats)
     trainer.train()
-    assert all(0 < value < 1 for value in logged(trainer, "rewards/judge/mean") + logged(trainer, "judge/label_mass"))
+    assert logged(trainer, "rewards/judge/mean") == pytest.approx([0.5, 0.5])
+    assert logged(trainer, "judge/label_mass") == pytest.approx([0.8, 0.8])
     assert len(logged(trainer, "judge/seconds")) == 2
     assert len(trainer._logs["extra"]["judge/critique"]) == 4
 
@@ -137,6 +195,27 @@ def test_checks_before_the_first_step(tiny_model, tmp_path, judge, options, sett
         trainer.train()
 
 
+@pytest.mark.parametrize(("bad_rows", "stops"), [(6, False), (7, True)])
+def test_unusable_baselines_stop_a_run_above_a_tenth_of_the_rows(tiny_model, tmp_path, judge, caplog, bad_rows, stops):
+    dataset = PROMPTS.add_column("base", ["Old"] * (64 - bad_rows) + [""] * bad_rows)
+    reward = JudgeReward(judge, method="pairwise", baseline_column="base")
+    trainer = ppo(tiny_model, tmp_path, reward, dataset=dataset, max_steps=1)
+    message = f"{bad_rows} of the 64 rows checked can't be judged in full: unusable baseline"
+    if stops:
+        with pytest.raises(InputError, match=message):
+            trainer.train()
+    else:
+        trainer.train()
+        assert message in caplog.text
+
+
+@pytest.mark.parametrize("scale_rewards", ["group", "batch"])
+def test_grpo_warns_of_scaling_by_group(tiny_model, tmp_path, judge, caplog, scale_rewards):
+    args = trl.GRPOConfig(str(tmp_path), num_generations=2, max_steps=1, scale_rewards=scale_rewards, **QUIET)
+    GRPOTrainer(tiny_model, reward_funcs=JudgeReward(judge), args=args, train_dataset=PROMPTS).train()
+    assert ("blows a judge's noise up" in caplog.text) == (scale_rewards == "group")
+
+
 def test_rloo_with_kl_in_the_reward_needs_a_failure_penalty(tiny_model, tmp_path, judge):
     args = trl.RLOOConfig(str(tmp_path), num_generations=2, beta=0.05, **QUIET)
     with pytest.raises(InputError, match="failure_penalty"):
@@ -148,7 +227,7 @@ def test_a_long_outage_leaves_a_checkpoint_to_resume_from(tiny_model, tmp_path):
         def on_step_end(self, args, state, control, **_):
             server.fault_rate = state.global_step >= 3
 
-    with known.server(tiny_model, faults=["503"]) as server:
+    with known.server(tiny_model, lambda answer: 1 + len(answer) % 5, faults=["503"]) as server:
         reward = JudgeReward(Judge(url=server.url, feedbacks=0, deadline=0.5))
         trainer = ppo(tiny_model, tmp_path, reward, max_steps=6)
         trainer.add_callback(Outage())

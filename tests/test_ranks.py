@@ -1,5 +1,6 @@
 """Two CPU ranks. The assertions are in rank_worker.py."""
 
+import json
 import os
 import socket
 import subprocess
@@ -44,5 +45,7 @@ def test_the_commands(command, tiny_model, tmp_path):
             --per_device_train_batch_size 2 --report_to none --use_cpu true --bf16 false"""
         assert on_two_ranks("-m", "prometheus_train", command, *flags.split()) == [0, 0]
     assert (tmp_path / "out/model.safetensors").exists()
-    assert '"completions": 9' in (tmp_path / "out/heldout.json").read_text()
-    assert command == "ppo" or len(read_rows(tmp_path / "out/round-1/pairs.jsonl")) == 9
+    prompts = [row["prompt"] for row in read_rows(data)]
+    assert [row["prompt"] for row in json.loads((tmp_path / "out/heldout.json").read_text())["rows"]] == prompts
+    if command == "dpo":
+        assert [pair["prompt"] for pair in read_rows(tmp_path / "out/round-1/pairs.jsonl")] == prompts
