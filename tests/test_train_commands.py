@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from prometheus_reward import Judge
 from prometheus_reward.judging import connect
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_train.recipes import heldout, run_folder
+from prometheus_train.recipes.dpo import rounds
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 
@@ -203,7 +205,7 @@ def test_each_dpo_round_learns_what_the_judge_prefers(train, tiny_model, tmp_pat
         pairs = read_rows(folder / "pairs.jsonl")
         assert {grade_of(pair["chosen"]) > grade_of(pair["rejected"]) for pair in pairs} == {True}
         gains = preference_for_chosen(folder, pairs) - preference_for_chosen(start, pairs)
-        assert gains.min() > 0.1
+        assert gains.mean() > 1
         start = folder
     torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (tmp_path / "out", folder)))
 
@@ -229,8 +231,11 @@ def test_round_two_trains_round_ones_policy_against_the_named_reference(
     torch.testing.assert_close(references, [start, start if reference == "start" else round_one])
 
 
-def test_each_dpo_round_samples_anew(train, tmp_path):
+def test_each_dpo_round_samples_the_latest_policy_with_a_new_seed(train, tiny_model, tmp_path, monkeypatch):
+    open_sampler = Mock(wraps=rounds.open_sampler)
+    monkeypatch.setattr(rounds, "open_sampler", open_sampler)
     assert train("dpo", rounds=2, learning_rate=0.0, heldout_dataset_name=None).status == 0
+    assert [call.args[0] for call in open_sampler.call_args_list] == [tiny_model, str(tmp_path / "out/round-1")]
     assert read_rows(tmp_path / "out/round-1/pairs.jsonl") != read_rows(tmp_path / "out/round-2/pairs.jsonl")
 
 
