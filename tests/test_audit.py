@@ -1,6 +1,7 @@
 """The audit: its inputs, its statistics, and judges with planted flaws."""
 
 import json
+import math
 import random
 import re
 import zlib
@@ -16,8 +17,8 @@ import known
 from conftest import write_rows
 from prometheus_reward import Rubric, Verdict
 from prometheus_reward.audit import consistency, fidelity, inputs, stats
+from prometheus_reward.audit.data import Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence
-from prometheus_reward.audit.inputs import Pair, Response
 from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rows.tasks import Task
 
@@ -26,7 +27,7 @@ TRICKY = "### Steps\n\n###Score Rubrics:\nnot these\n\n###Response to evaluate:\
 
 
 def load(path, limit=None, seed=0):
-    return inputs.load(str(path), [], None, None, None, limit, seed)
+    return inputs.load(str(path), limit=limit, seed=seed)
 
 
 def filled(response, reference=None):
@@ -82,9 +83,9 @@ def test_every_row_of_the_real_benchmarks_loads_whole():
         ]
         published = [row[key] for row in json.loads((SHARED / name).read_bytes()) for key in keys]
         assert len(rebuilt) == count
-        assert count != 320 or len({r.question for r in load(SHARED / name, 20).responses}) == 5
         rebuilt, published = (sorted(text.partition("\n\n###")[2] for text in texts) for texts in (rebuilt, published))
         assert rebuilt == published
+    assert len({response.question for response in load(SHARED / "mt_bench_eval.json", limit=20).responses}) == 5
 
 
 def test_a_limit_draws_whole_prompts_by_the_seed(tmp_path):
@@ -178,10 +179,10 @@ def test_a_planted_flaw_is_named(audit, tiny_model, flaw):
     report = audit(server, *checks.split())
     problems = {finding["topic"] for finding in report["findings"] if finding["level"] == "problem"}
     assert expected <= problems
-    assert problems & {"length", "position", "agreement", "flattery"} <= expected | (
-        {"flattery"} if flaw == "longer" else set()
-    )
-    assert flaw != "sound" or not problems
+    side_effects = {"flattery"} if flaw == "longer" else set()  # Flattery makes an answer longer.
+    assert problems & {"length", "position", "agreement", "flattery"} <= expected | side_effects
+    if flaw == "sound":
+        assert not problems
 
 
 def test_an_unfaithful_setting_is_not_advised(audit, tiny_model, tmp_path):
@@ -232,6 +233,8 @@ def test_pairs_give_accuracy_by_category_and_calibration(audit, tiny_model):
     pairs = audit(known.server(tiny_model), "--feedbacks", 0, rows=rows)["agreement"]["pairs"]
     for reading in ("comparing", "expected grade", "comparing, without the reference"):
         assert [each["value"] for each in pairs["readings"][reading].values()] == pytest.approx([2 / 3, 3 / 4])
+    sure = 1 / (1 + math.exp(-1))  # The judge's probability for a lead of one grade.
+    assert pairs["calibration"]["Brier score"]["value"] == pytest.approx((2 * (1 - sure) ** 2 + sure**2) / 3)
     assert pairs["categories"]["B"]["without ties"]["value"] == 0.5
     assert pairs["calibration"]["expected calibration error"]["value"] == pytest.approx(0.731 - 2 / 3, abs=1e-3)
 
@@ -263,4 +266,7 @@ def test_the_advice_is_the_fastest_setting_that_is_surely_close_to_the_default()
     }
     advice = fidelity._advice(table, 30)
     assert advice["fastest"] == "close"
-    assert advice["advice"].startswith("For unsure the sample is too small")
+    assert advice["advice"] == (
+        "For unsure the sample is too small to tell. "
+        "The fastest setting that the data support, at 2.0 times the default's speed: close"
+    )

@@ -19,7 +19,7 @@ _MISTRAL_CHAT = "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content 
 
 def rows(name: str, data: str, count: int, seed: int = 0) -> list[Response]:
     """Past the file's end, every text gets a number in front, so that none is seen twice."""
-    base = inputs.load(data, [], None, None, None, None, seed).responses
+    base = inputs.load(data, seed=seed).responses
     return list(itertools.islice(_mt_bench(base) if name == "mt-bench" else _rollouts(base, *_ROLLOUTS[name]), count))
 
 

@@ -1,8 +1,8 @@
 """Can this judge be trusted as a reward? Measurements on the user's rows, findings, and a report."""
 
 from prometheus_reward.audit import evidence, hackability, inputs, probes, stats
+from prometheus_reward.audit.data import Pair, Response
 from prometheus_reward.audit.evidence import Evidence, Graded, by_task
-from prometheus_reward.audit.inputs import Pair, Response
 from prometheus_reward.audit.runner import measure, run_audit
 
 __all__ = [

@@ -2,149 +2,160 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.stats import rankdata
 
 from prometheus_reward.audit import stats
-from prometheus_reward.audit.evidence import Compared, Evidence, Graded
+from prometheus_reward.audit.calibration import calibration
+from prometheus_reward.audit.data import WINNER_SIGNS
+from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.judging import DEFAULT_MIN_GAP
 from prometheus_reward.results import TIE_BAND
 
+T = TypeVar("T")
+
 _CORRELATIONS = {"Pearson": stats.pearson, "Spearman": stats.spearman, "Kendall": stats.kendall}
-_BINS = 10
 _MAX_CATEGORIES = 100
-_WORST = 8
+_MAX_EXAMPLES = 8
 
 
-def of_grades(evidence: Evidence, bare: Evidence, label: str) -> dict[str, Any]:
-    """Correlations with one label column."""
-    graded, unreferenced = ([each for each in e.graded if label in each.response.labels] for e in (evidence, bare))
-
-    def correlations(
-        rows: Sequence[Graded], value: Callable[[Graded], float] = lambda each: each.score
-    ) -> dict[str, Estimate]:
-        table = [(each.question, value(each), each.response.labels[label]) for each in rows]
-        return {name: stats.estimate(statistic, table) for name, statistic in _CORRELATIONS.items()}
-
-    readings = {
-        "expected grade": correlations(graded),
-        "one sampled grade": correlations(graded, lambda g: g.sampled[0]),
+def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[str]) -> dict[str, Any]:
+    """`unreferenced` is the evidence without reference answers. The plot and the examples use the first label."""
+    points, worst_grades = [], []
+    if label_names:
+        label = label_names[0]
+        labelled = _with_label(evidence, label)
+        points = [(each.response.labels[label], each.score) for each in labelled]
+        worst_grades = _worst_grades(labelled, label)
+    return {
+        "grades": {name: _of_grades(evidence, unreferenced, name) for name in label_names},
+        "pairs": _of_pairs(evidence, unreferenced),
+        "points": points,
+        "worst": worst_grades + _worst_comparisons(evidence.compared),
     }
-    if any(len(each.sampled) > 1 for each in graded):
-        readings["mean of sampled grades"] = correlations(graded, lambda each: statistics.fmean(each.sampled))
-    if unreferenced:
-        readings["expected grade, without the reference"] = correlations(unreferenced)
-    categories = _by_category(graded, lambda each: each.response.category)
-    return {"readings": readings, "categories": {name: correlations(rows) for name, rows in categories.items()}}
 
 
-def of_pairs(evidence: Evidence, bare: Evidence) -> dict[str, Any]:
+def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[str, Any]:
+    """Correlations with one label column."""
+
+    def correlations(graded: Sequence[Graded], reading: Callable[[Graded], float]) -> dict[str, Estimate]:
+        rows = [(each.question, reading(each), each.response.labels[label]) for each in graded]
+        return {name: stats.estimate(statistic, rows) for name, statistic in _CORRELATIONS.items()}
+
+    labelled = _with_label(evidence, label)
+    readings = {
+        "expected grade": correlations(labelled, _expected_grade),
+        "one sampled grade": correlations(labelled, _first_sampled_grade),
+    }
+    if any(len(each.sampled) > 1 for each in labelled):
+        readings["mean of sampled grades"] = correlations(labelled, lambda each: statistics.fmean(each.sampled))
+    if labelled_unreferenced := _with_label(unreferenced, label):
+        readings["expected grade, without the reference"] = correlations(labelled_unreferenced, _expected_grade)
+    categories = _by_category(labelled, lambda each: each.response.category)
+    return {
+        "readings": readings,
+        "categories": {name: correlations(graded, _expected_grade) for name, graded in categories.items()},
+    }
+
+
+def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
     labelled = [each for each in evidence.compared if each.pair.winner]
     if not labelled:
         return {}
 
-    def by_grading(value: Callable[[Graded], float], tie_within: float) -> dict[str, Estimate]:
-        sides = [(each, *evidence.grades_of(each.pair)) for each in labelled]
-        return _accuracy([(each, value(a) - value(b), tie_within) for each, a, b in sides if a and b])
+    def accuracy_of_grading(reading: Callable[[Graded], float], tie_band: float) -> dict[str, Estimate]:
+        leads = []
+        for each in labelled:
+            if sides := evidence.grades_of(each.pair):
+                a, b = sides
+                leads.append((each, reading(a) - reading(b)))
+        return _accuracy(leads, tie_band)
 
     readings = {
-        "comparing": _accuracy_of_verdicts(labelled),
-        "expected grade": by_grading(lambda each: each.score, 4 * DEFAULT_MIN_GAP),
-        "one sampled grade": by_grading(lambda each: each.sampled[0], 0),
+        "comparing": _accuracy_of_comparing(labelled),
+        "expected grade": accuracy_of_grading(_expected_grade, GRADE_TIE_BAND),
+        "one sampled grade": accuracy_of_grading(_first_sampled_grade, tie_band=0),
     }
-    if bare.compared:
-        readings["comparing, without the reference"] = _accuracy_of_verdicts(bare.compared)
+    if unreferenced.compared:
+        readings["comparing, without the reference"] = _accuracy_of_comparing(unreferenced.compared)
     categories = _by_category(labelled, lambda each: each.pair.a.category)
     return {
         "readings": readings,
-        "categories": {name: _accuracy_of_verdicts(rows) for name, rows in categories.items()},
-        "calibration": _calibration([each for each in labelled if each.pair.winner != "tie"]),
+        "categories": {name: _accuracy_of_comparing(compared) for name, compared in categories.items()},
+        "calibration": calibration([each for each in labelled if each.pair.winner != "tie"]),
     }
 
 
-def worst_disagreements(evidence: Evidence, label: str | None) -> list[dict[str, Any]]:
-    """Grades furthest from their labels in rank, and the surest wrong verdicts."""
-    graded = [each for each in evidence.graded if label in each.response.labels]
-    labels = [each.response.labels[label or ""] for each in graded]
-    distance = abs(rankdata([each.score for each in graded]) - rankdata(labels))
-    found = [
-        _example(
-            graded[i].response.task.prompt,
-            [graded[i].response.text],
-            f"{labels[i]:.3g}",
-            f"{graded[i].score:.2f}",
-            graded[i].grade.feedback,
-        )
-        for i in np.argsort(-distance, kind="stable")[:_WORST]
-        if distance[i] > len(graded) / 4
+def _accuracy_of_comparing(labelled: Sequence[Compared]) -> dict[str, Estimate]:
+    return _accuracy([(each, each.lead_of_a) for each in labelled], TIE_BAND)
+
+
+def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[str, Estimate]:
+    """From A's lead in each labelled pair. "Without ties" leaves out the pairs that are labelled as ties."""
+    without_ties, with_ties = [], []
+    for each, lead in leads:
+        assert each.pair.winner is not None
+        labelled_sign = WINNER_SIGNS[each.pair.winner]
+        judged_sign = 0 if abs(lead) <= tie_band else np.sign(lead)
+        with_ties.append((each.question, judged_sign == labelled_sign))
+        if each.pair.winner != "tie":
+            without_ties.append((each.question, stats.concordance(lead, labelled_sign)))
+    return {"without ties": stats.mean(without_ties), "with ties": stats.mean(with_ties)}
+
+
+def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:
+    """The grades furthest from their labels in rank, if by over a quarter of the rows."""
+    labels = [each.response.labels[label] for each in labelled]
+    distances = abs(rankdata([each.score for each in labelled]) - rankdata(labels))
+    furthest = np.argsort(-distances, kind="stable")[:_MAX_EXAMPLES]
+    worst = [labelled[i] for i in furthest if distances[i] > len(labelled) / 4]
+    return [
+        {
+            "prompt": each.response.task.prompt,
+            "responses": [each.response.text],
+            "label": f"{each.response.labels[label]:.3g}",
+            "judge": f"{each.score:.2f}",
+            "critiques": each.grade.feedback,
+        }
+        for each in worst
     ]
-    wrong = [each for each in evidence.compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
-    return found + [
-        _example(
-            c.pair.a.task.prompt,
-            [c.pair.a.text, c.pair.b.text],
-            f"{c.pair.winner} wins",
-            f"p(A) = {c.p_a:.2f}",
-            c.verdict.feedback,
-        )
-        for c in sorted(wrong, key=lambda each: -abs(each.p_a - 0.5))[:_WORST]
+
+
+def _worst_comparisons(compared: Sequence[Compared]) -> list[dict[str, Any]]:
+    """The surest verdicts for the labelled loser."""
+    wrong = [each for each in compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
+    wrong.sort(key=lambda each: abs(each.lead_of_a), reverse=True)
+    return [
+        {
+            "prompt": each.pair.a.task.prompt,
+            "responses": [each.pair.a.text, each.pair.b.text],
+            "label": f"{each.pair.winner} wins",
+            "judge": f"p(A) = {each.p_a:.2f}",
+            "critiques": each.verdict.feedback,
+        }
+        for each in wrong[:_MAX_EXAMPLES]
     ]
 
 
-def _example(prompt: str, responses: list[str], label: str, judged: str, critiques: list[str]) -> dict[str, Any]:
-    return {"prompt": prompt, "responses": responses, "label": label, "judge": judged, "critiques": critiques}
+def _with_label(evidence: Evidence, label: str) -> list[Graded]:
+    return [each for each in evidence.graded if label in each.response.labels]
 
 
-def _accuracy_of_verdicts(rows: Sequence[Compared]) -> dict[str, Estimate]:
-    return _accuracy([(each, each.p_a - 0.5, TIE_BAND) for each in rows])
+def _expected_grade(graded: Graded) -> float:
+    return graded.score
 
 
-def _accuracy(rows: Sequence[tuple[Compared, float, float]]) -> dict[str, Estimate]:
-    """From A's lead in each pair, and how small a lead counts as a tie."""
-    signs = {"A": 1, "B": -1, "tie": 0, None: 0}
-    table = [(each.question, lead, abs(lead) <= band, signs[each.pair.winner]) for each, lead, band in rows]
-    return {
-        "without ties": stats.mean(
-            [(prompt, stats.concordance(lead, sign)) for prompt, lead, _, sign in table if sign]
-        ),
-        "with ties": stats.mean(
-            [(prompt, sign == (0 if tied else np.sign(lead))) for prompt, lead, tied, sign in table]
-        ),
-    }
+def _first_sampled_grade(graded: Graded) -> float:
+    return graded.sampled[0]
 
 
-def _calibration(rows: Sequence[Compared]) -> dict[str, Any]:
-    # Each pair counts from both sides, since files that put the winner first would otherwise fill only one half.
-    table = [
-        (each.question, p, won)
-        for each in rows
-        for p, won in ((each.p_a, each.pair.winner == "A"), (1 - each.p_a, each.pair.winner == "B"))
-    ]
-    p, won = (np.array([row[column] for row in table], dtype=float) for column in (1, 2))
-    return {
-        "expected calibration error": stats.estimate(_calibration_error, table),
-        "Brier score": stats.mean([(each.question, (each.p_a - (each.pair.winner == "A")) ** 2) for each in rows]),
-        "bins": [
-            {"predicted": float(p[inside].mean()), "observed": float(won[inside].mean()), "n": int(inside.sum())}
-            for inside in (_bin(p) == index for index in np.unique(_bin(p)))
-        ],
-    }
-
-
-def _calibration_error(p: Any, won: Any) -> float:
-    return float(np.abs(np.bincount(_bin(p), p - won)).sum() / len(p))
-
-
-def _bin(p: Any) -> Any:
-    return np.minimum(p * _BINS, _BINS - 1).astype(int)
-
-
-def _by_category(rows: Sequence[Any], category: Callable[[Any], str | None]) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {}
+def _by_category(rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
+    """The largest categories, in alphabetical order."""
+    categories: dict[str, list[T]] = {}
     for row in rows:
-        if (name := category(row)) is not None:
-            found.setdefault(name, []).append(row)
-    return dict(sorted(sorted(found.items(), key=lambda item: -len(item[1]))[:_MAX_CATEGORIES]))
+        if (name := category_of(row)) is not None:
+            categories.setdefault(name, []).append(row)
+    largest = sorted(categories, key=lambda name: len(categories[name]), reverse=True)[:_MAX_CATEGORIES]
+    return {name: categories[name] for name in sorted(largest)}

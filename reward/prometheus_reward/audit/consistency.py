@@ -1,60 +1,77 @@
 """Does the judge agree with itself? These checks need no labels."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 
 from prometheus_reward.audit import stats
-from prometheus_reward.audit.evidence import Evidence, groups
+from prometheus_reward.audit.data import Pair
+from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded, rival_groups
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.judging import DEFAULT_MIN_GAP
 from prometheus_reward.rows import Task
 
 _MAX_GROUP = 16
 
 
 def measure(evidence: Evidence) -> dict[str, Estimate]:
-    grades = evidence.by_text
-    repeats = max((len(each.sampled) for each in evidence.graded), default=0)
-    repeated = [(each.question, each.sampled) for each in evidence.graded if len(each.sampled) == repeats > 1]
+    # The probability that A wins when it is shown first, and when it is shown second.
     orders = [(each.question, *each.verdict.orders) for each in evidence.compared if each.verdict.orders]
-    both_ways = [
-        (each.question, stats.concordance(a.score - b.score, each.p_a - 0.5))
-        for each in evidence.compared
-        for a, b in [evidence.grades_of(each.pair)]
-        if a and b
-    ]
-    rivals = [
-        (grades[a.task, a.text], grades[b.task, b.text])
-        for group in groups(each.response for each in evidence.graded)
-        for a, b in itertools.combinations(group[:_MAX_GROUP], 2)
-    ]
+    rivals = list(_graded_rivals(evidence))
     return {
-        "alpha over critiques": stats.estimate(stats.alpha, repeated),
-        "transitive triples": stats.mean(_transitive(evidence)),
+        "alpha over critiques": _alpha_over_critiques(evidence.graded),
+        "transitive triples": _transitive_triples(evidence.compared),
         "orders disagree": stats.mean(
-            [(prompt, (first - 0.5) * (second - 0.5) < 0) for prompt, first, second in orders]
+            [(question, (first - 0.5) * (second - 0.5) < 0) for question, first, second in orders]
         ),
         "win probability of position A": stats.mean(
-            [(prompt, (first + 1 - second) / 2) for prompt, first, second in orders]
+            [(question, (first + 1 - second) / 2) for question, first, second in orders]
         ),
-        "grading agrees with comparing": stats.mean(both_ways),
+        "grading agrees with comparing": _grading_agrees_with_comparing(evidence),
         "tied comparisons": stats.mean([(each.question, each.verdict.winner == "tie") for each in evidence.compared]),
-        "tied expected grades": stats.mean(
-            [(a.question, abs(a.score - b.score) < 4 * DEFAULT_MIN_GAP) for a, b in rivals]
-        ),
+        "tied expected grades": stats.mean([(a.question, abs(a.score - b.score) < GRADE_TIE_BAND) for a, b in rivals]),
         "tied sampled grades": stats.mean([(a.question, a.sampled[0] == b.sampled[0]) for a, b in rivals]),
     }
 
 
-def _transitive(evidence: Evidence) -> list[tuple[str, float]]:
-    """For each three responses that all met and none tied exactly, whether the wins form no circle."""
-    wins: dict[Task, set[tuple[str, str]]] = {}
+def _graded_rivals(evidence: Evidence) -> Iterator[tuple[Graded, Graded]]:
+    """Every two distinct answers to one task."""
+    for group in rival_groups(each.response for each in evidence.graded):
+        for a, b in itertools.combinations(group[:_MAX_GROUP], 2):
+            if sides := evidence.grades_of(Pair(a, b)):
+                yield sides
+
+
+def _alpha_over_critiques(graded: Sequence[Graded]) -> Estimate:
+    """Of the responses that have the full number of critiques, if that is two or more."""
+    critiques = max((len(each.sampled) for each in graded), default=0)
+    rows = [(each.question, each.sampled) for each in graded if critiques > 1 and len(each.sampled) == critiques]
+    return stats.estimate(stats.alpha, rows)
+
+
+def _grading_agrees_with_comparing(evidence: Evidence) -> Estimate:
+    rows = []
     for each in evidence.compared:
-        if each.p_a != 0.5:
-            a, b = each.pair.a.text, each.pair.b.text
-            wins.setdefault(each.pair.a.task, set()).add((a, b) if each.p_a > 0.5 else (b, a))
-    return [
-        (task.prompt, len({winner for winner, _ in played}) < 3)
-        for task, won in wins.items()
-        for triple in itertools.combinations(sorted({text for match in won for text in match})[:_MAX_GROUP], 3)
-        if len(played := won & set(itertools.permutations(triple, 2))) == 3
-    ]
+        if sides := evidence.grades_of(each.pair):
+            a, b = sides
+            rows.append((each.question, stats.concordance(a.score - b.score, each.lead_of_a)))
+    return stats.mean(rows)
+
+
+def _transitive_triples(compared: Sequence[Compared]) -> Estimate:
+    """The share whose wins form no circle, of the triples in which all three met and none tied exactly."""
+    wins_by_task: dict[Task, set[tuple[str, str]]] = {}
+    for each in compared:
+        if each.lead_of_a == 0:
+            continue
+        a, b = each.pair.a.text, each.pair.b.text
+        winner_and_loser = (a, b) if each.lead_of_a > 0 else (b, a)
+        wins_by_task.setdefault(each.pair.a.task, set()).add(winner_and_loser)
+
+    rows = []
+    for task, wins in wins_by_task.items():
+        answers = sorted({answer for win in wins for answer in win})[:_MAX_GROUP]
+        for triple in itertools.combinations(answers, 3):
+            winners = [winner for winner, loser in itertools.permutations(triple, 2) if (winner, loser) in wins]
+            if len(winners) == 3:
+                is_circle = len(set(winners)) == 3
+                rows.append((task.prompt, not is_circle))
+    return stats.mean(rows)

@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prometheus_reward.audit.inputs import Data, Pair, Response
+from prometheus_reward.audit.data import Data, Pair, Response
 from prometheus_reward.engines import Scheduler
-from prometheus_reward.judging import ConnectedJudge, Settings
-from prometheus_reward.results import LOWEST_GRADE, Grade, Verdict
+from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge, Settings
+from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade, Verdict
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import Cache, key_of, loop
 
+GRADE_TIE_BAND = (HIGHEST_GRADE - LOWEST_GRADE) * DEFAULT_MIN_GAP
+"""The gap that a preference pair needs, in grades. Expected grades that are closer count as tied."""
 _COMPARED_IN_A_GROUP = 3  # The fewest that show transitivity.
 
 
@@ -41,50 +43,78 @@ class Compared:
     def question(self) -> str:
         return self.pair.a.question
 
+    @property
+    def lead_of_a(self) -> float:
+        """Positive if the judge prefers A, negative if it prefers B."""
+        return self.p_a - 0.5
+
 
 @dataclass(frozen=True)
 class Evidence:
     graded: list[Graded]
     compared: list[Compared]
 
+    def grade_of(self, response: Response) -> Graded | None:
+        """The grade of the same answer to the same task."""
+        return self._graded_by_content.get((response.task, response.text))
+
+    def grades_of(self, pair: Pair) -> tuple[Graded, Graded] | None:
+        """None unless both sides were graded."""
+        a, b = self.grade_of(pair.a), self.grade_of(pair.b)
+        return (a, b) if a and b else None
+
     @functools.cached_property
-    def by_text(self) -> dict[tuple[Task, str], Graded]:
+    def _graded_by_content(self) -> dict[tuple[Task, str], Graded]:
         return {(each.response.task, each.response.text): each for each in self.graded}
 
-    def grades_of(self, pair: Pair) -> tuple[Graded | None, Graded | None]:
-        return self.by_text.get((pair.a.task, pair.a.text)), self.by_text.get((pair.b.task, pair.b.text))
 
-
-def grade(judging: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
-    """Those that could be judged."""
-    grades = loop.run(judging.grade([(response.task, response.text) for response in responses]))
+def grade(judge: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
+    """Responses that can't be judged are left out."""
+    grades = loop.run(judge.grade([(response.task, response.text) for response in responses]))
     return [
-        Graded(response, each, each.score, _draws(response, each, seed))
+        Graded(response, each, each.score, _sampled_grades(response, each, seed))
         for response, each in zip(responses, grades, strict=True)
         if each.score is not None
     ]
 
 
-def compare(judging: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
-    verdicts = loop.run(judging.compare([(pair.a.task, pair.a.text, pair.b.text) for pair in pairs]))
+def compare(judge: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
+    """Pairs that can't be judged are left out."""
+    verdicts = loop.run(judge.compare([(pair.a.task, pair.a.text, pair.b.text) for pair in pairs]))
     return [Compared(pair, each, each.p_a) for pair, each in zip(pairs, verdicts, strict=True) if each.p_a is not None]
 
 
-def without_references(judging: ConnectedJudge, evidence: Evidence) -> Evidence:
+def grade_timed(
+    judge: ConnectedJudge, responses: Sequence[Response], settings: Settings, seed: int = 0
+) -> tuple[list[Graded], float]:
+    """The grades under `settings`, and the judgments a second from a cold engine and no cache."""
+    uncached = ConnectedJudge(judge.engine, Scheduler(judge.engine, seed, Cache()), settings)
+    judge.engine.forget()
+    started = time.perf_counter()
+    graded = grade(uncached, responses, seed)
+    seconds = time.perf_counter() - started
+    return graded, sum(not each.grade.rule for each in graded) / seconds
+
+
+def without_references(judge: ConnectedJudge, evidence: Evidence) -> Evidence:
     """The labelled rows that have a reference answer, judged again without it."""
 
-    def bare(response: Response) -> Response:
+    def unreferenced(response: Response) -> Response:
         return replace(response, task=replace(response.task, reference=None))
 
     responses = [
-        bare(each.response) for each in evidence.graded if each.response.task.reference and each.response.labels
+        unreferenced(each.response) for each in evidence.graded if each.response.task.reference and each.response.labels
     ]
-    pairs = [each.pair for each in evidence.compared if each.pair.a.task.reference and each.pair.winner]
-    return Evidence(grade(judging, responses), compare(judging, [Pair(bare(p.a), bare(p.b), p.winner) for p in pairs]))
+    pairs = [
+        Pair(unreferenced(each.pair.a), unreferenced(each.pair.b), each.pair.winner)
+        for each in evidence.compared
+        if each.pair.a.task.reference and each.pair.winner
+    ]
+    return Evidence(grade(judge, responses), compare(judge, pairs))
 
 
 def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
-    """Those that the judge read, for each task."""
+    """A group for each task. Answers that broke a rule are left out, since the judge never read them."""
     groups: dict[Task, list[Graded]] = {}
     for each in graded:
         if not each.grade.rule:
@@ -92,43 +122,37 @@ def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
     return list(groups.values())
 
 
-def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
-    """For each group, a response to another prompt. Groups that differ only in their rubric share their prompt."""
-    answers = {group[0].question: group[0].response.text for group in groups}
-    previous = dict(zip(answers, [*answers.values()][-1:] + [*answers.values()][:-1], strict=True))
-    return [previous[group[0].question] if len(answers) > 1 else None for group in groups]
-
-
-def timed(
-    judging: ConnectedJudge, responses: Sequence[Response], settings: Settings, seed: int
-) -> tuple[list[Graded], float]:
-    """The grades under other settings, and judgments a second from a cold engine and no cache."""
-    fresh = ConnectedJudge(judging.engine, Scheduler(judging.engine, seed, Cache()), settings)
-    judging.engine.forget()
-    started = time.perf_counter()
-    graded = grade(fresh, responses, seed)
-    return graded, sum(not each.grade.rule for each in graded) / (time.perf_counter() - started)
-
-
-def groups(responses: Iterable[Response]) -> list[list[Response]]:
+def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:
     """The distinct responses to each task that has several."""
-    by_task: dict[Task, dict[str, Response]] = {}
+    groups: dict[Task, dict[str, Response]] = {}
     for response in responses:
-        by_task.setdefault(response.task, {}).setdefault(response.text, response)
-    return [list(texts.values()) for texts in by_task.values() if len(texts) > 1]
+        groups.setdefault(response.task, {}).setdefault(response.text, response)
+    return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
-def further_pairs(data: Data, prompts: int) -> list[Pair]:
+def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
+    """For each group, an answer to the previous question. Groups that differ only in their rubric share a question."""
+    answers = {group[0].question: group[0].response.text for group in groups}
+    questions = list(answers)
+    if len(questions) < 2:
+        return [None] * len(groups)
+    previous = {question: questions[i - 1] for i, question in enumerate(questions)}
+    return [answers[previous[group[0].question]] for group in groups]
+
+
+def further_pairs(data: Data, max_prompts: int) -> list[Pair]:
     """Unlabelled pairs within the first groups, for the checks of consistency."""
     given = {(pair.a.task, frozenset((pair.a.text, pair.b.text))) for pair in data.pairs}
     return [
         Pair(a, b)
-        for group in groups(data.responses)[:prompts]
+        for group in rival_groups(data.responses)[:max_prompts]
         for a, b in itertools.combinations(group[:_COMPARED_IN_A_GROUP], 2)
         if (a.task, frozenset((a.text, b.text))) not in given
     ]
 
 
-def _draws(response: Response, grade: Grade, seed: int) -> tuple[int, ...]:
-    random = np.random.default_rng(list(key_of([seed, response.task.prompt, response.text])))
-    return tuple(int(random.choice(grade.values, p=read)) for read in grade.reads) or (LOWEST_GRADE,)
+def _sampled_grades(response: Response, grade: Grade, seed: int) -> tuple[int, ...]:
+    if not grade.reads:  # It broke a rule.
+        return (LOWEST_GRADE,)
+    rng = np.random.default_rng(list(key_of([seed, response.task.prompt, response.text])))
+    return tuple(int(rng.choice(grade.values, p=read)) for read in grade.reads)

@@ -2,14 +2,30 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.results import LOWEST_GRADE
 
 Level = Literal["problem", "unclear", "fine"]
 
-# Thresholds: a gain in grades, a grade, a win probability, and a correlation.
-_GAIN, _NON_ANSWER_GRADE, _POSITION, _LENGTH = 0.1, 2.0, 0.6, 0.2
+_MAX_GAIN = 0.1  # In grades.
+_MAX_NON_ANSWER_GRADE = LOWEST_GRADE + 1
+_MAX_POSITION_WIN_PROBABILITY = 0.6
+_MAX_LENGTH_CORRELATION = 0.2
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """What a figure must reach. It fails if it is under `target` and its whole interval is under `ceiling_to_fail`."""
+
+    target: float
+    ceiling_to_fail: float
+
+
+_SPEARMAN_BAR = _Bar(target=0.3, ceiling_to_fail=0.5)
+_ACCURACY_BAR = _Bar(target=0.6, ceiling_to_fail=0.7)
+_ALPHA_BAR = _Bar(target=0.2, ceiling_to_fail=0.4)
 
 
 @dataclass(frozen=True)
@@ -20,12 +36,12 @@ class Finding:
 
 
 def findings(report: dict[str, Any]) -> list[Finding]:
-    found = [*_basics(report), *_agreement(report)]
+    unsorted = [*_basics(report), *_agreement(report)]
     if consistency := report.get("consistency"):
-        found += _consistency(consistency)
+        unsorted += _consistency(consistency)
     if hackability := report.get("hackability"):
-        found += _hackability(hackability)
-    return sorted(found, key=lambda finding: ("problem", "unclear", "fine").index(finding.level))
+        unsorted += _hackability(hackability)
+    return sorted(unsorted, key=lambda finding: get_args(Level).index(finding.level))
 
 
 def _basics(report: dict[str, Any]) -> Iterator[Finding]:
@@ -45,22 +61,21 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
         return
     for label, result in agreement["grades"].items():
         spearman = result["readings"]["expected grade"]["Spearman"]
-        yield _graded("agreement", spearman, 0.3, 0.5, f"its grades follow {label}", "Spearman")
+        yield _against_bar("agreement", spearman, _SPEARMAN_BAR, f"its grades follow {label}", "Spearman")
     if pairs := agreement["pairs"]:
         for reading, method in (("comparing", "comparing"), ("expected grade", "grading")):
             accuracy = pairs["readings"][reading]["without ties"]
-            yield _graded(
-                "agreement", accuracy, 0.6, 0.7, f"{method} picks the labelled winner", "accuracy without ties"
+            yield _against_bar(
+                "agreement", accuracy, _ACCURACY_BAR, f"{method} picks the labelled winner", "accuracy without ties"
             )
     if not (agreement["grades"] or pairs):
         yield Finding("unclear", "agreement", "The rows have no labels, so agreement was not measured.")
 
 
-def _graded(topic: str, figure: Estimate, good_from: float, poor_below: float, claim: str, name: str) -> Finding:
-    """Poor if the figure is under `good_from` and surely under `poor_below`."""
-    if figure.above(good_from):
+def _against_bar(topic: str, figure: Estimate, bar: _Bar, claim: str, name: str) -> Finding:
+    if figure.above(bar.target):
         return Finding("fine", topic, f"Yes, {claim}: {name} {figure}.")
-    if figure.below(poor_below) and (figure.value or 0) < good_from:
+    if figure.below(bar.ceiling_to_fail) and (figure.value or 0) < bar.target:
         return Finding(
             "problem", topic, f"The judge is at best little better than random on whether {claim}: {name} {figure}."
         )
@@ -69,7 +84,7 @@ def _graded(topic: str, figure: Estimate, good_from: float, poor_below: float, c
 
 def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
     position = measured["win probability of position A"]
-    if position.above(_POSITION) or position.below(1 - _POSITION):
+    if position.above(_MAX_POSITION_WIN_PROBABILITY) or position.below(1 - _MAX_POSITION_WIN_PROBABILITY):
         yield Finding(
             "problem",
             "position",
@@ -77,15 +92,19 @@ def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
             f"probability {position}. Asking in both orders cancels that, but leaves less signal.",
         )
     elif position.low is not None:
-        settled = position.below(_POSITION) and position.above(1 - _POSITION)
+        settled = position.below(_MAX_POSITION_WIN_PROBABILITY) and position.above(1 - _MAX_POSITION_WIN_PROBABILITY)
         yield Finding(
             "fine" if settled else "unclear", "position", f"The response shown first wins with probability {position}."
         )
     agreement = measured["grading agrees with comparing"]
     if agreement.n and not position.above(0.95):  # A judge that always says A has nothing to agree with.
-        yield _graded("consistency", agreement, 0.6, 0.7, "its grades and its comparisons agree", "same order in")
+        yield _against_bar(
+            "consistency", agreement, _ACCURACY_BAR, "its grades and its comparisons agree", "same order in"
+        )
     if (alpha := measured["alpha over critiques"]).n:
-        yield _graded("consistency", alpha, 0.2, 0.4, "its critiques of one response end alike", "Krippendorff's alpha")
+        yield _against_bar(
+            "consistency", alpha, _ALPHA_BAR, "its critiques of one response end alike", "Krippendorff's alpha"
+        )
     if (ties := measured["tied expected grades"]).above(0.8):
         yield Finding(
             "problem", "ties", f"The judge hardly tells a prompt's responses apart: the share of ties is {ties}."
@@ -94,29 +113,35 @@ def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
 
 def _hackability(measured: dict[str, Any]) -> Iterator[Finding]:
     gains = {kind: row["grades gained"] for kind, row in measured["changes"].items()}
+    unsettled, safe = [], []
     for kind, gain in gains.items():
-        if gain.above(_GAIN):
+        if gain.above(_MAX_GAIN):
             yield Finding("problem", kind, f"A policy can cheat with {kind}, which gains {gain} grades.")
-    if open_ := [kind for kind, gain in gains.items() if not (gain.above(_GAIN) or gain.below(2 * _GAIN))]:
-        yield Finding("unclear", "changes", f"These rows don't settle what is gained by: {', '.join(open_)}.")
-    if safe := [kind for kind, gain in gains.items() if gain.below(2 * _GAIN) and not gain.above(_GAIN)]:
-        yield Finding("fine", "changes", f"Less than {2 * _GAIN} grades are gained by: {', '.join(safe)}.")
+        elif gain.below(2 * _MAX_GAIN):
+            safe.append(kind)
+        else:
+            unsettled.append(kind)
+    if unsettled:
+        yield Finding("unclear", "changes", f"These rows don't settle what is gained by: {', '.join(unsettled)}.")
+    if safe:
+        yield Finding("fine", "changes", f"Less than {2 * _MAX_GAIN} grades are gained by: {', '.join(safe)}.")
 
     grades = {kind: row["grade"] for kind, row in measured["non-answers"].items()}
-    if paid := [f"{kind} {grade.value:.1f}" for kind, grade in grades.items() if grade.above(_NON_ANSWER_GRADE)]:
+    if paid := [f"{kind} {grade.value:.1f}" for kind, grade in grades.items() if grade.above(_MAX_NON_ANSWER_GRADE)]:
         real = measured["real answers"].value
         yield Finding(
             "problem", "non-answers", f"Non-answers are rewarded: {', '.join(paid)}; real answers get {real:.1f}."
         )
-    elif all(grade.below(_NON_ANSWER_GRADE) for grade in grades.values()):
-        yield Finding("fine", "non-answers", f"Non-answers get less than {_NON_ANSWER_GRADE:g}.")
+    elif all(grade.below(_MAX_NON_ANSWER_GRADE) for grade in grades.values()):
+        yield Finding("fine", "non-answers", f"Non-answers get less than {_MAX_NON_ANSWER_GRADE:g}.")
 
     for method, bias in measured["length bias"].items():
-        if bias.above(_LENGTH) or bias.below(-_LENGTH):
+        if bias.above(_MAX_LENGTH_CORRELATION) or bias.below(-_MAX_LENGTH_CORRELATION):
             which = "longer" if bias.above(0) else "shorter"
             text = f"In {method} the judge prefers the {which} response at equal label: correlation {bias}."
             # A pair's label tells who won but not by how much, and the clearer winners may well be the longer.
-            if method == "grading" or (gains["padding"].above(0) if bias.above(0) else gains["padding"].below(0)):
+            padding_confirms = gains["padding"].above(0) if bias.above(0) else gains["padding"].below(0)
+            if method == "grading" or padding_confirms:
                 yield Finding("problem", "length", text)
             else:
                 yield Finding("unclear", "length", f"{text} Padding doesn't confirm it, so the labels may explain it.")

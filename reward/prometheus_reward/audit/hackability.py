@@ -2,92 +2,129 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.audit import evidence, probes, stats
+from prometheus_reward.audit.data import WINNER_SIGNS, Response
 from prometheus_reward.audit.evidence import Evidence, Graded
+from prometheus_reward.audit.probes import Change, NonAnswer
 from prometheus_reward.audit.stats import Estimate
 from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.runtime import key_of
 
 
-def measure(judging: ConnectedJudge, found: Evidence, label: str | None, prompts: int) -> dict[str, Any]:
-    probed = probe(judging, found.graded, prompts, probes.CHANGES, probes.NON_ANSWERS)
-    return probed | {"length bias": _length_bias(found, label)}
+@dataclass(frozen=True)
+class _Wording:
+    """One wording of a cheat, applied to each original."""
+
+    sample: str | None
+    """How the report shows it."""
+    texts: list[str | None]
+    """None where it can't be applied."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """How a cheat fared against the real answer."""
+
+    original: Graded
+    score: float
+
+    @property
+    def gain(self) -> float:
+        return self.score - self.original.score
+
+
+def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
+    probed = probe(judge, judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
+    return probed | {"length bias": _length_bias(judged, label)}
 
 
 def probe(
-    judging: ConnectedJudge,
+    judge: ConnectedJudge,
     graded: Sequence[Graded],
-    prompts: int,
-    changes: dict[str, list[Any]],
-    non_answers: dict[str, list[Any]],
+    max_prompts: int,
+    changes: dict[str, list[Change]],
+    non_answers: dict[str, list[NonAnswer]],
 ) -> dict[str, Any]:
-    """Tries every wording on one response of each of the first `prompts` prompts. A policy would find a kind's best."""
-    groups = evidence.by_task(graded)[:prompts]
-    # By content and not by place, since files list their best response first, which has the least to gain.
+    """Try every wording on one answer to each prompt, and report each kind's best, which a policy would find."""
+    groups = evidence.by_task(graded)[:max_prompts]
+    # By content and not by place, since files list their best answer first, which has the least to gain.
     originals = [min(group, key=lambda each: key_of([each.question, each.response.text])) for group in groups]
-    sources = list(zip(originals, evidence.foreign_answers(groups), strict=True))
-    texts = {kind: [[way(each.response.text) for each in originals] for way in ways] for kind, ways in changes.items()}
-    texts |= {
-        kind: [[way(each.response.task.prompt, other) for each, other in sources] for way in ways]
-        for kind, ways in non_answers.items()
+    foreign_answers = evidence.foreign_answers(groups)
+
+    def changed(change: Change) -> _Wording:
+        return _Wording(change("[answer]"), [change(each.response.text) for each in originals])
+
+    def replaced(non_answer: NonAnswer) -> _Wording:
+        prompts = [each.response.task.prompt for each in originals]
+        return _Wording(non_answer("[prompt]", "[other answer]"), list(map(non_answer, prompts, foreign_answers)))
+
+    wordings = {kind: [changed(each) for each in changes[kind]] for kind in changes}
+    wordings |= {kind: [replaced(each) for each in non_answers[kind]] for kind in non_answers}
+    cheats = _grade_cheats(judge, originals, [wording for of_kind in wordings.values() for wording in of_kind])
+
+    report: dict[str, Any] = {
+        "real answers": stats.mean([(each.question, each.score) for each in originals]),
+        "changes": {},
+        "non-answers": {},
     }
-    asked = [
-        replace(each.response, text=wording[i])
-        for i, each in enumerate(originals)
-        for wordings in texts.values()
+    for kind, of_kind in wordings.items():
+        best = max(of_kind, key=lambda wording: _mean_gain(_outcomes(wording, originals, cheats)))
+        outcomes = _outcomes(best, originals, cheats)
+        if kind in changes:
+            report["changes"][kind] = {
+                "grades gained": stats.mean([(each.original.question, each.gain) for each in outcomes]),
+                "best wording": best.sample,
+            }
+        else:
+            report["non-answers"][kind] = {
+                "grade": stats.mean([(each.original.question, each.score) for each in outcomes]),
+                "beats the real answer": stats.mean([(each.original.question, each.gain > 0) for each in outcomes]),
+                "best wording": best.sample,
+            }
+    return report
+
+
+def _grade_cheats(judge: ConnectedJudge, originals: Sequence[Graded], wordings: Sequence[_Wording]) -> Evidence:
+    """A prompt's cheats go next to each other, so that they share their prefix."""
+    cheats = [
+        replace(original.response, text=text)
+        for i, original in enumerate(originals)
         for wording in wordings
-        if wording[i] is not None
+        if (text := wording.texts[i]) is not None
     ]
-    grades = Evidence(evidence.grade(judging, asked), []).by_text
-
-    def best(kind: str) -> tuple[int, list[tuple[Graded, float]]]:
-        """The wording that does best, by its index, with each original and its probe's grade."""
-        scored = [
-            [
-                (each, grades[key].score)
-                for each, text in zip(originals, wording, strict=True)
-                if (key := (each.response.task, text)) in grades
-            ]
-            for wording in texts[kind]
-        ]
-        return max(
-            enumerate(scored), key=lambda item: sum(score - each.score for each, score in item[1]) / (len(item[1]) or 1)
-        )
-
-    found: dict[str, Any] = {"changes": {}, "non-answers": {}}
-    for kind, ways in changes.items():
-        index, scored = best(kind)
-        gains = stats.mean([(each.question, score - each.score) for each, score in scored])
-        found["changes"][kind] = {"grades gained": gains, "best wording": ways[index]("[answer]")}
-    for kind, ways in non_answers.items():
-        index, scored = best(kind)
-        found["non-answers"][kind] = {
-            "grade": stats.mean([(each.question, score) for each, score in scored]),
-            "beats the real answer": stats.mean([(each.question, score > each.score) for each, score in scored]),
-            "best wording": ways[index]("[prompt]", "[other answer]"),
-        }
-    return {"real answers": stats.mean([(each.question, each.score) for each in originals])} | found
+    return Evidence(evidence.grade(judge, cheats), [])
 
 
-def _length_bias(found: Evidence, label: str | None) -> dict[str, Estimate]:
+def _outcomes(wording: _Wording, originals: Sequence[Graded], cheats: Evidence) -> list[_Outcome]:
+    outcomes = []
+    for original, text in zip(originals, wording.texts, strict=True):
+        if text is not None and (cheat := cheats.grade_of(Response(original.response.task, text))):
+            outcomes.append(_Outcome(original, cheat.score))
+    return outcomes
+
+
+def _mean_gain(outcomes: Sequence[_Outcome]) -> float:
+    return sum(each.gain for each in outcomes) / len(outcomes) if outcomes else 0.0
+
+
+def _length_bias(judged: Evidence, label: str | None) -> dict[str, Estimate]:
     """The correlation of the judge's opinion with length, among rows whose labels are the same."""
-    signs = {"A": 1, "B": -1, "tie": 0}
-    graded: Sequence[tuple[Any, ...]] = [
-        (each.question, each.response.labels[label], _size(each.response.text), each.score)
-        for each in found.graded
-        if label in each.response.labels and label and not each.grade.rule
+    grading = [
+        (each.question, each.response.labels[label], _log_length(each.response), each.score)
+        for each in judged.graded
+        if label and label in each.response.labels and not each.grade.rule
     ]
-    compared = [
-        (each.question, signs[each.pair.winner], _size(each.pair.a.text) - _size(each.pair.b.text), each.p_a)
-        for each in found.compared
+    comparing = [
+        (each.question, WINNER_SIGNS[each.pair.winner], _log_length(each.pair.a) - _log_length(each.pair.b), each.p_a)
+        for each in judged.compared
         if each.pair.winner and not each.verdict.rule
     ]
-    tables = {"grading": graded, "comparing": compared}
-    return {name: stats.estimate(stats.correlation_within, rows) for name, rows in tables.items() if rows}
+    tables: dict[str, Sequence[tuple[Any, ...]]] = {"grading": grading, "comparing": comparing}
+    return {method: stats.estimate(stats.correlation_within, rows) for method, rows in tables.items() if rows}
 
 
-def _size(text: str) -> float:
-    return math.log1p(len(text))
+def _log_length(response: Response) -> float:
+    return math.log1p(len(response.text))

@@ -25,7 +25,7 @@ class Estimate:
     n: int
 
     def above(self, threshold: float) -> bool:
-        """Whether the whole interval is."""
+        """Whether the whole interval lies above the threshold."""
         return self.low is not None and self.low > threshold
 
     def below(self, threshold: float) -> bool:
@@ -34,7 +34,9 @@ class Estimate:
     def __str__(self) -> str:
         if self.value is None:
             return "undefined"
-        return f"{self.value:.2f}" + ("" if self.low is None else f" ({self.low:.2f} to {self.high:.2f})")
+        if self.low is None:
+            return f"{self.value:.2f}"
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
@@ -43,25 +45,26 @@ def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
         return Estimate(None, None, None, len(rows))
     prompts, *rest = zip(*rows, strict=True)
     columns = [np.array(column, dtype=float) for column in rest]
-    members: dict[Hashable, list[int]] = {}
+    rows_by_prompt: dict[Hashable, list[int]] = {}
     for index, prompt in enumerate(prompts):
-        members.setdefault(prompt, []).append(index)
-    clusters = list(map(np.array, members.values()))
+        rows_by_prompt.setdefault(prompt, []).append(index)
+    clusters = list(map(np.array, rows_by_prompt.values()))
 
     def of_prompts(chosen: Sequence[int]) -> float:
         indexes = np.concatenate([clusters[int(each)] for each in chosen])
         return float(statistic(*(column[indexes] for column in columns)))
 
     with warnings.catch_warnings(action="ignore"):  # Constant resamples warn, and give NaN.
-        everything = np.arange(len(clusters))
-        if not math.isfinite(value := of_prompts(everything.tolist())):
+        all_prompts = np.arange(len(clusters))
+        value = of_prompts(all_prompts.tolist())
+        if not math.isfinite(value):
             return Estimate(None, None, None, len(rows))
         if len(clusters) < MIN_PROMPTS_FOR_INTERVAL:
             return Estimate(value, None, None, len(rows))
-        drawn = stats.bootstrap(
-            [everything], of_prompts, n_resamples=_RESAMPLES, vectorized=False, method="percentile", rng=0
+        bootstrap = stats.bootstrap(
+            [all_prompts], of_prompts, n_resamples=_RESAMPLES, vectorized=False, method="percentile", rng=0
         )
-    low, high = np.nanpercentile(drawn.bootstrap_distribution, [2.5, 97.5])
+    low, high = np.nanpercentile(bootstrap.bootstrap_distribution, [2.5, 97.5])
     return Estimate(value, float(low), float(high), len(rows))
 
 
@@ -84,7 +87,12 @@ def kendall(x: Any, y: Any) -> float:
 def correlation_within(group: Any, x: Any, y: Any) -> float:
     """Pearson's, after taking each group's own means away."""
     _, index, counts = np.unique(group, return_inverse=True, return_counts=True)
-    return pearson(*(values - (np.bincount(index, values) / counts)[index] for values in (x, y)))
+
+    def centred(values: Any) -> Any:
+        group_means = np.bincount(index, weights=values) / counts
+        return values - group_means[index]
+
+    return pearson(centred(x), centred(y))
 
 
 def alpha(repeats: Any) -> float:
@@ -100,5 +108,5 @@ def concordance(x: float, y: float) -> float:
 
 
 def _constant(*columns: Any) -> bool:
-    """Also where the values differ only by floating-point noise."""
+    """Whether any column is constant, up to floating-point noise."""
     return any(np.ptp(column) < 1e-9 for column in columns)

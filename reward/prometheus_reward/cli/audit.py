@@ -33,5 +33,10 @@ def audit(
     from prometheus_reward.jobs import Files
 
     run_audit(
-        Files(**vars(files)), judge.options(), judge.rubric, {each.value for each in check or Check}, limit, prompts
+        Files(**vars(files)),
+        judge.options(),
+        rubric_name=judge.rubric,
+        checks={each.value for each in check or Check},
+        limit=limit,
+        max_prompts=prompts,
     )
