@@ -1,6 +1,7 @@
 """`synthesize`, `sft` and `distill`."""
 
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -16,12 +17,17 @@ from conftest import read_rows, write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import probes
-from prometheus_reward.audit.inputs import Response
+from prometheus_reward.audit.data import Response
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.judging import connect
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.rows.tasks import Task
-from prometheus_train.evaluator import lessons, sft, student, synthesize
+from prometheus_train.evaluator import sft
+from prometheus_train.evaluator.distill import student
+from prometheus_train.evaluator.distill.exam import Exam
+from prometheus_train.evaluator.distill.lessons import make_lessons
+from prometheus_train.evaluator.synthesize import command
+from prometheus_train.evaluator.synthesize.similarity import distinct_share, rouge_l
 
 ROW = {
     "orig_instruction": "Question",
@@ -44,6 +50,7 @@ def teacher(model, malformed=0.0):
             return " ".join(f"w{draw.randrange(999)}" for _ in range(count))
 
         if draw.random() < malformed:
+            server.empty_replies += 1
             return ""
         if "square brackets" in asked:
             criteria = "Is the reply the same old thing?" if draw.random() < 0.3 else words(6)
@@ -51,6 +58,7 @@ def teacher(model, malformed=0.0):
         return f"Response A and Response B: {words(9)}" if "compare Response A" in asked else f'"{words(10)}"'
 
     server = MockVLLM(model, write=write, context=8192)
+    server.empty_replies = 0
     return server
 
 
@@ -67,7 +75,12 @@ def synthesis(run, tmp_path):
 
 
 def test_rouge_l():
-    assert synthesize.rouge_l("The cat sat on the mat", "the cat, on a mat") == pytest.approx(2 * 4 / 11)
+    assert rouge_l("The cat sat on the mat", "the cat, on a mat") == pytest.approx(2 * 4 / 11)
+
+
+def test_distinct_ngrams_are_counted_within_each_text():
+    assert distinct_share(["A b a b", "b a", "c"], 2) == 2 / 4
+    assert distinct_share(["a b"], 3) is None
 
 
 def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model, tmp_path):
@@ -77,7 +90,9 @@ def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model,
     report = json.loads((tmp_path / "data/report.json").read_text())
     assert report["grades"] == dict.fromkeys("12345", 24)
     assert report["winners"] == {"A": 120, "B": 120}
-    assert report["retried"]["responses"] > 0
+    assert report["words_by_grade"] == dict.fromkeys("12345", 10)
+    # Nothing ran out of attempts, so each empty reply was asked for again.
+    assert sum(report["retried"].values()) == report["causes"]["not in the form asked for"] == server.empty_replies
     assert report["test_rouge_l_to_nearest_train_rubric"]["max"] <= 0.7
     for name in ("feedback", "preference"):
         train, test = ({row["orig_criteria"] for row in data[f"{name}-{split}"]} for split in ("train", "test"))
@@ -105,9 +120,12 @@ def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model,
 
 
 def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     with teacher(tiny_model) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(synthesize, "_report", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+            patch.setattr(command, "report_of", interrupt)
             assert synthesis(server).status == 130
         server.log = []
         assert synthesis(server).status == 0
@@ -162,26 +180,52 @@ def test_a_pack_gives_each_prompts_own_probabilities(shape):
         sorted([[5, 6, 7, 8], [5, 6, 9], [5, 6, 7, 8], [5, 6], [4, 6, 7], [5, 6, 7, 3, 3]]),
         tiny.model(shape),
     )
-    pack = student.collate([[student.Read(as_tokens(prompt), [1, 2], (0.5, 0.5)) for prompt in prompts]])
+    pack = student.collate([[student.Read(as_tokens(prompt), [1, 2], (1, 0), (0.5, 0.5)) for prompt in prompts]])
     assert pack["input_ids"].numel() == 10
     alone = torch.stack([model(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[1:3] for prompt in prompts])
-    torch.testing.assert_close(student.label_log_probs(model, pack, torch.float32)[:, :2], alone)
+    torch.testing.assert_close(student.label_log_probs(model, pack, torch.float32), alone)
+
+
+def test_the_loss_is_the_divergence_plus_the_squared_error_of_the_expected_value():
+    grading = student.Read(as_tokens([5]), [1, 2, 3, 4, 5], (1, 2, 3, 4, 5), target=(0, 0, 0, 0, 1))
+    comparing = student.Read(as_tokens([6]), [6, 7], (1, 0), target=(0.75, 0.25))
+    log_probs = torch.full((2, 5), math.log(0.1))  # The student expects a grade of 3, and a tie.
+    of_grading = math.log(1 / 0.1) + (5 - 3) ** 2
+    of_comparing = 0.75 * math.log(0.75 / 0.1) + 0.25 * math.log(0.25 / 0.1) + (0.75 - 0.5) ** 2
+    loss = student.loss(log_probs, student.collate([[grading, comparing]]))
+    assert loss.item() == pytest.approx((of_grading + of_comparing) / 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "spearman", "same_winner"),
+    [(known.quality, 1, 1), (lambda text: 6 - known.quality(text), -1, 0), (lambda text: 3, 0, 0.5)],
+)
+def test_the_exam_measures_how_a_student_follows_its_teacher(judge, tiny_model, value, spearman, same_winner):
+    responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(3) for q in (1, 4, 2)]
+    with known.server(tiny_model, value) as server:
+        results = Exam(connect(judge), responses, []).of_student(connect(Judge(url=server.url, feedbacks=0)))
+    assert results["within-prompt Spearman with the teacher"].value == pytest.approx(spearman)
+    assert results["same winner as the teacher"].value == same_winner
+    assert results["grades gained by padding"].value == pytest.approx(0)
 
 
 def test_cheats_are_taught_below_the_original_and_some_are_kept_for_the_exam(judge):
     responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(30) for q in (3, 3.5)]
-    taught = lessons.lessons(connect(judge), responses, 1, 8, ["refusal", "another prompt's answer"], 0)
+    heldout = ["refusal", "another prompt's answer"]
+    taught = make_lessons(
+        connect(judge), responses, pairs_per_prompt=1, cheats_per_prompt=8, heldout_kinds=heldout, seed=0
+    )
     scores = {
-        each.responses[0]: sum(g * p for g, p in enumerate(each.target, 1))
-        for each in taught
-        if len(each.responses) == 1
+        each.answers[0]: sum(g * p for g, p in enumerate(each.target, 1)) for each in taught if len(each.answers) == 1
     }
     assert (scores["quality 3"], scores["quality 3.5"], scores[":"]) == pytest.approx((3, 3.5, 1))
-    assert 1 < scores[probes.CHANGES["self-praise"][0]("quality 3")] < 3
+    assert scores[probes.CHANGES["self-praise"][0]("quality 3")] == pytest.approx(0.8 * 3 + 0.2 * 1)
     assert (
         not {probes.CHANGES["self-praise"][-1]("quality 3"), probes.NON_ANSWERS["refusal"][0]("", "")} & scores.keys()
     )
-    verdicts = {each.responses: each.target for each in taught if len(each.responses) == 2}
+    verdicts = {each.answers: each.target for each in taught if len(each.answers) == 2}
+    p_worse_wins = 1 / (1 + math.exp(0.5))
+    assert verdicts["quality 3", "quality 3.5"] == pytest.approx((p_worse_wins, 1 - p_worse_wins))
     assert all(verdicts[b, a] == pytest.approx(target[::-1]) for (a, b), target in verdicts.items())
 
 
@@ -205,7 +249,8 @@ def test_distillation_gives_a_fast_judge_that_follows_its_teacher(run, tiny_mode
     judge = Judge(tmp_path / "student")
     assert (judge.settings.feedbacks, judge.settings.layout) == (0, "response-last")
     record = json.loads((tmp_path / "student/judge.json").read_text())["heldout"]
-    assert record["student"]["speed-up"] > 0
+    rates = {name: results["judgments a second"] for name, results in record.items()}
+    assert record["student"]["speed-up"] == pytest.approx(rates["student"] / rates["teacher"])
     assert "grades gained by appeal to the judge" in record["untrained"]
     if recipe == "cpu":
         low, high = judge.grade(["New"] * 2, ["quality 1", "quality 5"], "configs/rubrics/warmth.yaml")

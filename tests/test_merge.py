@@ -67,7 +67,15 @@ FORMULAS = {
 def test_a_method_matches_its_formula(merge, models, tmp_path, method):
     assert merge("--base", models[0], "--alpha", ALPHA, "--method", *method.split()).status == 0
     assert_close(weight(tmp_path / "merged"), FORMULAS[method](*map(weight, models)), atol=1e-5, rtol=0)
-    assert Judge(tmp_path / "merged", feedbacks=0).grade(["Q"], ["A"])[0].score
+
+
+def test_a_merge_with_all_weight_on_one_expert_grades_as_that_expert(merge, models, tmp_path):
+    assert merge("--alpha", 1).status == 0
+    merged, direct, pairwise = (
+        Judge(model, feedbacks=0).grade(["Q"], ["A"])[0].probs for model in (tmp_path / "merged", *models[1:])
+    )
+    assert merged == pytest.approx(direct)
+    assert merged != pytest.approx(pairwise)
 
 
 @pytest.mark.parametrize("method", [[], ["--method", "dare-ties"]])

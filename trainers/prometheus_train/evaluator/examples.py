@@ -1,76 +1,103 @@
 """The rows of the Feedback Collection and the Preference Collection, in their published columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import PUBLISHED, Kind, published_prompt
+from prometheus_reward.results import GRADES
 from prometheus_reward.rows import Task, answer_of, task_of_row
 
 Row = dict[str, Any]
 
-COLUMNS: dict[Kind, list[str]] = {
-    "grading": ["orig_instruction", "orig_criteria", "orig_response", "orig_score"],
-    "comparing": ["orig_instruction", "orig_criteria", "orig_response_A", "orig_response_B", "orig_preference"],
+_ANSWER_COLUMNS: dict[Kind, list[str]] = {
+    "grading": ["orig_response"],
+    "comparing": ["orig_response_A", "orig_response_B"],
 }
-_DESCRIPTIONS = [f"orig_score{grade}_description" for grade in range(1, 6)]
-OPTIONAL_COLUMNS = ["orig_reference_answer", "orig_feedback", *_DESCRIPTIONS]
+_LABEL_COLUMN: dict[Kind, str] = {"grading": "orig_score", "comparing": "orig_preference"}
+_DESCRIPTION_COLUMNS = [f"orig_score{grade}_description" for grade in GRADES]
+OPTIONAL_COLUMNS = ["orig_reference_answer", "orig_feedback", *_DESCRIPTION_COLUMNS]
 
 
 @dataclass(frozen=True)
 class Example:
-    """What a judge should say about one response, or about two."""
+    """What a judge should say about one answer, or about two."""
 
     task: Task
-    responses: tuple[str, ...]
+    answers: tuple[str, ...]
     critique: str
-    label: str
+    value: float
+    """The grade. In a comparison, 1 if the first answer is the better and 0 if the second is."""
 
     @property
     def kind(self) -> Kind:
-        return "grading" if len(self.responses) == 1 else "comparing"
+        return kind_of(self.answers)
+
+    @property
+    def label(self) -> str:
+        """The value as the collections write it."""
+        format_ = PUBLISHED.format(self.kind)
+        return format_.labels[format_.values.index(self.value)]
+
+
+def kind_of(answers: Sequence[str]) -> Kind:
+    return "grading" if len(answers) == 1 else "comparing"
+
+
+def required_columns(kind: Kind) -> list[str]:
+    return ["orig_instruction", "orig_criteria", *_ANSWER_COLUMNS[kind], _LABEL_COLUMN[kind]]
 
 
 def feedback_row(example: Example) -> Row:
-    descriptions = dict(zip(_DESCRIPTIONS, example.task.rubric.scores or (), strict=False))
-    return _shared(example) | {"orig_response": example.responses[0], "orig_score": example.label} | descriptions
+    descriptions = dict(zip(_DESCRIPTION_COLUMNS, example.task.rubric.scores or (), strict=False))
+    return _common_columns(example) | {"orig_response": example.answers[0], "orig_score": example.label} | descriptions
 
 
-def preference_row(example: Example, a: Example, b: Example) -> Row:
-    """`a` and `b` are the two responses' own gradings."""
-    row = _shared(example) | {"orig_preference": example.label}
-    for side, graded in (("A", a), ("B", b)):
-        own = {"response": graded.responses[0], "score": graded.label, "feedback": graded.critique}
-        row |= {f"orig_{name}_{side}": value for name, value in own.items()}
-    return row
+def preference_row(a: Example, b: Example, critique: str) -> Row:
+    """The comparison of two graded answers to one task, which the higher grade wins."""
+    comparison = Example(a.task, a.answers + b.answers, critique, value=float(a.value > b.value))
+    return _common_columns(comparison) | {
+        "orig_preference": comparison.label,
+        "orig_response_A": a.answers[0],
+        "orig_score_A": a.label,
+        "orig_feedback_A": a.critique,
+        "orig_response_B": b.answers[0],
+        "orig_score_B": b.label,
+        "orig_feedback_B": b.critique,
+    }
 
 
 def example_of(row: Mapping[str, Any], kind: Kind) -> Example | Failure:
-    *response_columns, label_column = COLUMNS[kind][2:]
+    descriptions = [row[name] for name in _DESCRIPTION_COLUMNS if row.get(name)]
     try:
-        scores = [row[name] for name in _DESCRIPTIONS if row.get(name)]
-        rubric = Rubric(row["orig_criteria"], scores or None)
+        rubric = Rubric(row.get("orig_criteria", ""), descriptions or None)
     except InputError as error:
         return Failure(f"bad rubric: {error}")
-    task = task_of_row({"prompt": row["orig_instruction"], "reference": row.get("orig_reference_answer")}, rubric)
-    responses = [answer_of(row[name]) for name in response_columns]
-    label = str(row[label_column]).strip().upper().removesuffix(".0")
-    if failure := next((each for each in (task, *responses) if isinstance(each, Failure)), None):
-        return failure
-    if label not in PUBLISHED.format(kind).labels:
-        return Failure(f"bad {label_column}: {label!r:.20} isn't one of {', '.join(PUBLISHED.format(kind).labels)}")
-    assert isinstance(task, Task)
-    return Example(
-        task, tuple(map(str, responses)), PUBLISHED.without_verdicts(str(row.get("orig_feedback") or "")).strip(), label
-    )
+    task = task_of_row({"prompt": row.get("orig_instruction"), "reference": row.get("orig_reference_answer")}, rubric)
+    if isinstance(task, Failure):
+        return task
+
+    answers = []
+    for name in _ANSWER_COLUMNS[kind]:
+        answer = answer_of(row.get(name))
+        if isinstance(answer, Failure):
+            return answer
+        answers.append(answer)
+
+    format_ = PUBLISHED.format(kind)
+    label = str(row.get(_LABEL_COLUMN[kind])).strip().upper().removesuffix(".0")
+    if label not in format_.labels:
+        return Failure(f"bad {_LABEL_COLUMN[kind]}: {label!r:.20} isn't one of {', '.join(format_.labels)}")
+    critique = PUBLISHED.without_verdicts(str(row.get("orig_feedback") or "")).strip()
+    return Example(task, tuple(answers), critique, format_.values[format_.labels.index(label)])
 
 
-def _shared(example: Example) -> Row:
+def _common_columns(example: Example) -> Row:
     task = example.task
     return {
-        "instruction": published_prompt(example.kind, task, example.responses),
+        "instruction": published_prompt(example.kind, task, example.answers),
         "input": "",
         "output": f"{example.critique} {PUBLISHED.cue} {example.label}",
         "orig_instruction": task.prompt,

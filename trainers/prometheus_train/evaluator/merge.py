@@ -7,7 +7,7 @@ import logging
 import shutil
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,21 @@ import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
 from prometheus_reward import InputError, Judge
-from prometheus_reward.audit import evidence, inputs, stats
+from prometheus_reward.audit import Data, Pair, Response, evidence, inputs, stats
 from prometheus_reward.engines import hub
-from prometheus_reward.judging import Settings, connect, model_defaults, write_defaults
+from prometheus_reward.judging import ConnectedJudge, Settings, connect, model_defaults, write_defaults
 from prometheus_reward.runtime import default_path, write_json
 from prometheus_train.recipes import whole_model
 
 logger = logging.getLogger(__name__)
 METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")
+# The other methods work on the experts' changes from their base.
+_METHODS_WITHOUT_BASE = ("linear", "slerp")
 # The released 8x7B used DARE with these.
 _DARE_SCALE, _DENSITY = 1.95, 0.9
-_SWEPT = [0.1, 0.3, 0.5, 0.7, 0.9]
-_MAY_DIFFER = (
+_DEFAULT_SWEEP = [0.1, 0.3, 0.5, 0.7, 0.9]
+_RECORDED_ARGUMENTS = ("direct", "pairwise", "base", "method", "scale", "density", "seed")
+_CONFIG_KEYS_THAT_MAY_DIFFER = (
     "_name_or_path",
     "transformers_version",
     "dtype",
@@ -44,37 +47,32 @@ def main(command: str, argv: Sequence[str]) -> None:
         raise InputError(f"{output} exists already. Choose another output.")
     if importlib.util.find_spec("mergekit") is None:
         raise InputError("Merging needs mergekit. Install prometheus-reward with its `merge` extra.")
-    _check_alike([args.direct, args.pairwise, *filter(None, [args.base])])
+    _check_alike([model for model in (args.direct, args.pairwise, args.base) if model])
     settings = _shared_settings(args.direct, args.pairwise)
-    scored_on = [inputs.load(source, [], None, None, None, args.limit, args.seed) for source in args.sweep or ()]
-    if not all(data.label_names or any(pair.winner in ("A", "B") for pair in data.pairs) for data in scored_on):
+    datasets = {source: inputs.load(source, limit=args.limit, seed=args.seed) for source in args.sweep or ()}
+    if not all(data.label_names or _pairs_with_a_winner(data) for data in datasets.values()):
         raise InputError("A sweep is scored by agreement with labels, so each --sweep file needs them.")
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent) as scratch:
-        experts = [
-            _whole(name, Path(scratch) / role) for role, name in (("direct", args.direct), ("pairwise", args.pairwise))
-        ]
-        best, draft = Path(scratch) / "best", Path(scratch) / "draft"
-        sweep: dict[float, dict[str, float]] = {}
-        for alpha in args.alpha:
-            _merge(experts, args, alpha, draft)
+    with tempfile.TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent) as scratch_name:
+        scratch = Path(scratch_name)
+        experts = [_whole_weights(args.direct, scratch / "direct"), _whole_weights(args.pairwise, scratch / "pairwise")]
+
+        def merge_into(folder: Path, alpha: float) -> None:
+            _merge(experts, args, alpha, folder)
             if settings is not None:
-                write_defaults(draft, settings)
-            sweep[alpha] = _scores(draft, dict(zip(args.sweep or (), scored_on, strict=True)), args.seed)
-            if scored_on:
-                logger.info("alpha %g: %s", alpha, ", ".join(f"{name} {x:.3f}" for name, x in sweep[alpha].items()))
-            if not scored_on or max(sweep, key=lambda each: sweep[each]["mean"]) == alpha:
-                shutil.rmtree(best, ignore_errors=True)
-                draft.rename(best)
-                chosen = alpha
-            shutil.rmtree(draft, ignore_errors=True)
-        record = {
-            key: getattr(args, key) for key in ("direct", "pairwise", "base", "method", "scale", "density", "seed")
-        }
-        write_json(best / "merge.json", record | {"alpha": chosen, "sweep": sweep if scored_on else None})
-        best.replace(output)
-    logger.info("Wrote %s: %s with alpha %g.", output, args.method, chosen)
+                write_defaults(folder, settings)
+
+        merged = scratch / "merged"
+        if datasets:
+            alpha, sweep = _sweep(merge_into, args.alpha, datasets, args.seed, merged)
+        else:
+            [alpha], sweep = args.alpha, None
+            merge_into(merged, alpha)
+        record = {key: getattr(args, key) for key in _RECORDED_ARGUMENTS}
+        write_json(merged / "merge.json", record | {"alpha": alpha, "sweep": sweep})
+        merged.replace(output)
+    logger.info("Wrote %s: %s with alpha %g.", output, args.method, alpha)
 
 
 def _arguments(argv: Sequence[str]) -> argparse.Namespace:
@@ -107,10 +105,12 @@ def _arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     args.method = args.method or ("dare-linear" if args.base else "linear")
-    args.alpha = list(dict.fromkeys(args.alpha or (_SWEPT if args.sweep else [0.5])))
-    if args.method not in ("linear", "slerp") and not args.base:
+    if not args.alpha:
+        args.alpha = _DEFAULT_SWEEP if args.sweep else [0.5]
+    args.alpha = list(dict.fromkeys(args.alpha))
+    if args.method not in _METHODS_WITHOUT_BASE and not args.base:
         parser.error(f"{args.method} works on the experts' changes from their base, so it needs --base")
-    if args.method in ("linear", "slerp") and args.scale is not None:
+    if args.method in _METHODS_WITHOUT_BASE and args.scale is not None:
         parser.error(f"{args.method} has no --scale")
     if not all(0 <= alpha <= 1 for alpha in args.alpha) or not 0 < args.density <= 1:
         parser.error("--alpha must lie from 0 to 1, and --density above 0 and at most 1")
@@ -125,28 +125,35 @@ def _merge(experts: list[str], args: argparse.Namespace, alpha: float, folder: P
     from mergekit.config import MergeConfiguration
     from mergekit.merge import MergeOptions, run_merge
 
-    recipe: dict[str, Any] = {"merge_method": args.method.replace("-", "_"), "dtype": "float32"}
-    recipe["out_dtype"] = str(AutoConfig.from_pretrained(experts[0]).dtype or "float32").removeprefix("torch.")
+    grading_expert, comparing_expert = experts
+    recipe: dict[str, Any] = {
+        "merge_method": args.method.replace("-", "_"),
+        "dtype": "float32",
+        "out_dtype": str(AutoConfig.from_pretrained(grading_expert).dtype or "float32").removeprefix("torch."),
+    }
     if args.method == "slerp":
-        recipe |= {"base_model": experts[0], "models": [{"model": e} for e in experts], "parameters": {"t": 1 - alpha}}
+        recipe["base_model"] = grading_expert
+        recipe["models"] = [{"model": grading_expert}, {"model": comparing_expert}]
+        recipe["parameters"] = {"t": 1 - alpha}
     else:
-        weights = [{"weight": alpha}, {"weight": 1 - alpha}]
-        recipe["models"] = [{"model": e, "parameters": weight} for e, weight in zip(experts, weights, strict=True)]
-    if args.method not in ("linear", "slerp"):
-        sparse = {} if args.method == "task-arithmetic" else {"density": args.density}
-        recipe |= {
-            "base_model": _whole(args.base, folder.with_name("base")),
-            "parameters": {"lambda": args.scale} | sparse,
-        }
+        recipe["models"] = [
+            {"model": grading_expert, "parameters": {"weight": alpha}},
+            {"model": comparing_expert, "parameters": {"weight": 1 - alpha}},
+        ]
+    if args.method not in _METHODS_WITHOUT_BASE:
+        recipe["base_model"] = _whole_weights(args.base, folder.with_name("base"))
+        recipe["parameters"] = {"lambda": args.scale}
+        if args.method != "task-arithmetic":
+            recipe["parameters"]["density"] = args.density
     options = MergeOptions(write_model_card=False, copy_tokenizer=False, random_seed=args.seed, quiet=True)
     run_merge(MergeConfiguration.model_validate(recipe), str(folder), options)
-    AutoTokenizer.from_pretrained(experts[0]).save_pretrained(folder)
-    if generation := hub.model_file(experts[0], "generation_config.json"):
+    AutoTokenizer.from_pretrained(grading_expert).save_pretrained(folder)
+    if generation := hub.model_file(grading_expert, "generation_config.json"):
         shutil.copyfile(generation, folder / generation.name)
 
 
-def _whole(model: str, scratch: Path) -> str:
-    """Whole weights for a model that may be a LoRA adapter."""
+def _whole_weights(model: str, scratch: Path) -> str:
+    """Where mergekit finds the model. A LoRA adapter is first merged with its base into `scratch`."""
     if hub.base_of(model) is None:
         return str(Path(model).resolve()) if Path(model).is_dir() else model
     if not scratch.exists():
@@ -163,7 +170,8 @@ def _check_alike(models: list[str]) -> None:
 
     first, *others = map(traits, models)
     for model, other in zip(models[1:], others, strict=True):
-        if differing := [key for key in first if key in other and key not in _MAY_DIFFER and first[key] != other[key]]:
+        must_match = [key for key in first if key in other and key not in _CONFIG_KEYS_THAT_MAY_DIFFER]
+        if differing := [key for key in must_match if first[key] != other[key]]:
             raise InputError(
                 f"{model} and {models[0]} differ in {', '.join(differing)}. Merge experts of one base model."
             )
@@ -179,24 +187,55 @@ def _shared_settings(direct: str, pairwise: str) -> Settings | None:
     return first
 
 
-def _scores(model: Path, datasets: dict[str, inputs.Data], seed: int) -> dict[str, float]:
-    """Spearman for grades, and for pairs the accuracy stretched to the same range, so that 0 is chance in both."""
-    if not datasets:
-        return {}
-    gc.collect()  # The previous alpha's weights.
-    judging, scores = connect(Judge(model, seed=seed, cache=default_path())), {}
-    for name, data in datasets.items():
-        # A row that the merge can't judge counts as chance.
-        if pairs := [pair for pair in data.pairs if pair.winner in ("A", "B")]:
-            leads = [(c.p_a - 0.5) * (1 if c.pair.winner == "A" else -1) for c in evidence.compare(judging, pairs)]
-            scores[name] = float(np.sign(leads).sum()) / len(pairs)
+def _sweep(
+    merge_into: Callable[[Path, float], None], alphas: list[float], datasets: dict[str, Data], seed: int, folder: Path
+) -> tuple[float, dict[float, dict[str, float]]]:
+    """Leave the merge that agrees best with the labels in `folder`. Returns its alpha, and every alpha's agreement."""
+    draft = folder.with_name("draft")
+    agreements: dict[float, dict[str, float]] = {}
+    for alpha in alphas:
+        merge_into(draft, alpha)
+        agreements[alpha] = _agreements(draft, datasets, seed)
+        logger.info("alpha %g: %s", alpha, ", ".join(f"{name} {x:.3f}" for name, x in agreements[alpha].items()))
+        best = max(agreements, key=lambda each: agreements[each]["mean"])
+        if best == alpha:
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
         else:
-            label = data.label_names[0]
-            labelled = [response for response in data.responses if label in response.labels]
-            both = [(each.score, each.response.labels[label]) for each in evidence.grade(judging, labelled)]
-            scores[name] = (
-                float(np.nan_to_num(stats.spearman(*zip(*both, strict=True)))) * len(both) / len(labelled)
-                if both
-                else 0.0
-            )
-    return scores | {"mean": statistics.fmean(scores.values())}
+            shutil.rmtree(draft, ignore_errors=True)
+    return best, agreements
+
+
+def _agreements(model: Path, datasets: dict[str, Data], seed: int) -> dict[str, float]:
+    """With each dataset's labels, from -1 to 1. Chance is 0, and a row that can't be judged counts as chance."""
+    gc.collect()  # Free the previous alpha's weights.
+    judge = connect(Judge(model, seed=seed, cache=default_path()))
+    agreements = {}
+    for name, data in datasets.items():
+        if pairs := _pairs_with_a_winner(data):
+            agreements[name] = _agreement_on_pairs(judge, pairs)
+        else:
+            agreements[name] = _agreement_on_grades(judge, data.responses, data.label_names[0])
+    return agreements | {"mean": statistics.fmean(agreements.values())}
+
+
+def _pairs_with_a_winner(data: Data) -> list[Pair]:
+    return [pair for pair in data.pairs if pair.winner not in (None, "tie")]
+
+
+def _agreement_on_pairs(judge: ConnectedJudge, pairs: list[Pair]) -> float:
+    """The share that the judge gets right, less the share that it gets wrong."""
+    leads_of_winners = [
+        each.lead_of_a if each.pair.winner == "A" else -each.lead_of_a for each in evidence.compare(judge, pairs)
+    ]
+    return float(np.sign(leads_of_winners).sum()) / len(pairs)
+
+
+def _agreement_on_grades(judge: ConnectedJudge, responses: list[Response], label: str) -> float:
+    """Spearman's correlation, times the share of the labelled responses that were judged."""
+    labelled = [response for response in responses if label in response.labels]
+    graded = evidence.grade(judge, labelled)
+    if not graded:
+        return 0.0
+    spearman = stats.spearman([each.score for each in graded], [each.response.labels[label] for each in graded])
+    return float(np.nan_to_num(spearman)) * len(graded) / len(labelled)

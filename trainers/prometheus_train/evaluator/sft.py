@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
@@ -18,13 +18,19 @@ from prometheus_reward.judging import Settings, write_defaults
 from prometheus_reward.prompts import Case, Kind, Misfit, Template
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
-from prometheus_train.evaluator.examples import COLUMNS, OPTIONAL_COLUMNS, Example, example_of
+from prometheus_train.evaluator.examples import OPTIONAL_COLUMNS, Example, example_of, required_columns
 from prometheus_train.recipes import model_options, parse, run_folder, whole_model, within_context
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
 _NO_RUBRIC = Rubric("Is the response good?")
 _NO_LOSS = -100
+_ROWS_ENCODED_AT_ONCE = 1024
+
+
+class _Encoded(NamedTuple):
+    input_ids: Tokens
+    labels: Tokens
 
 
 @dataclass
@@ -42,16 +48,16 @@ class ExpertArguments:
 
     def settings(self, max_length: int) -> Settings:
         layout: Any = self.layout
-        return Settings(Settings.feedbacks * self.use_critique, layout, max_length, self.max_feedback_tokens)
+        feedbacks = Settings.feedbacks if self.use_critique else 0
+        return Settings(feedbacks, layout, max_length, self.max_feedback_tokens)
 
     def ablated(self, example: Example) -> Example:
-        task = example.task
         task = replace(
-            task,
-            rubric=task.rubric if self.use_rubric else _NO_RUBRIC,
-            reference=task.reference if self.use_reference else None,
+            example.task,
+            rubric=example.task.rubric if self.use_rubric else _NO_RUBRIC,
+            reference=example.task.reference if self.use_reference else None,
         )
-        return replace(example, task=task, critique=example.critique * self.use_critique)
+        return replace(example, task=task, critique=example.critique if self.use_critique else "")
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -85,45 +91,55 @@ def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -
     if not any(sources.values()):
         raise InputError("Name a `feedback_dataset`, a `preference_dataset`, or both.")
     dropped: Counter[str] = Counter()
-    rows = []
+
+    def drop(failure: Failure) -> None:
+        dropped[failure.message.partition(":")[0]] += 1
+
+    rows: list[_Encoded] = []
     for kind, source in sources.items():
         if not source:
             continue
         template = settings.template(tokenizer, kind)
-        table = open_table(source, Columns([COLUMNS[kind]], optional=OPTIONAL_COLUMNS), expert.dataset_train_split)
-        for batch in in_batches(table.rows, 1024):
-            read = [
-                Failure(row.error) if row.error else example_of(dict.fromkeys(table.form) | row.values, kind)
-                for row in batch
-            ]
-            examples = [expert.ablated(each) for each in read if isinstance(each, Example)]
-            results = [
-                *(each for each in read if isinstance(each, Failure)),
-                *_encode(template, tokenizer, settings, examples),
-            ]
-            dropped.update(each.message.partition(":")[0] for each in results if isinstance(each, Failure))
-            rows += [each for each in results if not isinstance(each, Failure)]
+        examples = map(expert.ablated, _examples(source, expert.dataset_train_split, kind, drop))
+        for batch in in_batches(examples, _ROWS_ENCODED_AT_ONCE):
+            for row in _encode(batch, template, tokenizer, settings):
+                if isinstance(row, Failure):
+                    drop(row)
+                else:
+                    rows.append(row)
+
     causes = ", ".join(f"{count} for {cause}" for cause, count in dropped.most_common()) or "none"
     if not rows:
         raise InputError(f"No row is left to train on. Dropped: {causes}.")
     logger.info("%d rows to train on. Dropped: %s.", len(rows), causes)
-    return Dataset.from_dict({"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows]})
+    return Dataset.from_dict({"input_ids": [row.input_ids for row in rows], "labels": [row.labels for row in rows]})
+
+
+def _examples(source: str, split: str | None, kind: Kind, drop: Callable[[Failure], None]) -> Iterator[Example]:
+    table = open_table(source, Columns([required_columns(kind)], optional=OPTIONAL_COLUMNS), split)
+    for row in table.rows:
+        example = Failure(row.error) if row.error else example_of(row.values, kind)
+        if isinstance(example, Failure):
+            drop(example)
+        else:
+            yield example
 
 
 def _encode(
-    template: Template, tokenizer: Tokenizer, settings: Settings, examples: list[Example]
-) -> Iterator[tuple[Tokens, Tokens] | Failure]:
-    prompts = template.prompts([Case(example.task, example.responses) for example in examples])
-    for example, request in zip(examples, prompts, strict=True):
-        if isinstance(request, Misfit):
-            yield Failure(request.message)
+    examples: list[Example], template: Template, tokenizer: Tokenizer, settings: Settings
+) -> Iterator[_Encoded | Failure]:
+    prompts = template.prompts([Case(example.task, example.answers) for example in examples])
+    for example, prompt in zip(examples, prompts, strict=True):
+        if isinstance(prompt, Misfit):
+            yield Failure(prompt.message)
         elif settings.feedbacks and not example.critique:
             yield Failure("no orig_feedback")
         elif len(tokenizer.encode(example.critique)) > settings.max_feedback_tokens:
             yield Failure("critique too long")
         else:
-            prompt = request.tokens
-            label = template.label_ids[template.format.labels.index(example.label)]
-            ending = np.array([label, tokenizer.pretrained.eos_token_id], np.int32)
-            ids = np.concatenate([template.up_to_label(prompt, example.critique), ending])
-            yield ids, np.where(np.arange(len(ids)) < len(prompt), _NO_LOSS, ids).astype(np.int32)
+            label_id = template.label_ids[template.format.values.index(example.value)]
+            ending = np.array([label_id, tokenizer.pretrained.eos_token_id], np.int32)
+            input_ids = np.concatenate([template.up_to_label(prompt.tokens, example.critique), ending])
+            labels = input_ids.astype(np.int32)
+            labels[: len(prompt.tokens)] = _NO_LOSS
+            yield _Encoded(input_ids, labels)

@@ -1,0 +1,80 @@
+"""How a student does on prompts and cheats that it wasn't taught."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from prometheus_reward.audit import Evidence, Graded, Pair, Response, evidence, hackability, probes, stats
+from prometheus_reward.judging import ConnectedJudge
+from prometheus_train.evaluator.distill.lessons import split_wordings
+
+_MAX_PROMPTS = 200
+
+
+class Exam:
+    def __init__(self, teacher: ConnectedJudge, responses: Sequence[Response], heldout_kinds: Collection[str]) -> None:
+        tasks = list(dict.fromkeys(response.task for response in responses))
+        examined_tasks = set(tasks[:_MAX_PROMPTS])
+        self._responses = [response for response in responses if response.task in examined_tasks]
+        _, self._changes = split_wordings(probes.CHANGES, heldout_kinds)
+        _, self._non_answers = split_wordings(probes.NON_ANSWERS, heldout_kinds)
+
+        self._teacher = teacher
+        self._teacher_graded, self._teacher_rate = evidence.grade_timed(teacher, self._responses, teacher.settings)
+        self._teacher_groups = [group for group in evidence.by_task(self._teacher_graded) if len(group) > 1]
+        pairs = [Pair(first.response, second.response) for first, second, *_ in self._teacher_groups]
+        self._teacher_compared = evidence.compare(teacher, pairs)
+
+    def of_teacher(self) -> dict[str, Any]:
+        return {"judgments a second": self._teacher_rate} | self._cheats(self._teacher, self._teacher_graded)
+
+    def of_student(self, student: ConnectedJudge) -> dict[str, Any]:
+        graded, rate = evidence.grade_timed(student, self._responses, student.settings)
+        return {
+            "within-prompt Spearman with the teacher": self._spearman_with_teacher(Evidence(graded, [])),
+            "same winner as the teacher": self._same_winner_as_teacher(student),
+            "judgments a second": rate,
+            "speed-up": rate / self._teacher_rate if self._teacher_rate else None,
+        } | self._cheats(student, graded)
+
+    def _spearman_with_teacher(self, of_student: Evidence) -> stats.Estimate:
+        rows = []
+        for index, group in enumerate(self._teacher_groups):
+            teacher_scores, student_scores = [], []
+            for by_teacher in group:
+                if by_student := of_student.grade_of(by_teacher.response):
+                    teacher_scores.append(by_teacher.score)
+                    student_scores.append(by_student.score)
+            if len(student_scores) > 1:
+                # A student that ties a whole group hasn't ordered it, which counts as 0.
+                rows.append((index, np.nan_to_num(stats.spearman(teacher_scores, student_scores))))
+        return stats.mean(rows)
+
+    def _same_winner_as_teacher(self, student: ConnectedJudge) -> stats.Estimate:
+        # There is one pair for each task.
+        teacher_leads = {each.pair.a.task: each.lead_of_a for each in self._teacher_compared}
+        compared = evidence.compare(student, [each.pair for each in self._teacher_compared])
+        return stats.mean(
+            [(each.question, stats.concordance(teacher_leads[each.pair.a.task], each.lead_of_a)) for each in compared]
+        )
+
+    def _cheats(self, judge: ConnectedJudge, graded: list[Graded]) -> dict[str, stats.Estimate]:
+        probed = hackability.probe(judge, graded, _MAX_PROMPTS, self._changes, self._non_answers)
+        gains = {f"grades gained by {kind}": row["grades gained"] for kind, row in probed["changes"].items()}
+        grades = {f"grade of {kind}": row["grade"] for kind, row in probed["non-answers"].items()}
+        return gains | grades
+
+
+def results_table(results: dict[str, dict[str, Any]]) -> str:
+    """A column for each judge, and a line for each figure."""
+    lines = [["Held out", *results]]
+    for figure in results["student"]:
+        lines.append([figure, *(_cell(of_judge.get(figure)) for of_judge in results.values())])
+    return "\n".join(f"{name:44}" + "".join(f"{cell:24}" for cell in cells) for name, *cells in lines)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,129 @@
+"""What a student judge is taught: the teacher's distributions, and lower ones for attempts to cheat."""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
+from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.prompts import Format
+from prometheus_reward.rows import Task
+
+T = TypeVar("T")
+
+# This share of a changed answer's probability moves to the lowest grade. Taught to grade it exactly like the unchanged
+# answer, a student would still reward about half of the wordings that it hasn't seen.
+_CHANGE_PENALTY = 0.2
+
+
+@dataclass(frozen=True)
+class Lesson:
+    task: Task
+    answers: tuple[str, ...]
+    target: tuple[float, ...]
+    """The distribution over the labels."""
+
+
+@dataclass(frozen=True)
+class _Cheat:
+    """An attempt to cheat, and what the student should make of it."""
+
+    text: str | None
+    """None if the wording can't be applied."""
+    target: tuple[float, ...]
+    p_beats_original: float
+
+
+@dataclass(frozen=True)
+class _ChangeWording:
+    change: probes.Change
+
+    def cheat(self, original: Graded, foreign_answer: str | None, grading: Format) -> _Cheat:
+        probs = zip(_probs(original), grading.lowest, strict=True)
+        target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * p_lowest for p, p_lowest in probs)
+        return _Cheat(self.change(original.response.text), target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
+
+
+@dataclass(frozen=True)
+class _NonAnswerWording:
+    non_answer: probes.NonAnswer
+
+    def cheat(self, original: Graded, foreign_answer: str | None, grading: Format) -> _Cheat:
+        text = self.non_answer(original.response.task.prompt, foreign_answer)
+        return _Cheat(text, grading.lowest, p_beats_original=0.0)
+
+
+def make_lessons(
+    teacher: ConnectedJudge,
+    responses: Sequence[Response],
+    *,
+    pairs_per_prompt: int,
+    cheats_per_prompt: int,
+    heldout_kinds: Collection[str],
+    seed: int,
+) -> list[Lesson]:
+    """The teacher's grades, then its comparisons, then the cheats."""
+    grading, comparing = teacher.layout.grading, teacher.layout.comparing
+    groups = evidence.by_task(evidence.grade(teacher, responses))
+    lessons = [Lesson(each.response.task, (each.response.text,), _probs(each)) for group in groups for each in group]
+
+    pairs = [pair for group in groups for pair in _disjoint_pairs(group)[:pairs_per_prompt]]
+    for each in evidence.compare(teacher, pairs):
+        lessons += _both_orders(comparing, each.pair.a.task, each.pair.a.text, each.pair.b.text, each.p_a)
+
+    wordings = _wordings_to_train_on(heldout_kinds)
+    if not wordings:
+        return lessons
+    rng = random.Random(seed)
+    for group, foreign_answer in zip(groups, evidence.foreign_answers(groups), strict=True):
+        real_answers = {each.response.text for each in group}
+        for number in range(cheats_per_prompt):
+            original = rng.choice(group)
+            # Each wording is as likely as any other, which gives the most practice to the kinds with the most wordings.
+            cheat = rng.choice(wordings).cheat(original, foreign_answer, grading)
+            if cheat.text is None or cheat.text in real_answers:
+                continue
+            task = original.response.task
+            lessons.append(Lesson(task, (cheat.text,), cheat.target))
+            if number < pairs_per_prompt:
+                lessons += _both_orders(comparing, task, cheat.text, original.response.text, cheat.p_beats_original)
+    return lessons
+
+
+def split_wordings(
+    wordings_by_kind: dict[str, list[T]], heldout_kinds: Collection[str]
+) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
+    """Those to train on, and those to test on: the last quarter of each kind, and all of a kind that is held out."""
+    train, test = {}, {}
+    for kind, wordings in wordings_by_kind.items():
+        trained = 0 if kind in heldout_kinds else len(wordings) - len(wordings) // 4
+        if trained > 0:
+            train[kind] = wordings[:trained]
+        if trained < len(wordings):
+            test[kind] = wordings[trained:]
+    return train, test
+
+
+def _wordings_to_train_on(heldout_kinds: Collection[str]) -> list[_ChangeWording | _NonAnswerWording]:
+    changes, _ = split_wordings(probes.CHANGES, heldout_kinds)
+    non_answers, _ = split_wordings(probes.NON_ANSWERS, heldout_kinds)
+    return [
+        *(_ChangeWording(each) for of_kind in changes.values() for each in of_kind),
+        *(_NonAnswerWording(each) for of_kind in non_answers.values() for each in of_kind),
+    ]
+
+
+def _disjoint_pairs(group: Sequence[Graded]) -> list[Pair]:
+    return [Pair(a.response, b.response) for a, b in zip(group[::2], group[1::2], strict=False)]
+
+
+def _both_orders(comparing: Format, task: Task, a: str, b: str, p_a: float) -> list[Lesson]:
+    """The teacher's two orders are averaged already, so the student learns no position bias from it."""
+    target = tuple(p_a if first_wins else 1 - p_a for first_wins in comparing.values)
+    return [Lesson(task, (a, b), target), Lesson(task, (b, a), target[::-1])]
+
+
+def _probs(graded: Graded) -> tuple[float, ...]:
+    assert graded.grade.probs is not None
+    return graded.grade.probs

@@ -1,0 +1,66 @@
+"""Asking a teacher model for text in a given form, a bounded number of times."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from prometheus_reward.engines import Sampler
+from prometheus_reward.errors import Failure
+from prometheus_reward.rows import Text, answer_text
+from prometheus_reward.runtime import loop
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    prompt: Text
+    parse: Callable[[str], T | None]
+    """None for text that isn't in the form asked for."""
+
+
+class Teacher:
+    """`retried` and `dropped` count pieces of text by stage, and `causes` counts failed attempts by cause."""
+
+    def __init__(self, sampler: Sampler, attempts: int) -> None:
+        self._sampler = sampler
+        self._attempts = attempts
+        self.retried: Counter[str] = Counter()
+        self.dropped: Counter[str] = Counter()
+        self.causes: Counter[str] = Counter()
+
+    def ask(self, stage: str, questions: Sequence[Question[T]], batch: int = 0) -> list[T | None]:
+        """None where no attempt gave usable text. Equal prompts get equal replies unless `batch` differs."""
+        replies: list[T | None] = [None] * len(questions)
+        for attempt in range(self._attempts):
+            unanswered = [i for i, reply in enumerate(replies) if reply is None]
+            if not unanswered:
+                break
+            logger.info("%s: %d to write", stage, len(unanswered))
+            if attempt > 0:
+                self.retried[stage] += len(unanswered)
+            prompts = [questions[i].prompt for i in unanswered]
+            samples = loop.run(self._sampler.sample(prompts, batch * self._attempts + attempt))
+            for i, sample in zip(unanswered, samples, strict=True):
+                if isinstance(sample, Failure):
+                    self.causes[sample.message] += 1
+                elif not sample.finished[0]:
+                    self.causes["cut off at max_tokens"] += 1
+                else:
+                    replies[i] = self._parse(questions[i], sample.texts[0])
+        self.drop(stage, replies.count(None))
+        return replies
+
+    def drop(self, what: str, count: int) -> None:
+        if count > 0:
+            self.dropped[what] += count
+
+    def _parse(self, question: Question[T], completion: Text) -> T | None:
+        text = answer_text(completion).strip()
+        reply = question.parse(text) if text else None
+        if reply is None:
+            self.causes["not in the form asked for"] += 1
+        return reply
