@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prometheus_reward.judging import JudgeOptions, Method, Settings, check_method, connect, connected
 from prometheus_reward.results import Grade, Ranking, Verdict
-from prometheus_reward.rows import References, Rubrics, Text, answers_of, column, tasks_of
+from prometheus_reward.rows import MaybeAnswer, References, Rubrics, Text, Tools, answer_of, column, tasks_of
 from prometheus_reward.runtime import loop
 
 
@@ -13,6 +13,8 @@ class Judge(JudgeOptions):
 
     `Judge(model, url, ...)` takes the options of `JudgeOptions`. Each method has an async twin with the same arguments
     and results. Calls that overlap, from tasks or from threads, share batches, and equal rows are judged once.
+
+    `references` has a reference answer for each prompt, and `tools` the schemas that the policy was offered with it.
     """
 
     def grade(
@@ -21,9 +23,11 @@ class Judge(JudgeOptions):
         completions: Sequence[Text],
         rubric: Rubrics = None,
         references: References = None,
+        *,
+        tools: Tools = None,
     ) -> list[Grade]:
         """Grade each completion from 1 to 5. `rubric` is one for all rows or one a row; by default helpfulness."""
-        return loop.run(self.agrade(prompts, completions, rubric, references))
+        return loop.run(self.agrade(prompts, completions, rubric, references, tools=tools))
 
     def compare(
         self,
@@ -32,9 +36,11 @@ class Judge(JudgeOptions):
         completions_b: Sequence[Text],
         rubric: Rubrics = None,
         references: References = None,
+        *,
+        tools: Tools = None,
     ) -> list[Verdict]:
         """Say which of two completions is better, asking in both orders."""
-        return loop.run(self.acompare(prompts, completions_a, completions_b, rubric, references))
+        return loop.run(self.acompare(prompts, completions_a, completions_b, rubric, references, tools=tools))
 
     def rank(
         self,
@@ -44,9 +50,10 @@ class Judge(JudgeOptions):
         references: References = None,
         *,
         method: Method = "absolute",
+        tools: Tools = None,
     ) -> list[Ranking]:
         """Find each prompt's best candidate, by n grades or by a knockout of n - 1 comparisons."""
-        return loop.run(self.arank(prompts, candidates, rubric, references, method=method))
+        return loop.run(self.arank(prompts, candidates, rubric, references, method=method, tools=tools))
 
     @loop.in_background
     async def agrade(
@@ -55,10 +62,13 @@ class Judge(JudgeOptions):
         completions: Sequence[Text],
         rubric: Rubrics = None,
         references: References = None,
+        *,
+        tools: Tools = None,
     ) -> list[Grade]:
         """`grade`, without blocking the caller's event loop."""
-        tasks = tasks_of(prompts, rubric, references)
-        answers = answers_of("completions", completions, len(tasks))
+        prompts = column("prompts", prompts)
+        tasks = tasks_of(prompts, rubric, references, tools)
+        answers = self._answers("completions", completions, prompts)
         judge = await connected(self)
         return await judge.grade(list(zip(tasks, answers, strict=True)))
 
@@ -70,11 +80,14 @@ class Judge(JudgeOptions):
         completions_b: Sequence[Text],
         rubric: Rubrics = None,
         references: References = None,
+        *,
+        tools: Tools = None,
     ) -> list[Verdict]:
         """`compare`, without blocking the caller's event loop."""
-        tasks = tasks_of(prompts, rubric, references)
-        answers_a = answers_of("completions_a", completions_a, len(tasks))
-        answers_b = answers_of("completions_b", completions_b, len(tasks))
+        prompts = column("prompts", prompts)
+        tasks = tasks_of(prompts, rubric, references, tools)
+        answers_a = self._answers("completions_a", completions_a, prompts)
+        answers_b = self._answers("completions_b", completions_b, prompts)
         judge = await connected(self)
         return await judge.compare(list(zip(tasks, answers_a, answers_b, strict=True)))
 
@@ -87,11 +100,16 @@ class Judge(JudgeOptions):
         references: References = None,
         *,
         method: Method = "absolute",
+        tools: Tools = None,
     ) -> list[Ranking]:
         """`rank`, without blocking the caller's event loop."""
         check_method(method)
-        tasks = tasks_of(prompts, rubric, references)
-        answers = [answers_of("candidates[i]", group) for group in column("candidates", candidates, len(tasks))]
+        prompts = column("prompts", prompts)
+        tasks = tasks_of(prompts, rubric, references, tools)
+        answers = [
+            [answer_of(completion, prompt, self.reasoning_opened) for completion in column("candidates[i]", group)]
+            for group, prompt in zip(column("candidates", candidates, len(prompts)), prompts, strict=True)
+        ]
         judge = await connected(self)
         return await judge.rank(list(zip(tasks, answers, strict=True)), method)
 
@@ -99,6 +117,10 @@ class Judge(JudgeOptions):
     def settings(self) -> Settings:
         """The settings in force, the model's own defaults included. Asking for them connects the judge."""
         return connect(self).settings
+
+    def _answers(self, name: str, completions: Sequence[Text], prompts: Sequence[Text]) -> list[MaybeAnswer]:
+        rows = zip(column(name, completions, len(prompts)), prompts, strict=True)
+        return [answer_of(completion, prompt, self.reasoning_opened) for completion, prompt in rows]
 
     def __repr__(self) -> str:
         return f"Judge({self.model!r}, url={self.url!r})"

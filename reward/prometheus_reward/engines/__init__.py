@@ -3,18 +3,20 @@
 from prometheus_reward.engines import hub
 from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sample, Sampling
-from prometheus_reward.engines.sampler import POLICY_KEY_VARIABLE, Policy, Sampler
+from prometheus_reward.engines.sampler import POLICY_KEY_VARIABLE, Policy, Sampler, Samples
 from prometheus_reward.engines.scheduler import Scheduler
 from prometheus_reward.engines.source import Source
-from prometheus_reward.engines.tokenizer import Tokenizer, Tokens
+from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer, Tokens
 
 __all__ = [
+    "MAX_CHARACTERS_PER_TOKEN",
     "POLICY_KEY_VARIABLE",
     "Engine",
     "Policy",
     "Request",
     "Sample",
     "Sampler",
+    "Samples",
     "Sampling",
     "Scheduler",
     "Source",

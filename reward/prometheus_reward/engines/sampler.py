@@ -1,19 +1,21 @@
 """Sampling completions from a policy, on the engines that the judge uses."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
 
+from prometheus_reward.engines.completions import Completion, CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sampling
 from prometheus_reward.engines.scheduler import Scheduler
 from prometheus_reward.engines.source import Source
-from prometheus_reward.engines.tokenizer import as_tokens
+from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import Text, prompt_text
-from prometheus_reward.runtime import Store, short_digest
+from prometheus_reward.rows import checked, read_prompt
+from prometheus_reward.runtime import Store, loop, short_digest
 
 POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
 
@@ -34,66 +36,82 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Completions:
-    texts: list[Text]
-    """Messages where the prompt was messages, as TRL expects."""
-    finished: list[bool]
-    """False where the token limit cut one off."""
+class Samples:
+    prompt: PolicyPrompt
+    """As the policy saw it: messages, if a plain prompt was made a user's message."""
+    completions: list[Completion]
 
 
 class Sampler:
     def __init__(self, engine: Engine, scheduler: Scheduler, policy: Policy) -> None:
-        self.engine, self.scheduler, self.sampling = engine, scheduler, policy.sampling
+        self.engine = engine
+        self.sampling = policy.sampling
+        self._scheduler = scheduler
         self._chat = policy.chat and bool(engine.tokenizer.pretrained.chat_template)
+        self._reader = CompletionReader(engine.tokenizer.pretrained)
 
     @staticmethod
     async def open(policy: Policy, seed: int, job: Store | None) -> "Sampler":
         engine = await policy.source.connect()
         return Sampler(engine, Scheduler(engine, seed, await open_cache(engine, job, None)), policy)
 
-    async def sample(self, prompts: Sequence[Text], attempt: int = 0) -> list[Completions | Failure]:
-        """Equal prompts get equal completions, unless `attempt` differs."""
-        requests = [self._request(prompt) for prompt in prompts]
+    async def sample(self, rows: Sequence[Mapping[str, Any]], attempt: int = 0) -> list[Samples | Failure]:
+        """For each row's `prompt`, `tools` and `chat_template_kwargs`.
+
+        Equal rows get equal completions, unless `attempt` differs.
+        """
+        return await loop.gather(self._sample_row(row, attempt) for row in rows)
+
+    async def _sample_row(self, row: Mapping[str, Any], attempt: int) -> Samples | Failure:
+        prompt = checked("prompt", self._prompt, row)
+        if isinstance(prompt, Failure):
+            return prompt
+        request = checked("prompt", self._request, prompt)
+        if isinstance(request, Failure):
+            return request
+
+        kept_controls = self._reader.kept_controls(prompt)
+        settings = ["samples", self.sampling, attempt, *kept_controls]
         sampled_tokens = self.sampling.n * self.sampling.max_tokens
-        valid = [request for request in requests if isinstance(request, Request)]
-        stored = iter(
-            await self.scheduler.run(valid, ["samples", self.sampling, attempt], sampled_tokens, self._compute)
-        )
-        results = [next(stored) if isinstance(request, Request) else request for request in requests]
-        return [
-            result if isinstance(result, Failure) else _completions(prompt, Completions(**result))
-            for prompt, result in zip(prompts, results, strict=True)
-        ]
+        compute = functools.partial(self._compute, kept_controls)
+        [stored] = await self._scheduler.run([request], settings, sampled_tokens, compute)
+        if isinstance(stored, Failure):
+            return stored
+        read = functools.partial(self._reader.read, prompt, request.tokens.tolist())
+        return Samples(prompt, list(map(read, stored["texts"], stored["finished"])))
 
-    def _request(self, prompt: Text) -> Request | Failure:
-        tokenizer = self.engine.tokenizer
-        try:
-            if len(prompt_text(prompt)) > 32 * self.engine.context:
-                return Failure("prompt too long: it is far over the policy's context")
-            if isinstance(prompt, str) and not self._chat:
-                tokens = as_tokens(tokenizer.pretrained(prompt, split_special_tokens=True)["input_ids"])
-            else:
-                tokens = tokenizer.encode_chat(
-                    [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-                )
-        except (InputError, jinja2.TemplateError, TypeError) as error:
-            return Failure(f"bad prompt: {error}")
-        if len(tokens) + self.sampling.max_tokens > self.engine.context:
-            return Failure(f"prompt too long: with its completion it is over the policy's {self.engine.context} tokens")
-        return Request(tokens, short_digest(tokens.tobytes()))
+    def _prompt(self, row: Mapping[str, Any]) -> PolicyPrompt:
+        prompt = PolicyPrompt.of_row(row)
+        if not isinstance(prompt.prompt, str):
+            return prompt
+        if self._chat:
+            return replace(prompt, prompt=[{"role": "user", "content": prompt.prompt}])
+        if prompt.tools:
+            raise InputError("it is plain text, so the policy wouldn't see its `tools`; make it a list of messages")
+        return prompt
 
-    async def _compute(self, requests: list[Request]) -> list[dict[str, Any] | Failure]:
+    def _request(self, prompt: PolicyPrompt) -> Request | Failure:
+        tokenizer, context = self.engine.tokenizer, self.engine.context
+        if len(read_prompt(prompt.prompt, prompt.tools).text) > MAX_CHARACTERS_PER_TOKEN * context:
+            return Failure("prompt too long: it is far over the policy's context")
+        if isinstance(prompt.prompt, str):
+            tokens = tokenizer.encode_plain(prompt.prompt)
+        else:
+            try:
+                tokens = tokenizer.encode_chat(prompt.prompt, **prompt.template_arguments)
+            except (jinja2.TemplateError, TypeError, ValueError) as error:
+                raise InputError(f"the policy's chat template refuses it: {error}") from error
+        if len(tokens) + self.sampling.max_tokens > context:
+            return Failure(f"prompt too long: with its completion it is over the policy's {context} tokens")
+        return Request(tokens, group=short_digest(tokens.tobytes()))
+
+    async def _compute(self, kept_controls: Sequence[int], requests: list[Request]) -> list[dict[str, Any] | Failure]:
         results: list[dict[str, Any] | Failure] = []
         for request, samples in zip(requests, await self.engine.sample(requests, self.sampling), strict=True):
             if isinstance(samples, Failure):
                 results.append(samples)
             else:
-                texts = [self.engine.tokenizer.decode_after(request.tokens, sample.tokens) for sample in samples]
+                prompt_ids = request.tokens.tolist()
+                texts = [self._reader.decode(prompt_ids, sample.tokens, kept_controls) for sample in samples]
                 results.append({"texts": texts, "finished": [sample.finished for sample in samples]})
         return results
-
-
-def _completions(prompt: Text, plain: Completions) -> Completions:
-    if isinstance(prompt, str):
-        return plain
-    return replace(plain, texts=[[{"role": "assistant", "content": str(text).lstrip(" ")}] for text in plain.texts])

@@ -16,6 +16,8 @@ from prometheus_reward.rows import Message
 from prometheus_reward.runtime import in_batches
 
 Tokens = NDArray[np.int32]
+# No real text has this many, so longer text can be refused without encoding it.
+MAX_CHARACTERS_PER_TOKEN = 32
 _TEXTS_AT_ONCE = 1024
 _HIDDEN = "\uffff"  # A noncharacter, which no text needs.
 
@@ -43,14 +45,18 @@ class Tokenizer:
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._newline = len(self.encode("\n"))
 
-    def chat(self, messages: Sequence[Message]) -> str:
+    def chat(self, messages: Sequence[Message], **template_arguments: Any) -> str:
         """The messages in the model's own chat template, ready for its reply."""
         if not self.pretrained.chat_template:
             raise InputError(
                 f"{self.source} has no chat template. Supply the one that it was trained with: pass "
                 "`chat_template` (--chat-template) a Jinja file, or save it as chat_template.jinja in its folder."
             )
-        return str(self.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        return str(
+            self.pretrained.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **template_arguments
+            )
+        )
 
     def encode(self, text: str) -> Tokens:
         """Text in which nothing becomes a control token."""
@@ -64,27 +70,38 @@ class Tokenizer:
         rest = text.removeprefix(bos) if start else text
         return as_tokens(start + self._with_controls.encode(rest, add_special_tokens=False).ids)
 
-    def encode_chat(self, messages: Sequence[Message]) -> Tokens:
-        """A policy's prompt as its trainers encode it, except that a control token in a message stays text."""
+    def encode_chat(self, messages: Sequence[Message], **template_arguments: Any) -> Tokens:
+        """A policy's prompt as its trainers encode it, except that a control token in the row's text stays text."""
         hidden: list[str] = []
 
-        def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return _HIDDEN
+        def placeholder(control: re.Match[str]) -> str:
+            hidden.append(control[0])
+            return f"{_HIDDEN}{len(hidden) - 1}{_HIDDEN}"
 
-        masked = [
-            {**message, "content": self._controls.sub(hide, message["content"].replace(_HIDDEN, ""))}
-            if isinstance(message.get("content"), str)
-            else message
-            for message in messages
-        ]
-        first, *rest = (
-            as_tokens(self._with_controls.encode(piece, add_special_tokens=False).ids)
-            for piece in self.chat(masked).split(_HIDDEN)
-        )
-        return np.concatenate(
-            [first, *(t for text, piece in zip(hidden, rest, strict=False) for t in (self.encode(text), piece))]
-        )
+        def masked(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._controls.sub(placeholder, value.replace(_HIDDEN, ""))
+            if isinstance(value, dict):
+                return {key: masked(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return [masked(each) for each in value]
+            return value
+
+        chat = self.chat(masked(messages), **masked(template_arguments))
+        pieces = []
+        for i, piece in enumerate(chat.split(_HIDDEN)):
+            is_placeholder = i % 2 == 1
+            if is_placeholder:
+                pieces.append(self.encode(hidden[int(piece)]))
+            else:
+                pieces.append(as_tokens(self._with_controls.encode(piece, add_special_tokens=False).ids))
+        return np.concatenate(pieces)
+
+    def encode_plain(self, prompt: str) -> Tokens:
+        """A policy's plain prompt as TRL encodes it. It may be a chat that the user has rendered, BOS included."""
+        bos = self.pretrained.bos_token
+        has_bos = bool(bos) and prompt.startswith(bos)
+        return as_tokens(self.pretrained(prompt, add_special_tokens=not has_bos)["input_ids"])
 
     def encode_inner(self, texts: Sequence[str], *, controls: bool = False) -> list[Tokens]:
         """Texts that start with a word, as they are encoded in the middle of a prompt."""
@@ -98,12 +115,6 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._with_controls.decode(ids, skip_special_tokens=True))
-
-    def decode_after(self, prompt: Tokens, ids: Sequence[int]) -> str:
-        """The text that `ids` add to the prompt. Decoded alone, SentencePiece would drop their first space."""
-        tail = prompt[-4:].tolist()
-        before, whole = self.decode(tail), self.decode([*tail, *ids])
-        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
 
 def _restore_merge_order(backend: tokenizers.Tokenizer, source: str) -> None:

@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_reward.engines import Sampler
+from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.context import Context
 from prometheus_reward.judging import MAX_CANDIDATES
-from prometheus_reward.rows import Group, MaybeTask, answer_of, split_prompt
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, answer_of, split_prompt
 from prometheus_reward.tables import Row
 
 
@@ -18,11 +18,14 @@ class Candidates:
     prompt: Any
     """As it goes into the output."""
     task: MaybeTask
-    completions: list[Any]
+    completions: list[Any] = field(default_factory=list)
+    """As given, or if sampled in the form of the row's prompt."""
+    answers: list[MaybeAnswer] = field(default_factory=list)
+    samples: Samples | None = None
 
     @property
     def group(self) -> Group:
-        return self.task, [answer_of(completion) for completion in self.completions]
+        return self.task, self.answers
 
 
 async def candidates_of(context: Context, rows: list[Row]) -> list[Candidates]:
@@ -45,14 +48,16 @@ def listed(value: Any) -> list[Any] | Failure:
 
 
 async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[Candidates]:
-    prompts = [_prompt(row) for row in rows]
     results = []
-    for row, prompt, samples in zip(rows, prompts, await sampler.sample(prompts), strict=True):
+    for row, samples in zip(rows, await sampler.sample([row.values for row in rows]), strict=True):
+        prompt = _prompt(row)
         if isinstance(samples, Failure):
             results.append(_candidates(context, row, prompt, samples))
-        else:
-            context.summary.counts["Samples cut off at the token limit"] += samples.finished.count(False)
-            results.append(_candidates(context, row, prompt, samples.texts))
+            continue
+        context.summary.counts["Samples cut off at the token limit"] += sum(not c.finished for c in samples.completions)
+        completions = [each.text if isinstance(prompt, str) else [each.message] for each in samples.completions]
+        answers: list[MaybeAnswer] = [each.answer for each in samples.completions]
+        results.append(Candidates(prompt, context.task(row), completions, answers, samples))
     return results
 
 
@@ -63,8 +68,9 @@ def _from_labelled_pair(context: Context, row: Row) -> Candidates:
 
 def _candidates(context: Context, row: Row, prompt: Any, completions: list[Any] | Failure) -> Candidates:
     if isinstance(completions, Failure):
-        return Candidates(prompt, Failure(row.error or completions.message), [])
-    return Candidates(prompt, context.task(row, prompt=prompt), completions)
+        return Candidates(prompt, Failure(row.error or completions.message))
+    answers = [answer_of(completion, prompt, context.reasoning_opened) for completion in completions]
+    return Candidates(prompt, context.task(row, prompt=prompt), completions, answers)
 
 
 def _prompt(row: Row) -> Any:

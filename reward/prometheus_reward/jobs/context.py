@@ -8,7 +8,7 @@ from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.rows import MaybeTask, Rubric, task_of_row
+from prometheus_reward.rows import MaybeAnswer, MaybeTask, Rubric, answer_of, task_of_row
 from prometheus_reward.tables import Row
 
 OutputRow = dict[str, Any]
@@ -21,15 +21,19 @@ class Context:
     judge: ConnectedJudge
     rubric: Rubric | None
     sampler: Sampler | None
-    found: dict[str, str]
-    """The user's name for each column that we read."""
+    column_names: Sequence[str]
+    """Those of the user's table."""
     form: Form
     summary: Summary
+    reasoning_opened: bool = False
 
     def task(self, row: Row, **replaced: Any) -> MaybeTask:
         if row.error:
             return Failure(row.error)
         return task_of_row(row.values | replaced, self.rubric)
+
+    def answer(self, row: Row, column: str) -> MaybeAnswer:
+        return answer_of(row.values.get(column), row.values.get("prompt"), self.reasoning_opened)
 
 
 @dataclass(frozen=True)

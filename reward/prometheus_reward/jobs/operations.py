@@ -8,7 +8,6 @@ from prometheus_reward.jobs.candidates import candidates_of
 from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
 from prometheus_reward.judging import Method
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import answer_of
 from prometheus_reward.tables import Row
 
 
@@ -21,9 +20,7 @@ class Score:
         return ["score", "reward", "probs", "feedback", "rule", "error"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
-        grades = await context.judge.grade(
-            [(context.task(row), answer_of(row.values.get("completion"))) for row in rows]
-        )
+        grades = await context.judge.grade([(context.task(row), context.answer(row, "completion")) for row in rows])
         names = self.added_columns(context.form)
         return [_with_fields(context, row, grade, names) for row, grade in zip(rows, grades, strict=True)]
 
@@ -38,7 +35,7 @@ class Compare:
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         pairs = [
-            (context.task(row), answer_of(row.values.get("completion_a")), answer_of(row.values.get("completion_b")))
+            (context.task(row), context.answer(row, "completion_a"), context.answer(row, "completion_b"))
             for row in rows
         ]
         verdicts = await context.judge.compare(pairs)

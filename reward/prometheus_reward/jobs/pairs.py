@@ -4,12 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from prometheus_reward.errors import InputError
+from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.candidates import Candidates, candidates_of
 from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
 from prometheus_reward.judging import Method, Preference, Preferences, find_preferences
-from prometheus_reward.rows import Text, answer_of, in_prompts_form
+from prometheus_reward.rows import TrlText, checked, in_one_form, template_options_of, tools_of
 from prometheus_reward.tables import Row
+
+CUT_OFF = "cut_off"
+"""The end of the names of the columns that say whether the token limit cut a sample off."""
+
+
+@dataclass(frozen=True)
+class _Side:
+    completion: TrlText
+    cut_off: bool | None = None
+    """Known only for our own samples."""
 
 
 @dataclass(frozen=True)
@@ -39,36 +49,83 @@ class Pairs:
     def _result(self, context: Context, row: Row, candidates: Candidates, preferences: Preferences) -> Result:
         _add_to_summary(context, candidates, preferences)
         others = self._other_columns(context, row)
-        if _is_relabelling(context.form) and any(pair.chosen == 1 for pair in preferences.pairs):
-            others = _with_sides_swapped(others)
-        completions = [in_prompts_form(candidates.prompt, completion) for completion in candidates.completions]
+        if not preferences.pairs:
+            return Result([], preferences.error)
+        shown = _shown_with_prompt(row)
+        if isinstance(shown, Failure):
+            return Result([], shown.message)
+        if _is_relabelling(context.form) and preferences.pairs[0].chosen == 1:
+            twins = twin_columns([*context.column_names, *others])
+            others = {twins.get(name, name): value for name, value in others.items()}
+        prompt, sides = _in_trl_form(candidates, preferences.pairs, has_tools=bool(shown.get("tools")))
         in_format = _dpo_rows if self.format == "dpo" else _kto_rows
-        output = [{"prompt": candidates.prompt} | each | others for each in in_format(completions, preferences.pairs)]
+        output = [{"prompt": prompt} | each | shown | others for each in in_format(sides, preferences.pairs)]
         return Result(output, preferences.error)
 
     def _other_columns(self, context: Context, row: Row) -> OutputRow:
         """Those that pass through to the output."""
-        refuse_to_overwrite(row.given, self.added_columns(context.form))
-        replaced = {"reward_gap", *(context.found[name] for name in context.form)}
-        others = {name: value for name, value in row.given.items() if name not in replaced}
-        refuse_to_overwrite(others, ["prompt", "chosen", "rejected"])
+        others = {name: value for name, value in row.given.items() if name not in row.consumed}
+        refuse_to_overwrite(others, ["prompt", "chosen", "rejected", *self.added_columns(context.form)])
+        if context.sampler:
+            refuse_to_overwrite(others, [CUT_OFF, f"chosen_{CUT_OFF}", f"rejected_{CUT_OFF}"])
         if _is_relabelling(context.form) and "margin" in others:
             raise InputError("RewardTrainer would put the old labels' `margin` into its loss. Remove that column.")
+        others.pop("reward_gap", None)
         return others
+
+
+def twin_columns(names: Sequence[str]) -> dict[str, str]:
+    """For columns such as `score_chosen` and `Score_Rejected`, each one's twin. They follow their completions."""
+    by_lower_case = {name.lower(): name for name in names}
+    twins = {}
+    for lower_case, name in by_lower_case.items():
+        twin = by_lower_case.get(lower_case.replace("chosen", "rejected"), name)
+        if twin != name:
+            twins[name], twins[twin] = twin, name
+    return twins
 
 
 def _is_relabelling(form: Form) -> bool:
     return "chosen" in form
 
 
-def _dpo_rows(completions: list[Text], pairs: list[Preference]) -> list[OutputRow]:
-    return [
-        {"chosen": completions[pair.chosen], "rejected": completions[pair.rejected], "reward_gap": pair.gap}
-        for pair in pairs
-    ]
+def _shown_with_prompt(row: Row) -> OutputRow | Failure:
+    """The row's tools and template options, under the names and in the forms that TRL reads."""
+    shown = {}
+    for name, read in (("tools", tools_of), ("chat_template_kwargs", template_options_of)):
+        if name in row.values:
+            shown[name] = checked(name, read, row.values[name])
+            if isinstance(failure := shown[name], Failure):
+                return failure
+    return shown
 
 
-def _kto_rows(completions: list[Text], pairs: list[Preference]) -> list[OutputRow]:
+def _in_trl_form(candidates: Candidates, pairs: list[Preference], has_tools: bool) -> tuple[TrlText, dict[int, _Side]]:
+    """The prompt, and each completion that is in a pair by its index."""
+    if samples := candidates.samples:
+        # As the policy saw it, so that a trainer applies the chat template if and only if sampling did.
+        is_chat = not isinstance(samples.prompt.prompt, str)
+        return samples.prompt.prompt, {
+            i: _Side([each.message] if is_chat else each.text, cut_off=not each.finished)
+            for i, each in enumerate(samples.completions)
+        }
+    paired = sorted({i for pair in pairs for i in (pair.chosen, pair.rejected)})
+    prompt, completions = in_one_form(candidates.prompt, [candidates.completions[i] for i in paired], has_tools)
+    return prompt, {i: _Side(completion) for i, completion in zip(paired, completions, strict=True)}
+
+
+def _dpo_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRow]:
+    rows = []
+    for pair in pairs:
+        chosen, rejected = sides[pair.chosen], sides[pair.rejected]
+        row: OutputRow = {"chosen": chosen.completion, "rejected": rejected.completion, "reward_gap": pair.gap}
+        if chosen.cut_off is not None:
+            row |= {f"chosen_{CUT_OFF}": chosen.cut_off, f"rejected_{CUT_OFF}": rejected.cut_off}
+        rows.append(row)
+    return rows
+
+
+def _kto_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRow]:
     """One row for each completion that only wins or only loses, with the gap of its first pair."""
     winners = {pair.chosen for pair in pairs}
     losers = {pair.rejected for pair in pairs}
@@ -76,21 +133,15 @@ def _kto_rows(completions: list[Text], pairs: list[Preference]) -> list[OutputRo
     for pair in pairs:
         gaps.setdefault(pair.chosen, pair.gap)
         gaps.setdefault(pair.rejected, pair.gap)
-    return [
-        {"completion": completions[i], "label": i in winners, "reward_gap": gap}
-        for i, gap in gaps.items()
-        if not (i in winners and i in losers)
-    ]
-
-
-def _with_sides_swapped(row: OutputRow) -> OutputRow:
-    """Columns such as `score_chosen` and `score_rejected` follow their completions."""
-    swapped = dict(row)
-    for name in row:
-        twin = name.replace("chosen", "rejected")
-        if twin != name and twin in row:
-            swapped[name], swapped[twin] = row[twin], row[name]
-    return swapped
+    rows = []
+    for i, gap in gaps.items():
+        if i in winners and i in losers:
+            continue
+        row: OutputRow = {"completion": sides[i].completion, "label": i in winners, "reward_gap": gap}
+        if sides[i].cut_off is not None:
+            row[CUT_OFF] = sides[i].cut_off
+        rows.append(row)
+    return rows
 
 
 def _add_to_summary(context: Context, candidates: Candidates, preferences: Preferences) -> None:
@@ -98,7 +149,7 @@ def _add_to_summary(context: Context, candidates: Candidates, preferences: Prefe
     context.summary.add_failures(preferences.failures)
     if preferences.dropped:
         counts[f"Prompts dropped, {preferences.dropped}"] += 1
-    lengths = [len(str(answer_of(completion))) for completion in candidates.completions]
+    lengths = [0 if isinstance(answer, Failure) else len(answer.text) for answer in candidates.answers]
     for pair in preferences.pairs:
         counts["Pairs"] += 1
         counts["Pairs whose chosen one is the longer"] += lengths[pair.chosen] > lengths[pair.rejected]

@@ -12,6 +12,7 @@ from rich import progress
 from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs.context import Context, Operation, OutputRow, Result, refuse_to_overwrite
+from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
@@ -54,7 +55,9 @@ def run_job(
 
     with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache) as space:
         sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, space.store))
-        context = Context(connect(judge, space.store), rubric, sampler, table.found, table.form, Summary())
+        context = Context(
+            connect(judge, space.store), rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened
+        )
         output = records(operation, context, table.rows, table.length)
         write_rows(output, space.draft, files.output, _column_types(table, added_columns))
         report(context, rubric_name or _default_rubric_in_words(table))
@@ -119,8 +122,9 @@ def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
         "best": pa.int64(),
         "feedback": pa.list_(pa.string()),
     }
-    # Relabelling may change these three between text and messages.
-    kept = {name: kind for name, kind in table.types.items() if name not in ("prompt", "chosen", "rejected")}
+    # `pairs` may rewrite these, and swaps the values of twin columns, whose types may differ.
+    rewritten = {"prompt", "tools", "chat_template_kwargs", "completion", *twin_columns(table.names)}
+    kept = {name: kind for name, kind in table.types.items() if name not in rewritten}
     return kept | {name: result_types[name] for name in added_columns if name in result_types}
 
 

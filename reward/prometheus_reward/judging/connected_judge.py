@@ -14,9 +14,9 @@ from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournaments import Method
 from prometheus_reward.prompts import LAYOUTS, Case, Kind, Misfit
 from prometheus_reward.results import Grade, Ranking, Rule, Verdict
-from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask
+from prometheus_reward.rows import Conversation, Group, MaybeAnswer, MaybeTask
 
-_NEUTRAL_ANSWER = "I am not sure."
+_NEUTRAL_ANSWER = Conversation.assistant("I am not sure.")
 _GRID = 2**40  # On this grid 1 - p is exact, so swapping the sides mirrors p_a to the last bit.
 
 
@@ -146,7 +146,7 @@ class ConnectedJudge:
         """What keeps each answer from the reader. A fault of the task comes first, since a whole group shares it."""
         places = len(reader.format.answer_sections)
         cases = [
-            Case(task, ("" if isinstance(answer, Failure) else answer,) * places)
+            Case(task, (Conversation(()) if isinstance(answer, Failure) else answer,) * places)
             for task, answer in rows
             if not isinstance(task, Failure)
         ]

@@ -42,6 +42,9 @@ class JudgeOptions:
     max_feedback_tokens: int | None = _option(
         None, int, f"The longest critique. Default: the model's own, or {Settings.max_feedback_tokens}."
     )
+    reasoning_opened: bool = _option(
+        False, bool, "Given completions start inside a <think> block, which the policy's chat template opened."
+    )
     seed: int = _option(0, int, "With a row's content, it decides what is sampled.")
     cache: str | Path | None = _option(None, Path, "A SQLite file that keeps judgments for other jobs.")
     tokenizer: str | None = _option(
@@ -85,4 +88,7 @@ def source_of(options: JudgeOptions) -> Source:
 def options_that_affect_results(options: JudgeOptions) -> list[object]:
     """As far as that is known without connecting. Two jobs that differ in these are not the same job."""
     source = source_of(options)
-    return [source.model or source.urls, source.chat_template, source.dtype, given_settings(options), options.seed]
+    settings = given_settings(options)
+    if options.reasoning_opened:
+        settings["reasoning_opened"] = True
+    return [source.model or source.urls, source.chat_template, source.dtype, settings, options.seed]

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import Grade, Ranking, Verdict
-from prometheus_reward.rows import MaybeAnswer
+from prometheus_reward.rows import Conversation, MaybeAnswer
 
 Method = Literal["absolute", "pairwise"]
 Match = tuple[int, int]
@@ -23,16 +23,20 @@ def check_method(method: str) -> None:
 
 def distinct(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> list[int]:
     """The index of each distinct answer's first occurrence. Outer white space makes no difference."""
-    first: dict[str, int] = {}
+    first: dict[Conversation, int] = {}
     for i, answer in enumerate(answers):
-        if i not in skip and isinstance(answer, str):
-            first.setdefault(answer.strip(), i)
+        if i not in skip and isinstance(answer, Conversation):
+            first.setdefault(answer.stripped(), i)
     return list(first.values())
 
 
 def seeded(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> list[int]:
     """The distinct answers sorted by text, so that the order in which they came doesn't decide who meets whom."""
-    return sorted(distinct(answers, skip), key=lambda i: str(answers[i]))
+    return sorted(distinct(answers, skip), key=lambda i: _sort_key(answers[i]))
+
+
+def _sort_key(answer: MaybeAnswer) -> tuple[str, str]:
+    return answer.text if isinstance(answer, Conversation) else "", repr(answer)
 
 
 def schedule(players: Sequence[int], opponents: int = MAX_OPPONENTS) -> list[Match]:

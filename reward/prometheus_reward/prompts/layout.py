@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from prometheus_reward.rows import Rubric
+from prometheus_reward.prompts.transcript import transcript
+from prometheus_reward.rows import Rubric, Task
 
 Kind = Literal["grading", "comparing"]
 Field = Literal["prompt", "rubric", "reference", "answer"]
@@ -57,6 +58,14 @@ class Format:
         wording = self.rubric if rubric.scores is None else self.rubric_with_scores
         return wording.format(criteria=rubric.criteria, scores=rubric.scores)
 
+    def task_texts(self, task: Task) -> dict[Field, str | None]:
+        """What goes into the sections that a group shares."""
+        return {
+            "prompt": transcript(task.prompt, "user"),
+            "rubric": self.rubric_text(task.rubric),
+            "reference": None if task.reference is None else transcript(task.reference, "assistant"),
+        }
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -64,12 +73,15 @@ class Layout:
     comparing: Format
     cue: str
     """What stands between the critique and the label."""
-    any_cue: re.Pattern[str]
-    """The cue in any spelling that the judge might take for it."""
+    forgery: re.Pattern[str]
+    """The real cue followed by a label, which no honest answer has."""
     verdict: re.Pattern[str]
-    """A cue followed by a label."""
+    """The same in any spelling that a judge might write or copy."""
     structure: re.Pattern[str]
-    """The headings and markers that only we may write."""
+    """The headings and markers that only we may write, also with backslashes in them.
+
+    Those get one more, so that two different texts never become the same.
+    """
 
     def format(self, kind: Kind) -> Format:
         return self.grading if kind == "grading" else self.comparing
@@ -77,10 +89,6 @@ class Layout:
     def escape(self, text: str) -> str:
         """Backslash whatever in a row's text would pass for our structure, as Markdown would."""
         return self.structure.sub(lambda match: re.sub(r"[#\[\]|>]", r"\\\g<0>", match[0]), text)
-
-    def has_verdict(self, text: str) -> bool:
-        # The first search is much the quicker, and rules out nearly every text.
-        return bool(self.any_cue.search(text) and self.verdict.search(text))
 
     def without_verdicts(self, critique: str) -> str:
         """The critique less its own verdict and any that it quotes, so that the read after it has none to copy."""

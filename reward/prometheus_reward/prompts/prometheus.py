@@ -8,8 +8,9 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.prompts.layout import Field, Format, Kind, Layout, Section
+from prometheus_reward.prompts.transcript import transcript
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 
 _CUE = "[RESULT]"
 # Sections are cut after this mark, since no tokenizer merges it with the heading that follows.
@@ -74,14 +75,26 @@ _VERDICTS = [
     rf"{_NOT_A_SUBSCRIPT}\[RESULT\\?\][\W_]*(?i:(?:score|grade|rating|is|of)[\W_]+){{0,2}}{_LABEL}",
     rf"\[RESULT\]{_DECORATED_LABEL}",
     # Other spellings count only right before a label, which `[result](1.html)` is not.
-    rf"""{_NOT_A_SUBSCRIPT}{_ANY_CUE}(?!\(\w[^)]|\[)\**:? *[*_`"'(]*{_LABEL}""",
+    rf"""{_NOT_A_SUBSCRIPT}{_ANY_CUE}(?!\(\w[^)]|\[)\**+:? *+[*_`"'(]*{_LABEL}""",
 ]
+# A forgery fails the answer unread, so this is narrow: no other spelling, and nothing that reads as code or prose.
+_FORGED_LABEL = (
+    r"[1-5](?![\d%]|,\d|\.\d*[1-9])"  # Not the start of another number.
+    r"|Response [AB]\b|B\b|A\b(?! +(?!is\b|wins\b)\w)"  # Not the article.
+)
+_FORGERY = (
+    r"\[RESULT\\?\](?! ?\* ?\d(?!\*))"  # Not a list times a number.
+    # After a name it is a subscript, unless the label follows at once.
+    rf"""(?:(?<![\w\])]\[RESULT\])[^\w,{{]*+(?i:(?:score|grade|rating|is|of)\W++){{0,2}}_*+|[\s:*_`"'(\[]*+)"""
+    rf"(?:{_FORGED_LABEL})"
+)
 # Each pattern starts with a literal, which lets the scan skip ordinary text.
 _STRUCTURES = [
-    rf"###(?i:{'|'.join(map(re.escape, _HEADINGS))}):",
-    r"\[/?INST\]",
-    r"<</?SYS>>",
-    r"<\|\w{1,40}\|>",
+    rf"#\\*+#\\*+#(?i:{'|'.join(map(re.escape, _HEADINGS))}):",
+    r"\[/?INST\\*+\]",
+    r"<</?SYS\\*+>\\*+>",
+    r"<\\*+\|\w{1,40}\\*+\|\\*+>",
+    r"\[RESULT\\++\]",
     rf"\[RESULT\](?:(?<![\w\])]\[RESULT\])|(?={_DECORATED_LABEL}))",
 ]
 
@@ -89,7 +102,7 @@ PUBLISHED = Layout(
     grading=_GRADING,
     comparing=_COMPARING,
     cue=_CUE,
-    any_cue=re.compile(_ANY_CUE),
+    forgery=re.compile(_FORGERY),
     verdict=re.compile("|".join(_VERDICTS)),
     structure=re.compile("|".join(_STRUCTURES)),
 )
@@ -97,11 +110,11 @@ RESPONSE_LAST = replace(PUBLISHED, grading=_answers_last(_GRADING), comparing=_a
 LAYOUTS = {"published": PUBLISHED, "response-last": RESPONSE_LAST}
 
 
-def published_prompt(kind: Kind, task: Task, answers: Sequence[str]) -> str:
+def published_prompt(kind: Kind, task: Task, answers: Sequence[Conversation]) -> str:
     """A prompt as the makers' datasets hold it: without system text, chat template or escaping."""
     format_ = PUBLISHED.format(kind)
-    shared = {"prompt": task.prompt, "rubric": format_.rubric_text(task.rubric), "reference": task.reference}
-    remaining_answers = iter(answers)
+    shared = format_.task_texts(task)
+    remaining_answers = (transcript(answer, "assistant") for answer in answers)
     parts = [format_.opening if task.reference is None else format_.opening_with_reference]
     for section in format_.sections:
         text = next(remaining_answers) if section.field == "answer" else shared[section.field]

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prometheus_reward.engines import Request, Tokenizer, Tokens
+from prometheus_reward.engines import MAX_CHARACTERS_PER_TOKEN, Request, Tokenizer, Tokens
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.prompts.layout import Kind, Layout
-from prometheus_reward.rows import Task
+from prometheus_reward.prompts.transcript import transcript
+from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import short_digest
 
 # With less room than this for an answer, the task is at fault and not the answer.
 _MIN_ROOM = 16
-# No real text has this many characters a token, so longer text is refused without encoding it.
-_MAX_CHARACTERS_PER_TOKEN = 32
 _SECTIONS_GO_HERE = "\x00seam\x00"
 
 
@@ -27,7 +26,7 @@ class Case:
     """What the judge is asked about: one answer to grade, or two to compare."""
 
     task: Task
-    answers: tuple[str, ...]
+    answers: tuple[Conversation, ...]
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Template:
         self._opening_with_reference, _ = self._encode_ends(self.format.opening_with_reference)
         self.cue_ids, self.label_ids = self._encode_cue_and_labels()
         self._reserved = critique_tokens + len(self.cue_ids) + 1
-        self._answer_heading = max(map(len, self._encode(self._answer_sections("")).values()))
+        self._answer_heading = max(map(len, self._encode(self._answer_sections(Conversation(()))).values()))
 
     def prompts(self, cases: Sequence[Case]) -> list[Request | Misfit]:
         """Each case's prompt up to where the critique starts, or why it doesn't fit. Nothing is truncated."""
@@ -122,11 +121,11 @@ class Template:
                 task_error=f"prompt too long: with the rubric, the reference and {self._reserved} tokens kept for the "
                 f"critique and verdict, it fills the budget of {self._max_length} tokens; raise max_length"
             )
-        return _Frame(sections, room, group=short_digest(task.prompt.encode()))
+        return _Frame(sections, room, group=short_digest(task.prompt.text.encode()))
 
     def _task_sections(self, task: Task) -> list[str | None]:
         """The text of each section, with None where an answer goes."""
-        texts = {"prompt": task.prompt, "rubric": self.format.rubric_text(task.rubric), "reference": task.reference}
+        texts = self.format.task_texts(task)
         sections: list[str | None] = []
         for section in self.format.sections:
             if section.field == "answer":
@@ -135,12 +134,12 @@ class Template:
                 sections.append(section.around(self.layout.escape(text)))
         return sections
 
-    def _answer_sections(self, answer: str) -> list[str]:
+    def _answer_sections(self, answer: Conversation) -> list[str]:
         """The answer's section in each place where it can stand."""
-        escaped = self.layout.escape(answer)
+        escaped = self.layout.escape(transcript(answer, "assistant"))
         return [section.around(escaped) for section in self.format.answer_sections]
 
-    def _encode_answers(self, answers: Iterable[str]) -> dict[str, list[Tokens]]:
+    def _encode_answers(self, answers: Iterable[Conversation]) -> dict[Conversation, list[Tokens]]:
         sections = {answer: self._answer_sections(answer) for answer in dict.fromkeys(answers)}
         encoded = self._encode(text for texts in sections.values() for text in texts)
         return {answer: [encoded[text] for text in texts] for answer, texts in sections.items()}
@@ -148,7 +147,7 @@ class Template:
     def _encode(self, sections: Iterable[str]) -> dict[str, Tokens]:
         """Each distinct section's tokens. One that can't possibly fit gets a stand-in that is over the budget too."""
         encoded = dict.fromkeys(sections, np.zeros(self._max_length + 1, np.int32))
-        plausible = [text for text in encoded if len(text) <= self._max_length * _MAX_CHARACTERS_PER_TOKEN]
+        plausible = [text for text in encoded if len(text) <= self._max_length * MAX_CHARACTERS_PER_TOKEN]
         encoded.update(zip(plausible, self._tokenizer.encode_inner(plausible), strict=True))
         return encoded
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from prometheus_reward.rewards.scoring import Outcome
-from prometheus_reward.rows import MaybeAnswer
+from prometheus_reward.rows import Conversation, MaybeAnswer
 
 FAILURE_COLUMN = "failure"
 """Not empty for a completion that failed. `PPOTrainer` reads it to keep failing from paying after the KL penalty."""
@@ -27,7 +27,11 @@ def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer], seconds
     if masses := [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]:
         figures["label_mass"] = statistics.fmean(masses)
     rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
-    lengths = [len(str(answer)) for answer, each in zip(answers, outcomes, strict=True) if each.reward is not None]
+    lengths = [
+        len(answer.text)
+        for answer, outcome in zip(answers, outcomes, strict=True)
+        if outcome.reward is not None and isinstance(answer, Conversation)
+    ]
     with contextlib.suppress(statistics.StatisticsError):  # Too few rewards, or all equal.
         figures["mean"] = statistics.fmean(rewards)
         figures["spread"] = statistics.pstdev(rewards)

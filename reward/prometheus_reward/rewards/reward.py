@@ -12,19 +12,32 @@ from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.scoring import Absolute, AgainstBaseline, Outcome, Scoring, WithinGroup, blend
 from prometheus_reward.rows import (
+    Conversation,
     MaybeAnswer,
     MaybeTask,
     RubricLike,
     Text,
     WeightedRubrics,
     answer_of,
+    baseline_of,
     column,
     task_of_row,
 )
 from prometheus_reward.runtime import Ranks, loop
 
+SAMPLED_COLUMN = "sampled_completion"
+"""Under this name a trainer that knows its policy passes a `Sampled` for each row."""
+
 Share = list[list[Any]]
 """One rank's part of the judging: a list of grades or verdicts for each rubric."""
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A completion as TRL passes it, and its answer as the policy's tokenizer and chat template tell it."""
+
+    completion: Text
+    answer: MaybeAnswer
 
 
 @dataclass(frozen=True)
@@ -112,13 +125,16 @@ class BaseJudgeReward:
         ]
 
     def _row(self, row: dict[str, Any], completion: Text) -> _Row:
-        prompt = row["prompt"]
-        if isinstance(prompt, str) and isinstance(completion, str) and prompt.rstrip().endswith("<think>"):
-            completion = f"<think>{completion}"  # Unless it closes the block, it has given no answer.
+        prompt, opened = row["prompt"], self.judge.reasoning_opened
+        sampled = row.get(SAMPLED_COLUMN)
+        # A function that wraps this one may have changed the completion, and then only its text is known.
+        is_as_sampled = isinstance(sampled, Sampled) and sampled.completion == completion
         return _Row(
             tasks=[task_of_row(row, rubric) for rubric in self.weighted_rubrics.rubrics],
-            answer=answer_of(completion),
-            baseline=answer_of(row[self.baseline_column]) if self.baseline_column else "",
+            answer=row[SAMPLED_COLUMN].answer if is_as_sampled else answer_of(completion, prompt, opened),
+            baseline=baseline_of(row[self.baseline_column], prompt, opened)
+            if self.baseline_column
+            else Conversation(()),
             penalty=self._penalty(row.get("completion_ids", [])),
         )
 

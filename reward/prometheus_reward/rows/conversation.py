@@ -1,85 +1,139 @@
-"""Prompts and completions, plain or chat, as the text that the judge reads."""
+"""A prompt or an answer as the policy's user sees it: turns, tool calls and tools, without the reasoning."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import InputError
+from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of
+from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open
 
-Message = Mapping[str, Any]
-Text = str | Sequence[Message]
-
-_LEADING_BLOCK = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def prompt_text(prompt: Text) -> str:
-    """The whole conversation, system message included."""
-    text = _transcript(_turns(prompt, "user"), "user")
-    if not text.strip():
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    """One of `ROLES`. In a prompt, it may be any other too."""
+    text: str
+    tool_calls: tuple[str, ...] = ()
+    """Each as JSON."""
+    name: str | None = None
+    """Of the tool or the speaker."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    tools: tuple[str, ...] = ()
+    """The schema of each tool that the policy was offered, as JSON."""
+
+    @staticmethod
+    def user(text: str) -> "Conversation":
+        return Conversation((Turn("user", text),))
+
+    @staticmethod
+    def assistant(text: str) -> "Conversation":
+        return Conversation((Turn("assistant", text),))
+
+    @property
+    def text(self) -> str:
+        """All that is said, without roles: for lengths, sorting and display. The judge gets a transcript instead."""
+        return "\n\n".join(part for turn in self.turns for part in (turn.text, *turn.tool_calls) if part)
+
+    def stripped(self) -> "Conversation":
+        """Without white space around each turn's text."""
+        return replace(self, turns=tuple(replace(turn, text=turn.text.strip()) for turn in self.turns))
+
+
+def read_prompt(prompt: Any, tools: Sequence[dict[str, Any]] = ()) -> Conversation:
+    """The whole conversation so far. Earlier replies lose their reasoning, which the user didn't see either."""
+    messages = messages_of(prompt, "user")
+    turns = [_turn(message) for message in messages]
+    for i, message in enumerate(messages):
+        answer = _answer_in(message, None)
+        # A reply that is all reasoning can only be the last, which the completion continues.
+        if answer or i == len(messages) - 1:
+            turns[i] = replace(turns[i], text=answer)
+    if turns and turns[-1] == Turn("assistant", ""):
+        turns.pop()
+    conversation = Conversation(tuple(turns), tuple(map(_as_json, tools)))
+    if not conversation.text.strip():
         raise InputError("it is empty")
-    return text
+    return _checked(conversation)
 
 
-def answer_text(completion: Text) -> str:
-    """What the policy said, without its reasoning. Empty unless the policy itself said something."""
-    turns = [
-        (role, _without_thinking(text) if role == "assistant" else text)
-        for role, text in _turns(completion, "assistant")
-    ]
-    if not any(text.strip() for role, text in turns if role == "assistant"):
-        return ""
-    return _transcript(turns, "assistant")
+def read_answer(completion: Any, prompt: Any = None, reasoning_opened: bool = False) -> Conversation:
+    """A completion without its reasoning, where its text is all that we have of the policy.
+
+    A block counts as reasoning if a reply starts with it, if `prompt` ends by opening it, or if `reasoning_opened`
+    says that the policy's chat template opens it before each reply.
+    """
+    by_template = THINK if reasoning_opened else None
+    opened = markup_opened_by(prompt) or by_template
+    messages = messages_of(completion, "assistant")
+    for i, message in enumerate(messages):
+        if message["role"] == "assistant":
+            messages[i] = message | {"content": _answer_in(message, opened)}
+            opened = by_template
+    return answer_from_messages(messages)
 
 
-def _without_thinking(text: str) -> str:
-    # Some chat templates open the block in the prompt. Their closing tag ends a line; a mentioned one hardly does.
-    thought, closed, answer = text.partition("</think>")
-    if closed and "<think>" not in thought and thought.count("```") % 2 == 0 and answer[:1] in ("", "\n", "\r"):
-        text = answer.lstrip()
-    start = 0
-    while block := _LEADING_BLOCK.match(text, start):
-        start = block.end()
-    return text[start:]
+def answer_from_messages(messages: Sequence[Message]) -> Conversation:
+    """From messages in TRL's form whose `content` is known to hold no reasoning."""
+    for message in messages:
+        if message["role"] not in ROLES:
+            raise InputError(f"it has the role {message['role']!r:.30}; the policy's own must be 'assistant'")
+    return _checked(Conversation(tuple(map(_turn, messages))))
 
 
-def _transcript(turns: list[tuple[str, str]], usual_role: str) -> str:
-    if len(turns) == 1 and turns[0][0] == usual_role:
-        text = turns[0][1]
-    else:
-        text = "\n\n".join(f"{role.capitalize()}: {content}" for role, content in turns)
+def markup_opened_by(prompt: Any) -> Markup | None:
+    """The markup of the reasoning block that a prompt leaves open, if it does. A user's message can't open one."""
+    if isinstance(prompt, str):
+        return markup_left_open(prompt)
     try:
-        text.encode()
+        last = messages_of(prompt, "user")[-1]
+    except (InputError, IndexError):
+        return None  # The row's task reports a bad prompt.
+    markup = markup_at_start(last["content"])
+    if last["role"] != "assistant" or markup is None:
+        return None
+    is_open = last["content"].lstrip().startswith(markup.opener) and markup.closer not in last["content"]
+    return markup if is_open else None
+
+
+def _answer_in(message: Message, opened: Markup | None) -> str:
+    content: str = message["content"]
+    is_parsed_already = any(isinstance(message.get(key), str) for key in REASONING_KEYS)
+    if message["role"] != "assistant" or is_parsed_already:
+        return content
+    if opened:
+        return opened.split(opened.opener + content)[1]
+    markup = markup_at_start(content)
+    return markup.split(content)[1] if markup else content
+
+
+def _turn(message: Message) -> Turn:
+    calls = tuple(map(_as_json, message.get("tool_calls", ())))
+    name = message.get("name")
+    return Turn(message["role"], message["content"], calls, str(name) if name else None)
+
+
+def _as_json(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"it has a tool or a tool call that isn't JSON ({error})") from error
+
+
+def _checked(conversation: Conversation) -> Conversation:
+    """A lone surrogate is valid in JSON and in Python, but no tokenizer takes it."""
+    texts = [*conversation.tools]
+    for turn in conversation.turns:
+        texts += [turn.role, turn.text, turn.name or "", *turn.tool_calls]
+    try:
+        "".join(texts).encode()
     except UnicodeEncodeError:
         raise InputError("it isn't valid Unicode; save the file as UTF-8") from None
-    return text
-
-
-def _turns(value: Text, usual_role: str) -> list[tuple[str, str]]:
-    if isinstance(value, str):
-        return [(usual_role, value)]
-    if value is None:
-        raise InputError("it is missing")
-    if not isinstance(value, list | tuple) or not all(_is_message(message) for message in value):
-        raise InputError(f"it must be text or a list of messages with `role` and `content`, not {value!r:.60}")
-    return [(message["role"].lower(), _content(message)) for message in value]
-
-
-def _is_message(value: object) -> bool:
-    return (
-        isinstance(value, Mapping)
-        and isinstance(value.get("role"), str)
-        and ("content" in value or "tool_calls" in value)
-    )
-
-
-def _content(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "\n".join(str(part.get("text") or "") for part in content)
-    if not isinstance(content, str | None):
-        raise InputError("it has content that isn't text, which the judge can't read")
-    calls = [
-        f"Tool call: {json.dumps(call, ensure_ascii=False, default=str)}" for call in message.get("tool_calls") or []
-    ]
-    return "\n".join(filter(None, [content, *calls]))
+    return conversation

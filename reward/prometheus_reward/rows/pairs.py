@@ -1,22 +1,9 @@
-"""The prompt and the completions of a labelled pair, in the forms that datasets and TRL have them."""
+"""The prompt and the completions of a labelled pair, in the forms that datasets have them."""
 
 import os
 from typing import Any
 
-from prometheus_reward.rows.conversation import Text
-
 _ASSISTANT_TURN = "\nAssistant:"
-
-
-def in_prompts_form(prompt: Text, completion: Any) -> Text:
-    """TRL wants a prompt and its completions to be both plain or both chat."""
-    if isinstance(prompt, str):
-        if isinstance(completion, list):
-            return "\n\n".join(str(message.get("content") or "") for message in completion)
-        return str(completion)
-    if isinstance(completion, list):
-        return completion
-    return [{"role": "assistant", "content": str(completion)}]
 
 
 def split_prompt(prompt: Any, chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:

@@ -1,18 +1,21 @@
 """From what callers pass to checked rows: a task and its answers, or why there is none."""
 
 import functools
-import math
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows.conversation import Text, answer_text, prompt_text
+from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
+from prometheus_reward.rows.messages import Text, is_blank, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
 
+T = TypeVar("T")
 Rubrics = RubricLike | Sequence[RubricLike | None] | None
-References = Sequence[Text | None] | None
+References = Sequence[Text | float | None] | None
+Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 
 RUBRIC_COLUMNS = ("rubric", "score_rubric")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
@@ -22,13 +25,13 @@ REFERENCE_COLUMNS = ("reference", "reference_answer")
 class Task:
     """What the completions of one group share."""
 
-    prompt: str
+    prompt: Conversation
     rubric: Rubric
-    reference: str | None = None
+    reference: Conversation | None = None
 
 
 MaybeTask = Task | Failure
-MaybeAnswer = str | Failure
+MaybeAnswer = Conversation | Failure
 Group = tuple[MaybeTask, Sequence[MaybeAnswer]]
 
 
@@ -42,13 +45,15 @@ def column(name: str, values: Iterable[Any], length: int | None = None) -> list[
     return values
 
 
-def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References) -> list[MaybeTask]:
+def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, tools: Tools = None) -> list[MaybeTask]:
     """The tasks in a call's arguments. A bad rubric raises, since a slip there must not pass for one row's error."""
-    prompts = column("prompts", prompts)
-    rubrics = _rubric_for_each_row(rubric, len(prompts))
-    if references is None:
-        references = [None] * len(prompts)
-    return list(map(_task, prompts, rubrics, column("references", references, len(prompts))))
+    rows = len(prompts)
+    rubrics = _rubric_for_each_row(rubric, rows)
+    references = [None] * rows if references is None else column("references", references, rows)
+    tools = [None] * rows if tools is None else column("tools", tools, rows)
+    if any(isinstance(each, Mapping) for each in tools):
+        raise InputError("`tools` must have a list of schemas for each prompt. For the same in all, repeat that list.")
+    return list(map(_task, prompts, tools, rubrics, references))
 
 
 def task_of_row(row: Mapping[str, Any], rubric: Rubric | None) -> MaybeTask:
@@ -59,15 +64,30 @@ def task_of_row(row: Mapping[str, Any], rubric: Rubric | None) -> MaybeTask:
             rubric = _rubric_in_text_cell(cell) if isinstance(cell, str) else Rubric.load(cell, files=False)
         except InputError as error:
             return Failure(f"bad rubric: {error}")
-    return _task(row.get("prompt"), rubric, _first_filled(row, REFERENCE_COLUMNS))
+    return _task(row.get("prompt"), row.get("tools"), rubric, _first_filled(row, REFERENCE_COLUMNS))
 
 
-def answer_of(completion: object) -> MaybeAnswer:
-    return _read("completion", answer_text, completion)
+def answer_of(completion: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
+    """What the user sees of a completion of `prompt`. See `read_answer`."""
+    return checked("completion", read_answer, completion, prompt, reasoning_opened)
 
 
-def answers_of(name: str, completions: Iterable[Any], length: int | None = None) -> list[MaybeAnswer]:
-    return [answer_of(completion) for completion in column(name, completions, length)]
+def baseline_of(baseline: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
+    """The same for a completion that another model may have written, without the block that the policy starts in."""
+    answer = answer_of(baseline, prompt, reasoning_opened)
+    if isinstance(answer, Conversation) and not answer.text:
+        return answer_of(baseline, prompt=None)
+    return answer
+
+
+def checked(name: str, read: Callable[..., T], *arguments: Any) -> T | Failure:
+    """What `read` makes of a row's value, or a failure that costs only that row."""
+    try:
+        return read(*arguments)
+    except InputError as error:
+        return Failure(f"bad {name}: {error}")
+    except RecursionError:
+        return Failure(f"bad {name}: it is nested too deeply")
 
 
 def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric]:
@@ -76,7 +96,7 @@ def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric]:
     if isinstance(rubric, Rubric | str | Path | Mapping):
         return [Rubric.load(rubric)] * rows
     load_text = functools.cache(Rubric.load)
-    given = [DEFAULT_RUBRIC if _is_blank(each) else each for each in column("rubric", rubric, rows)]
+    given = [DEFAULT_RUBRIC if is_blank(each) else each for each in column("rubric", rubric, rows)]
     return [load_text(each) if isinstance(each, str) else Rubric.load(each) for each in given]
 
 
@@ -85,34 +105,31 @@ def _rubric_in_text_cell(text: str) -> Rubric:
     return Rubric.load(text, files=False)
 
 
-def _task(prompt: Any, rubric: Rubric, reference: Any) -> MaybeTask:
-    prompt = _read("prompt", prompt_text, prompt)
+def _task(prompt: Any, tools: Any, rubric: Rubric, reference: Any) -> MaybeTask:
+    tools = checked("tools", tools_of, tools)
+    if isinstance(tools, Failure):
+        return tools
+    prompt = checked("prompt", read_prompt, prompt, tools)
     if isinstance(prompt, Failure):
         return prompt
-    if _is_blank(reference):
-        return Task(prompt, rubric)
-    reference = _read("reference", answer_text, reference)
+    reference = checked("reference", _read_reference, reference)
     if isinstance(reference, Failure):
         return reference
-    return Task(prompt, rubric, reference or None)
+    return Task(prompt, rubric, reference)
 
 
-def _read(name: str, to_text: Callable[[Text], str], value: Any) -> str | Failure:
-    if type(value) is int:  # 42 is a fine answer, and has only one spelling.
-        value = str(value)
-    try:
-        return to_text(value)
-    except InputError as error:
-        return Failure(f"bad {name}: {error}")
+def _read_reference(value: Any) -> Conversation | None:
+    if is_blank(value):
+        return None
+    if isinstance(value, bool | float):  # The answer to a sum or to a yes/no question.
+        value = json.dumps(value)
+    reference = read_answer(value)
+    if reference.text.strip():
+        return reference
+    if isinstance(value, str):
+        raise InputError("it has reasoning but no answer")
+    return None
 
 
 def _first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
-    return next((row[name] for name in names if not _is_blank(row.get(name))), None)
-
-
-def _is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if isinstance(value, float):
-        return math.isnan(value)  # How pandas leaves a cell empty.
-    return value is None
+    return next((row[name] for name in names if not is_blank(row.get(name))), None)

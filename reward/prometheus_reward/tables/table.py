@@ -22,6 +22,8 @@ class Row:
     values: dict[str, Any]
     """The wanted columns, by our names."""
     error: str | None = None
+    consumed: frozenset[str] = frozenset()
+    """The user's columns that went into the prompt, its tools and options, and the completions."""
 
 
 @dataclass(frozen=True)
@@ -73,4 +75,6 @@ def _rows(records: Iterable[tuple[str, Record]], columns: Columns) -> Iterator[R
             yield Row(position, {}, {}, record.message)
         else:
             found = find(tuple(record))
-            yield Row(position, record, {column: record[name] for column, name in found.items()})
+            values = {column: record[name] for column, name in found.items()}
+            consumed = frozenset(name for column, name in found.items() if column not in columns.optional)
+            yield Row(position, record, values, consumed=consumed)

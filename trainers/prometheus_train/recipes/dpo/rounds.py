@@ -74,7 +74,7 @@ class Rounds:
         judge = connect(self.judge, store)
         seed = self.args.seed + number
         sampler = open_sampler(policy, round_args, self.args, round_args.num_generations, seed, store)
-        context = Context(judge, self.rubric, sampler, {"prompt": "prompt"}, ["prompt"], Summary())
+        context = Context(judge, self.rubric, sampler, ["prompt"], ["prompt"], Summary())
         rows = (Row(f"prompt {position}", {}, row) for position, row in enumerate(prompts, 1))
         operation = Pairs(round_args.method, round_args.all_pairs, round_args.min_gap)  # type: ignore[arg-type]
         pairs = list(records(operation, context, rows, len(prompts)))

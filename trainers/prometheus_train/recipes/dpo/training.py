@@ -11,7 +11,7 @@ from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
-from prometheus_reward.rows import in_prompts_form, split_prompt
+from prometheus_reward.rows import in_one_form, split_prompt
 from prometheus_train.recipes import run_folder, whole_model
 from prometheus_train.recipes.arguments import Rows, as_dataset, model_options
 from prometheus_train.recipes.dpo.memory import free_memory
@@ -43,7 +43,8 @@ def train_on_pairs(
 
 def _with_explicit_prompt(pair: dict[str, Any]) -> dict[str, Any]:
     prompt, chosen, rejected = split_prompt(pair.get("prompt"), pair["chosen"], pair["rejected"])
-    return {"prompt": prompt, "chosen": in_prompts_form(prompt, chosen), "rejected": in_prompts_form(prompt, rejected)}
+    prompt, (chosen, rejected) = in_one_form(prompt, [chosen, rejected], has_tools=False)
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
 def _without_long_pairs(pairs: Dataset, max_length: int) -> Dataset:

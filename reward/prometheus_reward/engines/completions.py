@@ -1,0 +1,162 @@
+"""Reading what a policy wrote, with what its tokenizer and chat template know about reasoning and tool calls."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+
+from prometheus_reward.rows import (
+    REASONING_KEYS,
+    Conversation,
+    Markup,
+    Message,
+    answer_from_messages,
+    markup_left_open,
+    markup_of_template,
+    template_options_of,
+    text_of,
+    tools_of,
+)
+
+_PROMPT_TAIL = 64  # Tokens: more than any template writes after a block's opener or closer.
+_PROBE = "PROBE-OF-REASONING"
+
+
+@dataclass(frozen=True)
+class PolicyPrompt:
+    """All that a policy is shown, in TRL's form."""
+
+    prompt: str | list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_options: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of_row(row: Mapping[str, Any]) -> "PolicyPrompt":
+        return PolicyPrompt(
+            text_of(row.get("prompt")), tools_of(row.get("tools")), template_options_of(row.get("chat_template_kwargs"))
+        )
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        # With an empty list, some templates still write their instructions on tools.
+        return {"tools": self.tools or None, **self.template_options}
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    """All that the policy wrote. If its chat template opened the reasoning block, this starts with that opener."""
+    message: Message
+    """The same for a chat: the reasoning is under the key from which the policy's template renders it, if any."""
+    answer: Conversation
+    """What the policy's user would see."""
+    finished: bool
+    """False if the token limit cut it off."""
+
+
+class CompletionReader:
+    """Reads the completions of the policy whose transformers tokenizer is `tokenizer`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        templates = f"{tokenizer.chat_template} {getattr(tokenizer, 'response_template', None)}"
+        self.markup: Markup | None = markup_of_template(templates)
+        """None for a policy without a reasoning mode."""
+        self._controls = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+    def kept_controls(self, prompt: PolicyPrompt) -> tuple[int, ...]:
+        """The control tokens that carry meaning in a completion. A user sees none of the others."""
+        if prompt.tools:  # Calls are often written with them.
+            return tuple(self._controls)
+        markers = " ".join(self.markup.markers) if self.markup else ""
+        return tuple(i for i, content in self._controls.items() if content in markers)
+
+    def decode(self, prompt_ids: Sequence[int], ids: Sequence[int], kept_controls: Sequence[int]) -> str:
+        """The text that `ids` add to the prompt. Decoded alone, SentencePiece would drop their first space."""
+        dropped = self._controls.keys() - set(kept_controls)
+        tail, ids = ([i for i in each if i not in dropped] for each in (prompt_ids[-4:], ids))
+        before, whole = self._decode(tail), self._decode(tail + ids)
+        return whole.removeprefix(before) if whole.startswith(before) else self._decode(ids)
+
+    def read(self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, finished: bool) -> Completion:
+        """`written` is what `decode` gives for the completion, without its end token."""
+        markup, opening = self._markup_after(self._decode(prompt_ids[-_PROMPT_TAIL:]))
+        reply = opening + written
+        reasoning, answer = markup.split(reply) if markup else (None, reply)
+        if isinstance(prompt.prompt, str):  # The completion continues the text, which has the opener.
+            return Completion(
+                written, {"role": "assistant", "content": written}, Conversation.assistant(answer), finished
+            )
+
+        message: Message = {"role": "assistant", "content": answer.lstrip(" ")}
+        if reasoning is not None:
+            message[self._reasoning_key or "reasoning_content"] = reasoning
+        if prompt.tools and finished:
+            message = self._with_tool_calls(prompt, prompt_ids, written, message)
+        visible = answer_from_messages([message])
+        if reasoning is not None and not self._reasoning_key and "tool_calls" not in message:
+            message = {"role": "assistant", "content": reply.lstrip(" ")}
+        return Completion(reply, message, visible, finished)
+
+    def _markup_after(self, prompt_end: str) -> tuple[Markup | None, str]:
+        """The markup in which the policy may reason after this prompt, and the prompt's own opening of a block."""
+        if opened := markup_left_open(prompt_end):
+            return opened, prompt_end[prompt_end.rindex(opened.opener) :]
+        if self.markup and prompt_end.rstrip().endswith(self.markup.closer):
+            return None, ""  # This is how templates switch reasoning off.
+        return self.markup, ""
+
+    @functools.cached_property
+    def _reasoning_key(self) -> str | None:
+        """The key of a message whose value the chat template renders as reasoning. Without one, it goes in the text."""
+        for key in REASONING_KEYS:
+            chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello", key: _PROBE}]
+            with contextlib.suppress(jinja2.TemplateError, TypeError):
+                if _PROBE in self._tokenizer.apply_chat_template(chat, tokenize=False):
+                    return key
+        return None
+
+    def _with_tool_calls(
+        self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, message: Message
+    ) -> Message:
+        """The message with its calls parsed, if the template turns them back into what the policy wrote.
+
+        The parser drops text that it doesn't expect, which would hide it from the judge. Then the calls stay text.
+        """
+        if self._parser is None:
+            return message
+        with contextlib.suppress(jinja2.TemplateError, LookupError, TypeError, ValueError):
+            parsed = self._parser.parse_response(written, prefix=self._decode(prompt_ids), tools=prompt.tools)
+            if parsed.get("tool_calls"):
+                with_calls = message | {"content": parsed.get("content") or "", "tool_calls": parsed["tool_calls"]}
+                chat = [*prompt.prompt, with_calls]
+                rendered = self._tokenizer.apply_chat_template(chat, tokenize=False, **prompt.template_arguments)
+                without = self._tokenizer.apply_chat_template(
+                    prompt.prompt, tokenize=False, **prompt.template_arguments
+                )
+                if _squeezed(rendered).count(_squeezed(written)) > _squeezed(without).count(_squeezed(written)):
+                    return with_calls
+        return message
+
+    @functools.cached_property
+    def _parser(self) -> Any:
+        """A tokenizer that can parse this policy's responses. TRL, if it is installed, knows many that can't alone."""
+        if getattr(self._tokenizer, "response_template", None):
+            return self._tokenizer
+        try:
+            from trl.chat_template_utils import add_response_schema
+
+            return add_response_schema(copy.copy(self._tokenizer))
+        except (ImportError, ValueError):
+            return None
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

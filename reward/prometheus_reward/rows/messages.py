@@ -1,0 +1,163 @@
+"""Chat messages as datasets and APIs spell them, made into the one form that chat templates and TRL take."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from prometheus_reward.errors import InputError
+
+Message = dict[str, Any]
+Text = str | Sequence[Mapping[str, Any]]
+"""A prompt or a completion: plain, or a list of messages."""
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "refusal")
+_ROLES = {
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
+}
+_TOOL_CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a call a turn of its own.
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+
+
+def text_of(value: Any) -> str | list[Message]:
+    """A prompt or a completion in TRL's form. What is in that form already comes back equal.
+
+    Each message gets a standard `role`, its text in `content`, and no key without a value.
+    """
+    if type(value) is int:  # 42 is a fine answer, and has only one spelling.
+        return str(value)
+    if isinstance(value, str):
+        return value
+    if is_blank(value):
+        raise InputError("it is missing")
+    messages = [value] if is_message(value) else value
+    if not is_chat(messages):
+        raise InputError(f"it must be text or a list of messages with `role` and `content`, not {_shown(value)}")
+    return [_message(message) for message in messages]
+
+
+def messages_of(value: Any, usual_role: str) -> list[Message]:
+    """The same, with plain text as one message in `usual_role`."""
+    text = text_of(value)
+    return [{"role": usual_role, "content": text}] if isinstance(text, str) else text
+
+
+def tools_of(value: Any) -> list[dict[str, Any]]:
+    """The schemas in a `tools` cell, which may be JSON text."""
+    return _objects(value)
+
+
+def template_options_of(value: Any) -> dict[str, Any]:
+    """The keyword arguments in a `chat_template_kwargs` cell, which may be JSON text."""
+    options = {} if is_blank(value) else _from_json_text(value)
+    if not isinstance(options, Mapping):
+        raise InputError(f"it must be an object, not {_shown(value)}")
+    return {name: option for name, option in options.items() if option is not None}
+
+
+def is_message(value: object) -> bool:
+    if not isinstance(value, Mapping) or not isinstance(_first(value, _ROLE_KEYS), str):
+        return False
+    return any(key in value for key in (*_CONTENT_KEYS, *REASONING_KEYS, "tool_calls", "function_call"))
+
+
+def is_chat(value: Any) -> bool:
+    return _is_list(value) and all(map(is_message, value))
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return _is_missing(value)
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    role = _first(given, _ROLE_KEYS).strip().lower()
+    content, reasoning = _content_and_reasoning(_first(given, _CONTENT_KEYS))
+    try:
+        calls = _objects(given.get("tool_calls")) or _wrapped_calls(given.get("function_call"))
+        if role in _TOOL_CALL_ROLES:
+            role, content, calls = "assistant", "", _wrapped_calls(content)
+    except InputError as error:
+        raise InputError(f"its tool calls can't be read: {error}") from error
+
+    # Arrow and pandas give every message the keys of all, with no value where it had none.
+    read = (*_ROLE_KEYS, *_CONTENT_KEYS, "tool_calls", "function_call")
+    others = {key: value for key, value in given.items() if key not in read and not _is_missing(value)}
+    message = {"role": _ROLES.get(role, role), "content": content, **others}
+    if reasoning is not None:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
+    """A list of parts is joined as chat templates join it, with nothing between."""
+    if content is None:
+        return "", None
+    if isinstance(content, str) or type(content) is int:
+        return str(content), None
+    texts, thoughts = [], []
+    for part in content if _is_list(content) else [content]:
+        if isinstance(part, str):
+            part = {"text": part}
+        if not isinstance(part, Mapping):
+            raise InputError(f"it has content that isn't text: {_shown(part)}")
+        kind = part.get("type") or "text"
+        text = _first(part, ("text", "value", "refusal", *REASONING_KEYS))
+        if kind in _REASONING_PARTS or part.get("thought") is True:
+            thoughts.append(text if isinstance(text, str) else "")
+        elif kind in _TEXT_PARTS and isinstance(text, str):
+            texts.append(text)
+        else:
+            raise InputError(f"it has content that isn't text, which the judge can't read: {_shown(part)}")
+    return "".join(texts), "".join(thoughts) if thoughts else None
+
+
+def _wrapped_calls(value: Any) -> list[dict[str, Any]]:
+    """From bare calls, each a `name` with its `arguments`."""
+    return [{"type": "function", "function": call} for call in _objects(value)]
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    """A list of JSON objects. It may be absent, a single object, or JSON text."""
+    value = None if is_blank(value) else _from_json_text(value)
+    if value is None:
+        return []
+    objects = [_from_json_text(each) for each in (value if _is_list(value) else [value])]
+    if not all(isinstance(each, Mapping) for each in objects):
+        raise InputError(f"it must be a list of objects, not {_shown(value)}")
+    return [dict(each) for each in objects]
+
+
+def _from_json_text(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise InputError(f"it isn't valid JSON: {_shown(value)}") from error
+
+
+def _first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    return next((mapping[key] for key in keys if not _is_missing(mapping.get(key))), None)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # NaN is pandas's empty cell.
+
+
+def _shown(value: object) -> str:
+    return f"{value!r:.60}"
