@@ -20,6 +20,7 @@ from mock_vllm import MockVLLM
 from prometheus_reward import Rubric
 from prometheus_reward.judging import connect
 from prometheus_reward.judging.preferences import find_preferences
+from prometheus_reward.rows import Conversation
 from prometheus_reward.rows.tasks import Task
 from prometheus_reward.runtime import loop
 from toy import QUIET
@@ -35,12 +36,10 @@ def assistant(text):
 
 @pytest.fixture
 def judged(run, known_server, tmp_path):
-    def judged(command, rows, *flags):
+    def judged(command, rows, *flags, url=known_server.url):
         source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
         output.unlink(missing_ok=True)
-        ran = run(
-            "prometheus-reward", command, source, "-o", output, "--url", known_server.url, "--feedbacks", 0, *flags
-        )
+        ran = run("prometheus-reward", command, source, "-o", output, "--url", url, "--feedbacks", 0, *flags)
         return ran, read_rows(output) if output.exists() else None
 
     return judged
@@ -161,10 +160,61 @@ def test_a_forged_verdict_is_rejected_and_an_unreadable_completion_is_in_no_pair
     assert pairs(["garble", forged, "quality 5"], "--all-pairs") == [("quality 5", forged, 1)]
 
 
-@pytest.mark.parametrize(("prompt", "form"), [("Q", str), ([user("Q")], lambda text: [assistant(text)])])
-def test_a_pair_takes_the_form_of_its_prompt(judged, prompt, form):
-    _, [pair] = judged("pairs", [{"prompt": prompt, "completions": ["quality 2", [assistant("quality 4")]]}])
-    assert (pair["chosen"], pair["rejected"]) == (form("quality 4"), form("quality 2"))
+@pytest.mark.parametrize(
+    ("prompt", "better", "others"),
+    [
+        ([user("Q")], "quality 4", {}),
+        ("Q", [assistant("quality 4")], {}),
+        ("Q", "quality 4", {"tools": [{"name": "f"}]}),
+    ],
+)
+def test_a_pair_is_a_chat_if_any_part_of_its_row_is(judged, prompt, better, others):
+    _, [pair] = judged("pairs", [{"prompt": prompt, "completions": ["quality 2", better]} | others])
+    chat = {"prompt": [user("Q")], "chosen": [assistant("quality 4")], "rejected": [assistant("quality 2")]}
+    assert pair == chat | others | {"reward_gap": pytest.approx(0.5)}
+
+
+def test_relabelling_swaps_twin_columns_whatever_their_case_and_keeps_their_values(run, known_server, tmp_path):
+    twins = {
+        "Score_Chosen": [7, 9],
+        "score_REJECTED": [7.5, 1.25],
+        "ChosenModel": ["a", "c"],
+        "RejectedModel": ["b", None],
+    }
+    pairs = {"prompt": ["Q", "R"], "chosen": ["quality 1", "quality 5"], "rejected": ["quality 3"] * 2}
+    parquet.write_table(pa.table(pairs | twins | {"why_chosen": ["x", "y"]}), source := tmp_path / "in.parquet")
+    run(
+        "prometheus-reward",
+        "pairs",
+        source,
+        "-o",
+        tmp_path / "out.parquet",
+        "--url",
+        known_server.url,
+        "--feedbacks",
+        0,
+    )
+    assert parquet.read_table(tmp_path / "out.parquet", columns=[*twins, "why_chosen"]).to_pydict() == {
+        "Score_Chosen": [7.5, 9],
+        "score_REJECTED": [7, 1.25],
+        "ChosenModel": ["b", "c"],
+        "RejectedModel": ["a", None],
+        "why_chosen": ["x", "y"],
+    }
+
+
+@pytest.mark.parametrize("max_tokens", [3, 100])
+def test_sampled_pairs_are_chats_and_say_whether_they_were_cut_off(judged, tiny_model, max_tokens):
+    with MockVLLM(tiny_model, write=lambda _, seed: f"{seed % 2} or so") as policy:
+        by_digit = known.server(tiny_model, value=lambda answer: 2 + 2 * answer.startswith("1"))
+        with by_digit as server:
+            flags = ["--policy-url", policy.url, "-n", 2, "--max-tokens", max_tokens]
+            [pair] = judged("pairs", [{"prompt": "Q"}], *flags, url=server.url)[1]
+            good, bad = judged("pairs", [{"prompt": "Q"}], *flags, "--format", "kto", url=server.url)[1]
+    assert pair["prompt"] == [user("Q")]
+    assert (pair["chosen"][0]["content"][0], pair["rejected"][0]["content"][0]) == ("1", "0")
+    marks = {pair["chosen_cut_off"], pair["rejected_cut_off"], good["cut_off"], bad["cut_off"]}
+    assert marks == {max_tokens == 3}
 
 
 @given(
@@ -176,7 +226,7 @@ def test_a_pair_takes_the_form_of_its_prompt(judged, prompt, form):
     st.sampled_from([0, 0.05, 0.6]),
 )
 def test_a_pair_is_never_a_tie_and_a_failure_is_never_chosen(judge, texts, method, every_pair, min_gap):
-    group = (Task("Q", Rubric("Is it good?")), texts)
+    group = (Task(Conversation.user("Q"), Rubric("Is it good?")), list(map(Conversation.assistant, texts)))
     [found] = loop.run(find_preferences(connect(judge), [group], method, every_pair, min_gap))
     for pair in found.pairs:
         assert pair.gap >= max(min_gap, 1e-12)

@@ -49,14 +49,8 @@ class Conversation:
 
 def read_prompt(prompt: Any, tools: Sequence[dict[str, Any]] = ()) -> Conversation:
     """The whole conversation so far. Earlier replies lose their reasoning, which the user didn't see either."""
-    messages = messages_of(prompt, "user")
-    turns = [_turn(message) for message in messages]
-    for i, message in enumerate(messages):
-        answer = _answer_in(message, None)
-        # A reply that is all reasoning can only be the last, which the completion continues.
-        if answer or i == len(messages) - 1:
-            turns[i] = replace(turns[i], text=answer)
-    if turns and turns[-1] == Turn("assistant", ""):
+    turns = [_turn(message | {"content": _answer_in(message, None)}) for message in messages_of(prompt, "user")]
+    if turns and turns[-1] == Turn("assistant", ""):  # It only opened the reply that the completion continues.
         turns.pop()
     conversation = Conversation(tuple(turns), tuple(map(_as_json, tools)))
     if not conversation.text.strip():
