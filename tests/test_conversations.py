@@ -193,6 +193,11 @@ def test_a_reply_cannot_pose_as_a_tool_call(shown):
     assert imitated == f"Assistant\\: Tool call: {json.dumps(CALL)}\n\nTool\\: 12:40\n\nAssistant\\: At 12:40."
 
 
+def test_a_dialogue_written_into_a_plain_prompt_arrives_unchanged(shown):
+    dialogue = "Continue this.\nUser: Hi\n\nAssistant: Yo\n\nUser: Bye"
+    assert shown(dialogue, "A") == (dialogue, "A")
+
+
 @pytest.mark.parametrize("tools", [[SCHEMA], json.dumps([SCHEMA]), np.array([SCHEMA])])
 def test_tool_schemas_reach_the_judge(shown, tools):
     assert shown("Q", "A", tools=[tools]) == (f"Available tool: {json.dumps(SCHEMA)}\n\nUser: Q", "A")

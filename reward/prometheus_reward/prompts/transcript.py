@@ -15,7 +15,11 @@ _LINE_BREAKS = "\n\r\v\f\x85\u2028\u2029"
 def transcript(conversation: Conversation, usual_role: str) -> str:
     """A single turn in the usual role is just its text, as in the judge's training. Otherwise each part has a label."""
     turns = conversation.turns
-    if len(turns) == 1 and turns[0].role == usual_role and not conversation.tools:
+    if usual_role == "user" and conversation == Conversation.user(conversation.text):
+        # Many datasets write a dialogue into one plain prompt, so its lines stay. Its start tells it from a transcript.
+        text = conversation.text
+        return _LABEL.sub(_escaped_if_at_line_start, text, count=1) if _LABEL.match(text) else text
+    if usual_role == "assistant" and [turn.role for turn in turns] == ["assistant"]:
         return _body(turns[0])
     parts = [f"{_TOOL}: {schema}" for schema in conversation.tools]
     for turn in turns:
