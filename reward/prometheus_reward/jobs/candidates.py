@@ -9,7 +9,7 @@ from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.context import Context
 from prometheus_reward.judging import MAX_CANDIDATES
-from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, answer_of, split_prompt
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, answer_of
 from prometheus_reward.tables import Row
 
 
@@ -62,8 +62,7 @@ async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[
 
 
 def _from_labelled_pair(context: Context, row: Row) -> Candidates:
-    prompt, chosen, rejected = split_prompt(_prompt(row), row.values.get("chosen"), row.values.get("rejected"))
-    return _candidates(context, row, prompt, [chosen, rejected])
+    return _candidates(context, row, _prompt(row), [row.values.get("chosen"), row.values.get("rejected")])
 
 
 def _candidates(context: Context, row: Row, prompt: Any, completions: list[Any] | Failure) -> Candidates:

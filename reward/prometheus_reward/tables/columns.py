@@ -10,6 +10,7 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS
 
 _OPTIONAL = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
+SHOWN_WITH_PROMPT = ("tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Columns:
 
     @functools.cached_property
     def wanted(self) -> list[str]:
-        return list(dict.fromkeys(itertools.chain(*self.forms, self.optional)))
+        return list(dict.fromkeys(itertools.chain(*self.forms, SHOWN_WITH_PROMPT, self.optional)))
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Each wanted column's name among `names`, whatever its letter case and spacing."""
@@ -62,11 +63,11 @@ class Columns:
 
     def first_form(self, found: Mapping[str, str]) -> Sequence[str] | None:
         """The first form whose columns were all found."""
-        return next((form for form in self.forms if found.keys() >= set(form)), None)
+        return next((form for form in self.forms if not _lacking(form, found)), None)
 
     def missing(self, found: Mapping[str, str]) -> list[str]:
         """The columns that the nearest form lacks, and those that the user mapped in vain."""
-        by_form = [[column for column in (*form, *self.mapping) if column not in found] for form in self.forms]
+        by_form = [_lacking([*form, *self.mapping], found) for form in self.forms]
         return min(by_form, key=len)
 
     def header_score(self, names: Iterable[str]) -> int:
@@ -75,6 +76,11 @@ class Columns:
         if self.first_form(found) is None:
             return len(found)
         return len(self.wanted) + 1
+
+
+def _lacking(form: Sequence[str], found: Mapping[str, str]) -> list[str]:
+    implied = ["prompt"] if "chosen" in form else []  # A labelled pair may begin with its prompt.
+    return [column for column in form if column not in found and column not in implied]
 
 
 def _normalized(name: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.rows import split_prompt
 from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.records import Record
 from prometheus_reward.tables.sources import open_source
@@ -38,6 +39,8 @@ class Table:
     length: int | None
     types: Mapping[str, Any]
     """The Arrow types, where the source has them."""
+    reading: list[str]
+    """Sentences that say how the columns were read, for a summary."""
 
 
 def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
@@ -53,8 +56,9 @@ def open_table(source: str, columns: Columns, split: str | None = None, subset: 
         )
     form = columns.first_form(found)
     assert form is not None
-    rows = _rows(itertools.chain(head, opened.records), columns)
-    return Table(rows, form, names, found, opened.length, opened.types)
+    rows = _rows(itertools.chain(head, opened.records), columns, form)
+    reading = [f"Read {column} from {name!r}." for column, name in found.items()]
+    return Table(rows, form, names, found, opened.length, opened.types, reading)
 
 
 def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
@@ -67,7 +71,7 @@ def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
     raise InputError(f"{source} has no usable rows.")
 
 
-def _rows(records: Iterable[tuple[str, Record]], columns: Columns) -> Iterator[Row]:
+def _rows(records: Iterable[tuple[str, Record]], columns: Columns, form: Sequence[str]) -> Iterator[Row]:
     # Each JSON row may spell its keys in its own way, but most repeat those of the row before.
     find = functools.lru_cache(maxsize=64)(columns.find)
     for position, record in records:
@@ -76,5 +80,8 @@ def _rows(records: Iterable[tuple[str, Record]], columns: Columns) -> Iterator[R
         else:
             found = find(tuple(record))
             values = {column: record[name] for column, name in found.items()}
+            if "chosen" in form:
+                pair = ("prompt", "chosen", "rejected")
+                values |= zip(pair, split_prompt(*map(values.get, pair)), strict=True)
             consumed = frozenset(name for column, name in found.items() if column not in columns.optional)
             yield Row(position, record, values, consumed=consumed)
