@@ -4,16 +4,18 @@ import csv
 import gzip
 import io
 import json
+import math
 
 import datasets
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from prometheus_reward import InputError
 from prometheus_reward.tables import Columns, open_table, write_table
+from prometheus_reward.tables.json_format import parse_json_array
 
 TYPED = ["007", "None", "1.50", "2024-01-05", "NaN", 'a, "b"; c\td\n\né', " padded "]
 ROWS = [{"prompt": "Q", "completion": text} for text in TYPED]
@@ -135,10 +137,10 @@ def test_a_long_json_array_is_read_whole_with_its_numbers(tmp_path):
 
 
 def test_other_column_names(tmp_path):
-    (tmp_path / "a.csv").write_text("question;completion\nQ;A\n")
-    with pytest.raises(InputError, match=r"Its columns are: question, completion\. Map one with --column prompt="):
+    (tmp_path / "a.csv").write_text("query;completion\nQ;A\n")
+    with pytest.raises(InputError, match=r"Its columns are: query, completion\. Map one with --column prompt="):
         read(tmp_path / "a.csv")
-    assert read(tmp_path / "a.csv", Columns.mapped(COLUMNS.forms, ["prompt=question"])) == [
+    assert read(tmp_path / "a.csv", Columns.mapped(COLUMNS.forms, ["prompt=query"])) == [
         {"prompt": "Q", "completion": "A"}
     ]
 
@@ -149,3 +151,79 @@ def test_parquet_takes_a_column_that_fills_late(tmp_path):
         {"a": None, "b": None},
         {"a": "late", "b": 1},
     ]
+
+
+DEEP = {"just too deep": "[" * 500 + "]" * 500, "far too deep": "[" * 100_000 + "]" * 100_000}
+
+
+@pytest.mark.parametrize("deep", DEEP)
+def test_an_odd_row_in_a_json_array_costs_only_itself(tmp_path, deep):
+    cells = ['"],}{\\\\"', "NaN", '"x\\ud800"', '"x\\udc00"', DEEP[deep], '"caf\udce9"', '"last"']
+    items = ", ".join(f'{{"prompt": "Q", "completion": {cell}}}' for cell in cells)
+    (tmp_path / "a.json").write_bytes(f"[{items}]\n".encode(errors="surrogateescape"))
+    first, nan, high, low, too_deep, latin, last = read(tmp_path / "a.json")
+    assert [row["completion"] for row in (first, high, low, last)] == ["],}{\\", "x\ud800", "x\udc00", "last"]
+    assert math.isnan(nan["completion"])
+    assert "nested too deeply" in too_deep
+    assert "UTF-8" in latin
+
+
+@pytest.mark.parametrize("end", ["", ', {"prompt": "open]', ', {"prompt": }]', "] []", '{"prompt": "R"}]'])
+def test_a_broken_json_array_is_refused(tmp_path, end):
+    (tmp_path / "a.json").write_text('[{"prompt": "Q", "completion": "A"}' + end)
+    with pytest.raises(InputError, match="The JSON is invalid after row"):
+        read(tmp_path / "a.json")
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from([7.5, 1.0]) | st.text('a1"\\,]}', max_size=3),
+    lambda values: st.lists(values, max_size=3) | st.dictionaries(st.sampled_from("abc"), values, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.lists(JSON_VALUES, max_size=4), st.integers(1, 9))
+def test_a_json_array_may_arrive_in_any_pieces(values, size):
+    rows = [{"value": value} for value in values]
+    text = json.dumps(rows, indent=1)
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
+    assert [record for _, record in parse_json_array(pieces)] == rows
+
+
+@settings(max_examples=200)
+@given(st.lists(JSON_VALUES, min_size=1, max_size=4))
+def test_any_json_values_survive_parquet(tmp_path_factory, values):
+    path = tmp_path_factory.mktemp("rows") / "out.parquet"
+    write_table([{"value": value} for value in values], path)
+    assert read(path, Columns([["value"]])) == [{"value": value} for value in values]
+
+
+@pytest.mark.parametrize(
+    ("early", "late"),
+    [
+        ({"a": 1}, {"b": 2}),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+        ({"a": 7}, {"a": 7.5}),
+        ({}, {}),
+        (["list"], "text"),
+        ("12", 12),
+        (2**60 + 1, 0.5),
+    ],
+)
+def test_a_late_row_of_another_type_changes_no_value_in_parquet(tmp_path, early, late):
+    rows = [{"value": early}] * 2048 + [{"value": late}]
+    write_table(rows, path := tmp_path / "out.parquet")
+    assert json.dumps(read(path, Columns([["value"]]))) == json.dumps(rows)
+    assert list(datasets.Dataset.from_parquet(str(path), cache_dir=str(tmp_path)))[-2:] == [rows[0], rows[-1]]
+
+
+def test_uniform_chats_stay_typed_in_parquet(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in "QR"]
+    write_table(rows, tmp_path / "out.parquet")
+    assert parquet.read_table(tmp_path / "out.parquet").to_pylist() == rows
+
+
+def test_json_inside_a_parquet_list_is_decoded(tmp_path):
+    rows = [{"value": [{"a": 1}, {"b": "2"}]}]
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet", Columns([["value"]])) == rows

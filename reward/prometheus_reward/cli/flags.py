@@ -21,7 +21,7 @@ _DEFAULT_SAMPLES = 8
 class FileFlags:
     source: Annotated[str, Argument(metavar="IN", help="A file, a saved dataset, a hub dataset, or - for stdin.")]
     output: Annotated[str, Option("--output", "-o", help="A .jsonl or .parquet file, or - for stdout.")]
-    column: Annotated[list[str] | None, Option(help="Another column name, as prompt=question. Repeatable.")] = None
+    column: Annotated[list[str] | None, Option(help="As prompt=query; system= reads none. Repeatable.")] = None
     split: Annotated[str | None, Option(help="The dataset's split.")] = None
     subset: Annotated[str | None, Option(help="The hub dataset's subset.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that another job wrote.")] = False

@@ -15,7 +15,8 @@ MethodOption = Annotated[Method, Option(help="Grade each candidate, or compare t
 def score(files: FileFlags, judge: JudgeFlags) -> None:
     """Grade each row's completion from 1 to 5.
 
-    Reads prompt and completion. Adds score, reward, probs, feedback, rule and error.
+    Reads prompt and completion, or a conversation whose last reply is graded. Adds score, reward, probs,
+    feedback, rule and error.
     """
     _run(Score(), files, judge)
 
@@ -33,7 +34,8 @@ def compare(files: FileFlags, judge: JudgeFlags) -> None:
 def best_of_n(files: FileFlags, judge: JudgeFlags, policy: PolicyFlags, method: MethodOption = "absolute") -> None:
     """Pick each prompt's best completion.
 
-    Reads prompt and completions, or samples them with --policy. Adds completion, best, rewards and error.
+    Reads prompt and completions (a list, or a row for each), or samples them with --policy. Adds completion, best,
+    rewards and error.
     """
     _run(BestOfN(method), files, judge, policy)
 
@@ -50,8 +52,8 @@ def pairs(
 ) -> None:
     """Make preference pairs for DPO.
 
-    Reads prompt and completions, or samples them with --policy, or relabels chosen and rejected. Writes prompt,
-    chosen, rejected and reward_gap.
+    Reads prompt and completions (a list, or a row for each), or samples them with --policy, or relabels chosen and
+    rejected. Writes prompt, chosen, rejected and reward_gap.
     """
     _run(Pairs(method, all_pairs, min_gap, format_), files, judge, policy)
 

@@ -1,7 +1,5 @@
 """A row's candidate completions: sampled, listed, or the two of a labelled pair."""
 
-import contextlib
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +7,7 @@ from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.context import Context
 from prometheus_reward.judging import MAX_CANDIDATES
-from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, answer_of
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, answer_of, decoded
 from prometheus_reward.tables import Row
 
 
@@ -32,14 +30,12 @@ async def candidates_of(context: Context, rows: list[Row]) -> list[Candidates]:
     if context.sampler:
         return await _sampled(context, context.sampler, rows)
     if "completions" in context.form:
-        return [_candidates(context, row, _prompt(row), listed(row.values.get("completions"))) for row in rows]
-    return [_from_labelled_pair(context, row) for row in rows]
+        return [_candidates(context, row, listed(row.values.get("completions"))) for row in rows]
+    return [_candidates(context, row, [row.values.get("chosen"), row.values.get("rejected")]) for row in rows]
 
 
 def listed(value: Any) -> list[Any] | Failure:
-    if isinstance(value, str):  # A CSV cell.
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
+    value = decoded(value)
     if not isinstance(value, list):
         return Failure('bad completions: it must be a list; in a CSV cell, a JSON list such as ["a", "b"]')
     if len(value) > MAX_CANDIDATES:
@@ -52,7 +48,7 @@ async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[
     for row, samples in zip(rows, await sampler.sample([row.values for row in rows]), strict=True):
         prompt = _prompt(row)
         if isinstance(samples, Failure):
-            results.append(_candidates(context, row, prompt, samples))
+            results.append(_candidates(context, row, samples))
             continue
         context.summary.counts["Samples cut off at the token limit"] += sum(not c.finished for c in samples.completions)
         completions = [each.text if isinstance(prompt, str) else [each.message] for each in samples.completions]
@@ -61,15 +57,12 @@ async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[
     return results
 
 
-def _from_labelled_pair(context: Context, row: Row) -> Candidates:
-    return _candidates(context, row, _prompt(row), [row.values.get("chosen"), row.values.get("rejected")])
-
-
-def _candidates(context: Context, row: Row, prompt: Any, completions: list[Any] | Failure) -> Candidates:
+def _candidates(context: Context, row: Row, completions: list[Any] | Failure) -> Candidates:
+    prompt = _prompt(row)
     if isinstance(completions, Failure):
         return Candidates(prompt, Failure(row.error or completions.message))
     answers = [answer_of(completion, prompt, context.reasoning_opened) for completion in completions]
-    return Candidates(prompt, context.task(row, prompt=prompt), completions, answers)
+    return Candidates(prompt, context.task(row), completions, answers)
 
 
 def _prompt(row: Row) -> Any:

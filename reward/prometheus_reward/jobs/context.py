@@ -27,10 +27,10 @@ class Context:
     summary: Summary
     reasoning_opened: bool = False
 
-    def task(self, row: Row, **replaced: Any) -> MaybeTask:
+    def task(self, row: Row) -> MaybeTask:
         if row.error:
             return Failure(row.error)
-        return task_of_row(row.values | replaced, self.rubric)
+        return task_of_row(row.values, self.rubric)
 
     def answer(self, row: Row, column: str) -> MaybeAnswer:
         return answer_of(row.values.get(column), row.values.get("prompt"), self.reasoning_opened)

@@ -60,6 +60,7 @@ def run_job(
         )
         output = records(operation, context, table.rows, table.length)
         write_rows(output, space.draft, files.output, _column_types(table, added_columns))
+        logger.info("\n".join(table.reading))
         report(context, rubric_name or _default_rubric_in_words(table))
 
 
@@ -123,7 +124,15 @@ def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
         "feedback": pa.list_(pa.string()),
     }
     # `pairs` may rewrite these, and swaps the values of twin columns, whose types may differ.
-    rewritten = {"prompt", "tools", "chat_template_kwargs", "completion", *twin_columns(table.names)}
+    rewritten = {
+        "prompt",
+        "tools",
+        "chat_template_kwargs",
+        "reward_gap",
+        "completion",
+        *added_columns,
+        *twin_columns(table.names),
+    }
     kept = {name: kind for name, kind in table.types.items() if name not in rewritten}
     return kept | {name: result_types[name] for name in added_columns if name in result_types}
 

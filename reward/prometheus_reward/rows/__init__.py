@@ -1,8 +1,20 @@
 """What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
 
 from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
-from prometheus_reward.rows.messages import REASONING_KEYS, Message, Text, template_options_of, text_of, tools_of
-from prometheus_reward.rows.pairs import split_prompt
+from prometheus_reward.rows.json_text import decoded, is_deeper_than, parse_json
+from prometheus_reward.rows.messages import (
+    REASONING_KEYS,
+    Message,
+    Text,
+    is_blank,
+    is_chat,
+    is_message,
+    messages_of,
+    template_options_of,
+    text_of,
+    tools_of,
+)
+from prometheus_reward.rows.pairs import split_last_reply, split_prompt, split_shared_words
 from prometheus_reward.rows.reasoning import Markup, markup_left_open, markup_of_template
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
@@ -53,11 +65,20 @@ __all__ = [
     "baseline_of",
     "checked",
     "column",
+    "decoded",
     "in_one_form",
+    "is_blank",
+    "is_chat",
+    "is_deeper_than",
+    "is_message",
     "markup_left_open",
     "markup_of_template",
+    "messages_of",
+    "parse_json",
     "read_prompt",
+    "split_last_reply",
     "split_prompt",
+    "split_shared_words",
     "task_of_row",
     "tasks_of",
     "template_options_of",

@@ -11,6 +11,8 @@ from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS
 
 _OPTIONAL = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 SHOWN_WITH_PROMPT = ("tools", "chat_template_kwargs")
+PROMPT_PARTS = ("system", "history", "input")
+"""Columns that are merged into the prompt."""
 
 
 @dataclass(frozen=True)
@@ -18,14 +20,14 @@ class Columns:
     """The columns that a job reads."""
 
     forms: Sequence[Sequence[str]]
-    """The sets of columns that it can work from. The first that the table has is used."""
+    """The sets of columns that it can work from, in order of preference."""
     mapping: Mapping[str, str] = field(default_factory=dict)
-    """From our name for a column to the user's."""
+    """From our name for a column to the user's, or to "" for a column that is not to be read."""
     optional: Sequence[str] = _OPTIONAL
 
     def __post_init__(self) -> None:
-        if unknown := self.mapping.keys() - self.wanted:
-            raise InputError(f"There is no column {unknown.pop()!r} to map. Map one of: {', '.join(self.wanted)}.")
+        if unknown := self.mapping.keys() - self.known:
+            raise InputError(f"There is no column {unknown.pop()!r} to map. Map one of: {', '.join(self.known)}.")
 
     @staticmethod
     def mapped(forms: Sequence[Sequence[str]], pairs: Sequence[str], optional: Sequence[str] = _OPTIONAL) -> "Columns":
@@ -40,48 +42,48 @@ class Columns:
 
     @functools.cached_property
     def wanted(self) -> list[str]:
+        """The columns that the job gets."""
         return list(dict.fromkeys(itertools.chain(*self.forms, SHOWN_WITH_PROMPT, self.optional)))
 
+    @functools.cached_property
+    def known(self) -> list[str]:
+        """Those, and the columns that they can be made from."""
+        known = [*self.wanted]
+        if "prompt" in known:
+            known += ["messages", *PROMPT_PARTS]
+        if "completions" in known:
+            known.append("completion")
+        return list(dict.fromkeys(known))
+
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """Each wanted column's name among `names`, whatever its letter case and spacing."""
+        """Each known column's name among `names`, whatever its letter case and spacing."""
         spellings: dict[str, list[str]] = {}
         for name in names:
-            spellings.setdefault(_normalized(name), []).append(name)
+            spellings.setdefault(normalized(name), []).append(name)
         found = {}
-        for column in self.wanted:
-            if column not in self.mapping and column in self.mapping.values():
-                continue  # The user's column of this name is mapped to another of ours.
+        for column in self.known:
+            if column not in self.mapping and self.is_mapped(column):
+                continue
             name = self.mapping.get(column, column)
-            matches = spellings.get(_normalized(name), [])
+            if not name:
+                continue
+            matches = spellings.get(normalized(name), [])
             if name in matches:
                 found[column] = name
             elif len(matches) == 1:
                 found[column] = matches[0]
             elif matches:
-                raise InputError(f"Both {matches[0]!r} and {matches[1]!r} could be {column}. Choose with --column.")
+                raise ambiguous(column, matches)
         return found
 
-    def first_form(self, found: Mapping[str, str]) -> Sequence[str] | None:
-        """The first form whose columns were all found."""
-        return next((form for form in self.forms if not _lacking(form, found)), None)
-
-    def missing(self, found: Mapping[str, str]) -> list[str]:
-        """The columns that the nearest form lacks, and those that the user mapped in vain."""
-        by_form = [_lacking([*form, *self.mapping], found) for form in self.forms]
-        return min(by_form, key=len)
-
-    def header_score(self, names: Iterable[str]) -> int:
-        """How much a line looks like the header. All with a whole form get the top score, so the first is taken."""
-        found = self.find(names)
-        if self.first_form(found) is None:
-            return len(found)
-        return len(self.wanted) + 1
+    def is_mapped(self, name: str) -> bool:
+        """Whether the user has said what their column of this name is."""
+        return normalized(name) in map(normalized, self.mapping.values())
 
 
-def _lacking(form: Sequence[str], found: Mapping[str, str]) -> list[str]:
-    implied = ["prompt"] if "chosen" in form else []  # A labelled pair may begin with its prompt.
-    return [column for column in form if column not in found and column not in implied]
+def ambiguous(column: str, names: Sequence[str]) -> InputError:
+    return InputError(f"Both {names[0]!r} and {names[1]!r} could be {column}. Choose with --column {column}=NAME.")
 
 
-def _normalized(name: str) -> str:
+def normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())

@@ -1,49 +1,91 @@
 """Records from JSON Lines, or from one JSON array."""
 
 import json
-from collections.abc import Iterable
-
-import ijson
+import re
+from collections.abc import Iterable, Iterator
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.tables.records import NOT_UTF8, Record, Records, bad_row, has_undecodable_bytes
+from prometheus_reward.rows import parse_json
+from prometheus_reward.tables.records import (
+    MAX_ROW_CHARACTERS,
+    NOT_UTF8,
+    Record,
+    Records,
+    bad_row,
+    has_undecodable_bytes,
+)
+
+_UP_TO_PUNCTUATION = re.compile(r'(?:[^"\[\]{},]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{},])', re.DOTALL)
+"""Up to the next bracket or comma that isn't in a string."""
 
 
 def parse_json_lines(lines: Iterable[str]) -> Records:
-    """Line by line, since ijson's `multiple_values` can't go on after a bad row."""
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.
         if line.rstrip() == "{":
             raise InputError(f"Line {number} starts an object over several lines. Put one on each line, or all in [ ].")
-        if line.strip():
-            yield f"line {number}", _parse_line(line)
+        if not line.strip():
+            continue
+        try:
+            record = _record(line)
+        except json.JSONDecodeError as error:
+            record = bad_row(f"it isn't valid JSON ({error.msg})")
+        yield f"line {number}", record
 
 
 def parse_json_array(chunks: Iterable[str]) -> Records:
-    stream = ijson.from_iter(chunk.encode() for chunk in chunks)
+    """Broken JSON stops the reading, since the rows after it can't be told apart."""
     number = 0
     try:
-        for number, item in enumerate(ijson.items(stream, "item"), 1):
-            # Turn ijson's Decimals into floats. Its own `use_float` would refuse integers over 64 bits.
-            with_floats = json.loads(json.dumps(item, default=float))
-            yield f"row {number}", _record(with_floats)
-    except UnicodeError as error:
-        raise InputError(f"Can't read the JSON after row {number}: {NOT_UTF8}.") from error
-    except ijson.JSONError as error:
-        cause = str(error).partition("\n")[0]
+        for item in _items(chunks):
+            record = _record(item)
+            number += 1
+            yield f"row {number}", record
+    except ValueError as error:
+        cause = getattr(error, "msg", error)
         raise InputError(f"The JSON is invalid after row {number} ({cause}). Mend it, or use JSON Lines.") from error
 
 
-def _parse_line(line: str) -> Record:
-    if has_undecodable_bytes(line):
+def _items(chunks: Iterable[str]) -> Iterator[str]:
+    """The text of each item of an array.
+
+    The streaming parser ijson ends the whole file at a NaN, which Python writes, and turns a lone surrogate into "?".
+    """
+    text, scanned, depth, is_closed = "", 0, 0, False
+    for chunk in chunks:
+        text += chunk
+        start = 0
+        while not is_closed and (match := _UP_TO_PUNCTUATION.match(text, scanned)):
+            mark, scanned = match[1], match.end()
+            if mark in "[{":
+                depth += 1
+            elif mark in "]}":
+                depth -= 1
+            is_closed = depth == 0
+            if depth == 1 and mark == "[":
+                start = scanned
+            elif is_closed or (depth == 1 and mark == ","):
+                if item := text[start : scanned - 1].strip():
+                    yield item
+                start = scanned
+        text, scanned = text[start:], scanned - start
+        if is_closed and text.strip():
+            raise ValueError("there is more after the array")
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise ValueError(f"a row has over {MAX_ROW_CHARACTERS:,} characters")
+    if not is_closed:
+        raise ValueError("the array isn't closed")
+
+
+def _record(text: str) -> Record:
+    if has_undecodable_bytes(text):
         return bad_row(NOT_UTF8)
     try:
-        return _record(json.loads(line))
-    except (ValueError, RecursionError) as error:
-        return bad_row(f"it isn't valid JSON ({getattr(error, 'msg', error)})")
-
-
-def _record(item: object) -> Record:
+        item = parse_json(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError as error:  # Valid, but too deep, or with a number that is too long.
+        return bad_row(f"its JSON can't be read ({error})")
     if isinstance(item, dict):
         return item
     return bad_row(f"it must be a JSON object, not {item!r:.40}")

@@ -1,6 +1,9 @@
-"""What every format is parsed into: records, each with its position."""
+"""What every format is parsed into (records, each with its position), and the rows that a job gets."""
 
+import base64
+import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
@@ -14,6 +17,20 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 NOT_UTF8 = "it isn't UTF-8 text; save the file as UTF-8"
 
 
+@dataclass(frozen=True)
+class Row:
+    position: str
+    given: dict[str, Any]
+    """As the user wrote it."""
+    values: dict[str, Any]
+    """The wanted columns, by our names."""
+    error: str | None = None
+    consumed: frozenset[str] = frozenset()
+    """The user's columns that went into the prompt, its tools and options, and the completions."""
+    per_completion: frozenset[str] = frozenset()
+    """In a long table, the other columns that list a value for each completion."""
+
+
 def bad_row(cause: str) -> Failure:
     return Failure(f"bad row: {cause}")
 
@@ -25,3 +42,10 @@ def has_undecodable_bytes(text: str) -> bool:
     except UnicodeEncodeError:
         return True
     return False
+
+
+def _as_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+as_json = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode

@@ -12,12 +12,12 @@ from typing import IO, Any
 from prometheus_reward.errors import InputError
 from prometheus_reward.tables import text_formats
 from prometheus_reward.tables.csv_format import HeaderScore
+from prometheus_reward.tables.parquet_format import read_parquet
 from prometheus_reward.tables.records import Records
 
 _TEXT_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "tsv", ".txt": None}
 _SPREADSHEETS = (".xlsx", ".xls")
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-_PARQUET_BATCH_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Contents:
     length: int | None = None
     types: Mapping[str, Any] = field(default_factory=dict)
     """The Arrow types, where the source has them."""
+    is_csv: bool = False
+    """Or TSV: every cell is text."""
 
 
 def open_source(source: str, header_score: HeaderScore, split: str | None, subset: str | None) -> Contents:
@@ -43,9 +45,10 @@ def open_source(source: str, header_score: HeaderScore, split: str | None, subse
         if suffix == ".parquet":
             return _open_parquet(path)
         text = text_formats.decode(_open_bytes(source, path))
+        format_, records = text_formats.parse(text, _TEXT_FORMATS.get(suffix), header_score)
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(f"Can't read {source}: {getattr(error, 'strerror', None) or error}.") from error
-    return Contents(_text_records(source, text, _TEXT_FORMATS.get(suffix), header_score))
+    return Contents(_text_records(source, text, records), is_csv=format_ != "json")
 
 
 def _open_bytes(source: str, path: Path) -> IO[bytes] | gzip.GzipFile:
@@ -56,22 +59,17 @@ def _open_bytes(source: str, path: Path) -> IO[bytes] | gzip.GzipFile:
     return path.open("rb")
 
 
-def _text_records(source: str, text: IO[str], format_: str | None, header_score: HeaderScore) -> Records:
+def _text_records(source: str, text: IO[str], records: Records) -> Records:
     try:
         with text:
-            yield from text_formats.parse(text, format_, header_score)
+            yield from records
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise InputError(f"{source} is damaged: {error}.") from error
 
 
 def _open_parquet(path: Path) -> Contents:
-    from pyarrow import parquet
-
-    # With these settings pyarrow streams a row group instead of loading it whole.
-    file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-    rows = (row for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for row in batch.to_pylist())
-    types = {column.name: column.type for column in file.schema_arrow}
-    return Contents(_numbered(rows), file.metadata.num_rows, types)
+    rows, length, types = read_parquet(path)
+    return Contents(_numbered(rows), length, types)
 
 
 def _open_dataset(source: str, path: Path, split: str | None, subset: str | None) -> Contents:

@@ -2,36 +2,27 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import split_prompt
+from prometheus_reward.tables.assembly import NO_PROMPT
 from prometheus_reward.tables.columns import Columns
-from prometheus_reward.tables.records import Record
+from prometheus_reward.tables.long_table import LongTable, gathered_name
+from prometheus_reward.tables.reading import RowReader
+from prometheus_reward.tables.records import Record, Row
+from prometheus_reward.tables.shapes import header_score, shape_of
 from prometheus_reward.tables.sources import open_source
 
 _ROWS_TO_PEEK = 100
 
 
 @dataclass(frozen=True)
-class Row:
-    position: str
-    given: dict[str, Any]
-    """As the user wrote it."""
-    values: dict[str, Any]
-    """The wanted columns, by our names."""
-    error: str | None = None
-    consumed: frozenset[str] = frozenset()
-    """The user's columns that went into the prompt, its tools and options, and the completions."""
-
-
-@dataclass(frozen=True)
 class Table:
     rows: Iterator[Row]
     form: Sequence[str]
-    """The first of the job's forms that the table has."""
+    """The one of the job's forms that the rows have."""
     names: list[str]
     """The columns of the first rows."""
     found: dict[str, str]
@@ -40,25 +31,23 @@ class Table:
     types: Mapping[str, Any]
     """The Arrow types, where the source has them."""
     reading: list[str]
-    """Sentences that say how the columns were read, for a summary."""
+    """Sentences that say how the columns were read, for a summary. Later rows may add to them."""
 
 
 def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
     """From a file, a saved `datasets` folder, a hub dataset, or "-" for standard input."""
-    opened = open_source(source, columns.header_score, split, subset)
+    opened = open_source(source, functools.partial(header_score, columns), split, subset)
     head = list(itertools.islice(opened.records, _ROWS_TO_PEEK))
     names = _column_names(source, head)
-    found = columns.find(names)
-    if missing := columns.missing(found):
-        raise InputError(
-            f"{source} has no column {columns.mapping.get(missing[0], missing[0])!r}. Its columns are: "
-            f"{', '.join(names):.500}. Map one with --column {missing[0]}=NAME."
-        )
-    form = columns.first_form(found)
-    assert form is not None
-    rows = _rows(itertools.chain(head, opened.records), columns, form)
-    reading = [f"Read {column} from {name!r}." for column, name in found.items()]
-    return Table(rows, form, names, found, opened.length, opened.types, reading)
+    readable = [record for _, record in head if not isinstance(record, Failure)]
+    shape = shape_of(source, columns, names, readable)
+
+    reader = RowReader(shape, opened.is_csv, readable)
+    first_rows = list(itertools.starmap(reader.read, head))
+    _refuse_pairs_without_prompts(source, names, first_rows)
+    rows = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
+    table = Table(rows, shape.form, names, shape.find(names), opened.length, opened.types, reader.sentences)
+    return _gathered(table) if shape.is_long else table
 
 
 def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
@@ -71,17 +60,24 @@ def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
     raise InputError(f"{source} has no usable rows.")
 
 
-def _rows(records: Iterable[tuple[str, Record]], columns: Columns, form: Sequence[str]) -> Iterator[Row]:
-    # Each JSON row may spell its keys in its own way, but most repeat those of the row before.
-    find = functools.lru_cache(maxsize=64)(columns.find)
-    for position, record in records:
-        if isinstance(record, Failure):
-            yield Row(position, {}, {}, record.message)
-        else:
-            found = find(tuple(record))
-            values = {column: record[name] for column, name in found.items()}
-            if "chosen" in form:
-                pair = ("prompt", "chosen", "rejected")
-                values |= zip(pair, split_prompt(*map(values.get, pair)), strict=True)
-            consumed = frozenset(name for column, name in found.items() if column not in columns.optional)
-            yield Row(position, record, values, consumed=consumed)
+def _refuse_pairs_without_prompts(source: str, names: list[str], first_rows: list[Row]) -> None:
+    """If most pairs share no start, what the others share is chance and no prompt."""
+    without = [row for row in first_rows if row.error and row.error.endswith(NO_PROMPT)]
+    if len(without) > len(first_rows) / 2:
+        raise InputError(
+            f"{source} has no column 'prompt', and chosen and rejected don't begin with one ({without[0].position}). "
+            f"Its columns are: {', '.join(names):.500}. Map one with --column prompt=NAME."
+        )
+
+
+def _gathered(table: Table) -> Table:
+    """A long table with a row for each prompt."""
+    completion_name = table.found["completion"]
+    long = LongTable(table.rows, completion_name)
+    table.reading.append(f"Rows with the same prompt are its completions. Prompts: {long.length:,}.")
+    if others := sorted(long.per_completion - {completion_name}):
+        table.reading.append(f"These columns have a value for each completion: {', '.join(others):.500}.")
+    types = {name: kind for name, kind in table.types.items() if name not in long.per_completion}
+    return replace(
+        table, rows=long.rows(), names=list(map(gathered_name, table.names)), length=long.length, types=types
+    )

@@ -16,7 +16,7 @@ from prometheus_reward.tables.json_format import parse_json_array, parse_json_li
 from prometheus_reward.tables.records import MAX_ROW_CHARACTERS, Records
 
 _SEPARATORS = {"csv": ",\t;|", "tsv": "\t,;|"}  # The first is taken where the header has only one column.
-_CHUNK_CHARACTERS = 65536
+_CHUNK_CHARACTERS = 2**20
 
 
 def decode(stream: Any) -> IO[str]:
@@ -24,17 +24,17 @@ def decode(stream: Any) -> IO[str]:
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape", newline="")
 
 
-def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> Records:
-    """`format_` is "json", "csv" or "tsv". Without one, the first character tells."""
+def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tuple[str, Records]:
+    """The format and the records. `format_` is "json", "csv" or "tsv". Without one, the first character tells."""
     start = _read_past_whitespace(text)
     first_character = start.strip()
     if format_ is None:
         format_ = "json" if first_character in ("[", "{") else "tsv"
     if format_ != "json":
-        return parse_csv(_lines(start, text), _SEPARATORS[format_], header_score)
+        return format_, parse_csv(_lines(start, text), _SEPARATORS[format_], header_score)
     if first_character == "[":
-        return parse_json_array(_chunks(first_character, text))
-    return parse_json_lines(_lines(start, text))
+        return format_, parse_json_array(_chunks(first_character, text))
+    return format_, parse_json_lines(_lines(start, text))
 
 
 def _read_past_whitespace(text: IO[str]) -> str:

@@ -1,0 +1,146 @@
+"""Reading and writing Parquet, with every value kept.
+
+An Arrow struct gives each object the keys of all others, which changes a tool's schema or a call's arguments. A column
+that no Arrow type holds exactly gets Parquet's JSON type instead, which `datasets` decodes too.
+"""
+
+import logging
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from prometheus_reward.errors import InputError
+from prometheus_reward.rows import decoded, is_deeper_than
+from prometheus_reward.runtime import in_batches
+from prometheus_reward.tables.records import as_json, has_undecodable_bytes
+
+logger = logging.getLogger(__name__)
+_ROWS_TO_READ = 256
+_ROWS_A_GROUP = 2048
+_MAX_DEPTH = 24  # Arrow's readers refuse a schema that is much deeper.
+_Group = list[dict[str, Any]]
+
+
+def read_parquet(path: Path) -> tuple[Iterator[dict[str, Any]], int, dict[str, Any]]:
+    """The rows, their number, and the types of the columns that hold no JSON."""
+    from pyarrow import parquet
+
+    # With these settings pyarrow streams a row group instead of loading it whole.
+    file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False, arrow_extensions_enabled=True)
+    types = {column.name: column.type for column in file.schema_arrow}
+    with_json = {name: types.pop(name) for name in list(types) if "arrow.json" in str(types[name])}
+    rows = (
+        row | {name: _with_json_decoded(row[name], kind) for name, kind in with_json.items()}
+        for batch in file.iter_batches(_ROWS_TO_READ)
+        for row in batch.to_pylist()
+    )
+    return rows, file.metadata.num_rows, types
+
+
+def _with_json_decoded(value: Any, kind: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType):
+        return decoded(value)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _with_json_decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def write_parquet(rows: Iterable[dict[str, Any]], file: IO[bytes], scratch: Path, types: Mapping[str, Any]) -> None:
+    """The rows wait in a file, since Parquet wants the types first, and a column may be empty until the last row."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        count = 0
+        for group in in_batches(_in_valid_unicode(rows), _ROWS_A_GROUP):
+            pickle.dump(group, spool)
+            count += 1
+
+        def groups() -> Iterator[_Group]:
+            spool.seek(0)
+            return (pickle.load(spool) for _ in range(count))
+
+        schema = pa.schema(_column_types(groups, types))
+        try:
+            with parquet.ParquetWriter(file, schema) as writer:
+                for group in groups():
+                    arrays = [_array([row.get(column.name) for row in group], column.type) for column in schema]
+                    writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InputError(f"Parquet can't hold these rows ({error}). Write .jsonl.") from error
+
+
+def _column_types(groups: Callable[[], Iterator[_Group]], known: Mapping[str, Any]) -> dict[str, Any]:
+    import pyarrow as pa
+
+    types: dict[str, Any] = {}
+    for _ in range(2):  # The second time, the early rows are checked against the types that the late ones widened.
+        for group in groups():
+            for name in dict.fromkeys(name for row in group for name in row):
+                if name in known:
+                    types[name] = known[name]
+                else:
+                    types[name] = _widened(types.get(name, pa.null()), [row.get(name) for row in group])
+    return types
+
+
+def _widened(kind: Any, values: list[Any]) -> Any:
+    """The type that holds these values as well as those of `kind`."""
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType) or is_deeper_than(_MAX_DEPTH, values):
+        return pa.json_()
+    try:
+        schemas = [pa.schema({"column": each}) for each in (kind, pa.array(values).type)]
+        [kind] = pa.unify_schemas(schemas, promote_options="permissive").types
+        stored = pa.array(values, kind).to_pylist()
+    except (pa.ArrowException, OverflowError, TypeError):
+        return pa.json_()
+    if "struct<" not in str(kind):
+        # Arrow would read a text as a list of its letters, and true as 1.0.
+        is_kept = as_json(_numbers_as_floats(stored)) == as_json(_numbers_as_floats(values))
+    else:
+        # A chat template prints a tool as it is, so the order of keys counts, and 7 is not 7.0.
+        is_kept = "struct<>" not in str(kind) and as_json(stored) == as_json(values)
+    return kind if is_kept else pa.json_()
+
+
+def _numbers_as_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_numbers_as_floats, value))
+    return float(value) if type(value) is int else value
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType):
+        values = [None if value is None else as_json(value) for value in values]
+    return pa.array(values, kind)
+
+
+def _in_valid_unicode(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    escaped = 0
+    for row in rows:
+        if has_undecodable_bytes(as_json(row)):
+            escaped += 1
+            row = _with_surrogates_escaped(row)
+        yield row
+    if escaped:
+        logger.warning("Parquet can't hold a lone surrogate. In %d rows, it is written as an escape.", escaped)
+
+
+def _with_surrogates_escaped(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, list):
+        return list(map(_with_surrogates_escaped, value))
+    if isinstance(value, dict):
+        return {_with_surrogates_escaped(key): _with_surrogates_escaped(item) for key, item in value.items()}
+    return value
