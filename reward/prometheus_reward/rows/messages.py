@@ -1,6 +1,5 @@
 """Chat messages as datasets and APIs spell them, made into the one form that chat templates and TRL take."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from prometheus_reward.errors import InputError
+from prometheus_reward.rows.json_text import parse_json
 
 Message = dict[str, Any]
 Text = str | Sequence[Mapping[str, Any]]
@@ -142,9 +142,9 @@ def _from_json_text(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return parse_json(value)
     except ValueError as error:
-        raise InputError(f"it isn't valid JSON: {_shown(value)}") from error
+        raise InputError(f"it isn't valid JSON, or is nested too deeply: {_shown(value)}") from error
 
 
 def _first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
