@@ -18,8 +18,8 @@ CUT_OFF = "cut_off"
 @dataclass(frozen=True)
 class _Side:
     completion: TrlText
-    cut_off: bool | None = None
-    """Known only for our own samples."""
+    columns: OutputRow
+    """What is known of this completion alone: whether our own sample was cut off, or its cells in a long table."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Pairs:
     def forms(self, sampling: bool) -> Sequence[Form]:
         if sampling:
             return [["prompt"]]
-        return [["prompt", "completions"], ["prompt", "chosen", "rejected"], ["chosen", "rejected"]]
+        return [["prompt", "completions"], ["prompt", "chosen", "rejected"]]
 
     def added_columns(self, form: Form) -> Sequence[str]:
         names = ["chosen", "rejected"] if self.format == "dpo" else ["completion", "label"]
@@ -57,7 +57,7 @@ class Pairs:
         if _is_relabelling(context.form) and preferences.pairs[0].chosen == 1:
             twins = twin_columns([*context.column_names, *others])
             others = {twins.get(name, name): value for name, value in others.items()}
-        prompt, sides = _in_trl_form(candidates, preferences.pairs, has_tools=bool(shown.get("tools")))
+        prompt, sides = _in_trl_form(row, candidates, preferences.pairs, has_tools=bool(shown.get("tools")))
         in_format = _dpo_rows if self.format == "dpo" else _kto_rows
         output = [{"prompt": prompt} | each | shown | others for each in in_format(sides, preferences.pairs)]
         return Result(output, preferences.error)
@@ -66,12 +66,15 @@ class Pairs:
         """Those that pass through to the output."""
         others = {name: value for name, value in row.given.items() if name not in row.consumed}
         refuse_to_overwrite(others, ["prompt", "chosen", "rejected", *self.added_columns(context.form)])
+        refuse_to_overwrite(
+            others, [f"{side}_{name}" for side in ("chosen", "rejected") for name in row.per_completion]
+        )
         if context.sampler:
             refuse_to_overwrite(others, [CUT_OFF, f"chosen_{CUT_OFF}", f"rejected_{CUT_OFF}"])
         if _is_relabelling(context.form) and "margin" in others:
             raise InputError("RewardTrainer would put the old labels' `margin` into its loss. Remove that column.")
         others.pop("reward_gap", None)
-        return others
+        return {name: value for name, value in others.items() if name not in row.per_completion}
 
 
 def twin_columns(names: Sequence[str]) -> dict[str, str]:
@@ -100,18 +103,23 @@ def _shown_with_prompt(row: Row) -> OutputRow | Failure:
     return shown
 
 
-def _in_trl_form(candidates: Candidates, pairs: list[Preference], has_tools: bool) -> tuple[TrlText, dict[int, _Side]]:
+def _in_trl_form(
+    row: Row, candidates: Candidates, pairs: list[Preference], has_tools: bool
+) -> tuple[TrlText, dict[int, _Side]]:
     """The prompt, and each completion that is in a pair by its index."""
     if samples := candidates.samples:
         # As the policy saw it, so that a trainer applies the chat template if and only if sampling did.
         is_chat = not isinstance(samples.prompt.prompt, str)
         return samples.prompt.prompt, {
-            i: _Side([each.message] if is_chat else each.text, cut_off=not each.finished)
+            i: _Side([each.message] if is_chat else each.text, {CUT_OFF: not each.finished})
             for i, each in enumerate(samples.completions)
         }
     paired = sorted({i for pair in pairs for i in (pair.chosen, pair.rejected)})
     prompt, completions = in_one_form(candidates.prompt, [candidates.completions[i] for i in paired], has_tools)
-    return prompt, {i: _Side(completion) for i, completion in zip(paired, completions, strict=True)}
+    return prompt, {
+        i: _Side(completion, {name: cells[i] for name, cells in row.given.items() if name in row.per_completion})
+        for i, completion in zip(paired, completions, strict=True)
+    }
 
 
 def _dpo_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRow]:
@@ -119,8 +127,8 @@ def _dpo_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRo
     for pair in pairs:
         chosen, rejected = sides[pair.chosen], sides[pair.rejected]
         row: OutputRow = {"chosen": chosen.completion, "rejected": rejected.completion, "reward_gap": pair.gap}
-        if chosen.cut_off is not None:
-            row |= {f"chosen_{CUT_OFF}": chosen.cut_off, f"rejected_{CUT_OFF}": rejected.cut_off}
+        for name in chosen.columns:
+            row |= {f"chosen_{name}": chosen.columns[name], f"rejected_{name}": rejected.columns[name]}
         rows.append(row)
     return rows
 
@@ -137,10 +145,7 @@ def _kto_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRo
     for i, gap in gaps.items():
         if i in winners and i in losers:
             continue
-        row: OutputRow = {"completion": sides[i].completion, "label": i in winners, "reward_gap": gap}
-        if sides[i].cut_off is not None:
-            row[CUT_OFF] = sides[i].cut_off
-        rows.append(row)
+        rows.append({"completion": sides[i].completion, "label": i in winners, "reward_gap": gap} | sides[i].columns)
     return rows
 
 
