@@ -145,7 +145,7 @@ def _kto_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRo
     for i, gap in gaps.items():
         if i in winners and i in losers:
             continue
-        rows.append({"completion": sides[i].completion, "label": i in winners, "reward_gap": gap} | sides[i].columns)
+        rows.append({"completion": sides[i].completion, "label": i in winners, **sides[i].columns, "reward_gap": gap})
     return rows
 
 
