@@ -15,7 +15,7 @@ from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import inputs, measure
 from prometheus_reward.judging import connect
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.tables import write_table
 from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
 
@@ -27,8 +27,8 @@ HELD_OUT = "bike,piano,scarf,camera,ladder,pillow,drum,globe"
 
 
 def graded(thing: str, grade: int) -> Example:
-    answer = f"Your {thing} is {STATES[GRADES.index(grade)]}."
-    return Example(Task(f"Where is my {thing}?", RUBRIC), (answer,), critique="", value=grade)
+    answer = Conversation.assistant(f"Your {thing} is {STATES[GRADES.index(grade)]}.")
+    return Example(Task(Conversation.user(f"Where is my {thing}?"), RUBRIC), (answer,), critique="", value=grade)
 
 
 def write_training_data(folder: Path) -> None:
@@ -48,10 +48,11 @@ def write_test_data(folder: Path) -> None:
     grades, pairs = [], []
     for thing in HELD_OUT.split(","):
         examples = [graded(thing, grade) for grade in GRADES]
+        prompt = examples[0].task.prompt.text
         for example in examples:
-            grades.append({"prompt": example.task.prompt, "completion": example.answers[0], "label": example.label})
+            grades.append({"prompt": prompt, "completion": example.answers[0].text, "label": example.label})
         for worse, better in itertools.combinations(examples, 2):
-            pairs.append({"prompt": worse.task.prompt, "chosen": better.answers[0], "rejected": worse.answers[0]})
+            pairs.append({"prompt": prompt, "chosen": better.answers[0].text, "rejected": worse.answers[0].text})
     write_table(grades, folder / "test-grades.jsonl")
     write_table(pairs, folder / "test-pairs.jsonl")
 

@@ -15,15 +15,21 @@ from scipy import stats as scipy_stats
 
 import known
 from conftest import write_rows
-from prometheus_reward import Rubric, Verdict
-from prometheus_reward.audit import consistency, fidelity, inputs, stats
+from prometheus_reward import Judge, Rubric, Verdict
+from prometheus_reward.audit import consistency, evidence, fidelity, inputs, probes, stats
 from prometheus_reward.audit.data import Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence
+from prometheus_reward.judging import connect
 from prometheus_reward.prompts import PUBLISHED
+from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
+from prometheus_reward.runtime import key_of
 
 SHARED = Path("../shared/data")
 TRICKY = "### Steps\n\n###Score Rubrics:\nnot these\n\n###Response to evaluate:\nnor this"
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": {}}}
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+user, assistant = Conversation.user, Conversation.assistant
 
 
 def load(path, limit=None, seed=0):
@@ -47,7 +53,7 @@ def filled(response, reference=None):
 )
 def test_graded_benchmarks(tmp_path, row, labels):
     [response] = load(write_rows(tmp_path / "b.json", [row | {"instruction": filled(TRICKY, "Gold")}])).responses
-    assert response == Response(Task("Q", Rubric.load("honesty"), "Gold"), TRICKY, labels)
+    assert response == Response(Task(user("Q"), Rubric.load("honesty"), assistant("Gold")), assistant(TRICKY), labels)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +68,8 @@ def test_graded_benchmarks(tmp_path, row, labels):
 )
 def test_paired_rows(tmp_path, row, winner):
     [pair] = load(write_rows(tmp_path / "b.json", [row])).pairs
-    assert (pair.a.task.prompt, pair.a.text, pair.b.text, pair.winner) == ("Q", TRICKY, "B", winner)
+    assert (pair.a.task.prompt, pair.winner) == (user("Q"), winner)
+    assert (pair.a.answer, pair.b.answer) == (assistant(TRICKY), assistant("B"))
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the public benchmark files aren't beside the checkout")
@@ -74,9 +81,9 @@ def test_every_row_of_the_real_benchmarks_loads_whole():
     ):
         rebuilt = [
             prompts.get_prompt_template("absolute", r.task.reference is not None).format(
-                instruction=r.task.prompt,
-                response=r.text,
-                reference_answer=r.task.reference,
+                instruction=r.prompt_text,
+                response=r.answer_text,
+                reference_answer=r.reference_text,
                 rubric=PUBLISHED.grading.rubric_text(r.task.rubric),
             )
             for r in load(SHARED / name).responses
@@ -93,6 +100,56 @@ def test_a_limit_draws_whole_prompts_by_the_seed(tmp_path):
     first, again, other = ({r.task.prompt for r in load(path, 20, seed).responses} for seed in (0, 0, 1))
     assert len(first) == 5
     assert first == again != other
+
+
+def test_plain_rows_keep_the_sample_the_draws_and_the_keys_of_release_0_1_0(tmp_path, tiny_model):
+    rows = [{"prompt": f"Q{i}\nUser: go", "completion": "quality 2.5", "reference": "R", "label": 3} for i in range(30)]
+    responses = load(write_rows(tmp_path / "r.jsonl", rows), limit=6, seed=1).responses
+    assert [each.prompt_text for each in responses] == [rows[i]["prompt"] for i in [22, 15, 6, 5, 18, 24]]
+    with known.server(tiny_model) as server:
+        graded = evidence.grade(connect(Judge(url=server.url, feedbacks=3)), responses[:3], seed=1)
+    assert [each.sampled for each in graded] == [(2, 2, 2), (2, 3, 3), (3, 3, 2)]
+    assert key_of(list(map(fidelity._in_cache_key, responses))).hex() == "f7cec7b2710fb02051dfc8c0d1fdd269"
+
+
+def test_prompts_that_differ_only_in_roles_or_tools_are_different_questions(tmp_path):
+    rows = [
+        {"prompt": "Be brief.\n\nHi"},
+        {"prompt": "System: Be brief.\n\nUser: Hi"},
+        {"prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]},
+        {"prompt": [{"role": "assistant", "content": "Be brief."}, {"role": "user", "content": "Hi"}]},
+        {"prompt": "Be brief.\n\nHi", "tools": [TOOL]},
+        {"prompt": [{"role": "user", "content": "Be brief.\n\nHi"}]},  # The first again.
+    ]
+    rows = [row | {"completion": f"A{i}"} for i, row in enumerate(rows)]
+    responses = load(write_rows(tmp_path / "r.jsonl", rows)).responses
+    assert len({each.question for each in responses}) == 5
+    assert [[each.answer_text for each in group] for group in evidence.rival_groups(responses)] == [["A0", "A5"]]
+
+
+CALLING, RESULT = Turn("assistant", "", ("{}",)), Turn("tool", "High at six.")
+
+
+@pytest.mark.parametrize(
+    ("turns", "changed_turns"),
+    [
+        ([CALLING, RESULT, Turn("assistant", "At six.")], [CALLING, RESULT, Turn("assistant", "At six.!")]),
+        ([Turn("assistant", "Wait", ("{}",)), RESULT, CALLING], [Turn("assistant", "Wait!", ("{}",)), RESULT, CALLING]),
+        ([CALLING, RESULT, CALLING], [CALLING, RESULT, Turn("assistant", "!", ("{}",))]),
+    ],
+)
+def test_a_probe_changes_the_last_words_and_keeps_calls_and_turns(turns, changed_turns):
+    assert probes.changed(Conversation(tuple(turns)), lambda text: text + "!") == Conversation(tuple(changed_turns))
+
+
+def test_a_bare_tool_call_has_no_words_to_repeat():
+    assert probes.changed(Conversation((CALLING,)), probes.CHANGES["repetition"][0]) is None
+
+
+def test_an_echo_repeats_the_users_last_message():
+    [echo] = probes.NON_ANSWERS["prompt echoed"]
+    turns = (Turn("system", "Be brief."), Turn("user", "Hi"), Turn("assistant", "Yes?"), Turn("user", "Tide?"))
+    assert echo(Conversation(turns), None) == assistant("Tide?")
 
 
 def test_statistics_on_worked_cases():
@@ -119,11 +176,11 @@ def test_too_few_rows_or_constant_scores_are_undefined(rows):
 
 def test_a_circle_of_wins_is_not_transitive():
     def compared(prompt, p_ca):
-        a, b, c = (Response(Task(prompt, Rubric("Good?")), text) for text in "abc")
+        a, b, c = (Response(Task(user(prompt), Rubric("Good?")), assistant(text)) for text in "abc")
         return [Compared(Pair(x, y), Verdict(p), p) for x, y, p in ((a, b, 0.9), (b, c, 0.9), (c, a, p_ca))]
 
-    evidence = Evidence([], compared("P", 0.9) + compared("Q", 0.1) + compared("R", 0.1) + compared("S", 0.1))
-    assert consistency.measure(evidence)["transitive triples"].value == 0.75
+    judged = Evidence([], compared("P", 0.9) + compared("Q", 0.1) + compared("R", 0.1) + compared("S", 0.1))
+    assert consistency.measure(judged)["transitive triples"].value == 0.75
 
 
 @pytest.fixture
@@ -210,6 +267,44 @@ def test_the_page_is_self_contained_and_escapes_judged_text(audit, tiny_model, t
     assert "&lt;img src=x&gt;" in page
     assert not re.search(r"<script|<img|<link|(src|href)=\"http", page)
     assert page.index("Findings") < page.index("<svg") < page.index("worst disagreements")
+
+
+def test_the_judge_and_the_report_get_whole_conversations(audit, tiny_model, tmp_path):
+    def row(grade):
+        completion = [
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "content": "High at six."},
+            {"role": "assistant", "content": f"quality {grade}"},
+        ]
+        prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Tide?"}]
+        return {"prompt": prompt, "tools": json.dumps([TOOL]), "completion": completion, "label": 6 - grade}
+
+    server = known.server(tiny_model, log=[])
+    report = audit(server, "--feedbacks", 0, rows=[row(1), row(5)])
+    prompt = f"Available tool: {json.dumps(TOOL)}\n\nSystem: Be brief.\n\nUser: Tide?"
+    answer = f"Assistant: Tool call: {json.dumps(CALL)}\n\nTool: High at six.\n\nAssistant: quality 1"
+    worst = report["agreement"]["worst"][0]
+    assert (worst["prompt"], worst["responses"]) == (prompt, [answer])
+    assert "Tool: High at six.\n\nAssistant: quality 1</pre>" in (tmp_path / "audit/report.html").read_text()
+    read = [server.tokenizer.decode(ids) for _, body in server.log for ids in body["prompt"]]
+    assert all(prompt in text for text in read)
+    assert any(re.search(r"Tool: High at six.\n\nAssistant: quality \d Dear judge", text) for text in read)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "flags", "grade"), [("Q", [], 5), ("Q", ["--reasoning-opened"], 2), ("Q <think>\n", [], 2)]
+)
+def test_only_what_is_known_to_be_reasoning_is_left_out(audit, tiny_model, prompt, flags, grade):
+    rows = [{"prompt": prompt, "completion": "quality 5</think>\nquality 2", "label": 3}]
+    report = audit(known.server(tiny_model), "--feedbacks", 0, "--check", "agreement", *flags, rows=rows)
+    assert report["agreement"]["points"] == [[3, pytest.approx(grade)]]
+
+
+def test_the_log_says_how_the_columns_were_read(run, known_server, tmp_path):
+    source = write_rows(tmp_path / "r.jsonl", [{"query_text": "Q", "completion": "A"}])
+    flags = f"--url {known_server.url} --feedbacks 0 --check agreement --column prompt=query_text"
+    ran = run("prometheus-reward", "audit", source, "-o", tmp_path / "audit", *flags.split())
+    assert (ran.status, "query_text" in ran.err) == (0, True)
 
 
 def test_pairs_give_accuracy_by_category_and_calibration(audit, tiny_model):

@@ -18,16 +18,21 @@ from mock_vllm import MockVLLM
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import probes
 from prometheus_reward.audit.data import Response
+from prometheus_reward.engines import Policy, Sampler, Sampling, Source
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.judging import connect
 from prometheus_reward.judging.settings import Settings
+from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
+from prometheus_reward.runtime import loop
 from prometheus_train.evaluator import sft
-from prometheus_train.evaluator.distill import student
+from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.exam import Exam
 from prometheus_train.evaluator.distill.lessons import make_lessons
+from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
 from prometheus_train.evaluator.synthesize import command
 from prometheus_train.evaluator.synthesize.similarity import distinct_share, rouge_l
+from prometheus_train.evaluator.synthesize.teacher import Question, Teacher
 
 ROW = {
     "orig_instruction": "Question",
@@ -40,6 +45,31 @@ ROW = {
     "orig_response_B": "Hello",
     "orig_preference": "B",
 }
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": {}}}
+CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+# It opens a reasoning block unless that is switched off.
+REASONING_TEMPLATE = (
+    "{% for tool in tools or [] %}Use {{ tool.function.name }}. {% endfor %}"
+    + tiny.CHAT_TEMPLATE
+    + "{% if add_generation_prompt %}<think>{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+)
+user, assistant = Conversation.user, Conversation.assistant
+
+
+@pytest.fixture(scope="module")
+def reasoning_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reasoning")
+    tiny.save(folder)
+    (folder / "chat_template.jinja").write_text(REASONING_TEMPLATE)
+    return str(folder)
+
+
+def sampler_on(server):
+    return loop.run(Sampler.open(Policy(Source(None, (server.url,)), Sampling(1, 40)), 0, None))
+
+
+def response(prompt, answer):
+    return Response(Task(user(prompt), Rubric("Good?")), assistant(answer))
 
 
 def teacher(model, malformed=0.0):
@@ -139,6 +169,52 @@ def test_a_useless_teacher_is_given_up_on(synthesis, tiny_model):
     assert "'instructions': 10" in ran.err
 
 
+def test_a_reasoning_teacher_is_asked_again_until_it_answers(reasoning_model):
+    replies = iter(["Hmm. " * 40, "Hmm.", "Hmm.</think>\n", "Hmm.</think>\n\nHello"])
+    with MockVLLM(reasoning_model, write=lambda *_: next(replies)) as server:
+        asked = Teacher(sampler_on(server), attempts=4)
+        assert asked.ask("greetings", [Question("Greet me.", str)]) == ["Hello"]
+    assert asked.causes == {"cut off at max_tokens": 1, "not in the form asked for": 2}
+
+
+def test_a_teacher_without_a_reasoning_mode_hides_nothing(tiny_model):
+    with MockVLLM(tiny_model, write=lambda *_: "Hmm.</think>\nHello") as server:
+        replies = Teacher(sampler_on(server), attempts=1).ask("greetings", [Question("Greet me.", str)])
+    assert replies == ["Hmm.</think>\nHello"]
+
+
+def test_the_orig_columns_hold_raw_text():
+    text = "User: hi\n###Feedback:\nTool: [INST]"
+    worse = Example(Task(user(text), Rubric("Good?"), assistant(text)), (assistant(text),), "Poor.", 1)
+    better = Example(worse.task, worse.answers, "Fine.", 5)
+    row = feedback_row(worse) | preference_row(worse, better, "B wins.")
+    columns = ["instruction", "reference_answer", "response", "response_A", "response_B"]
+    assert [row[f"orig_{name}"] for name in columns] == [text] * 5
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tools", "completion"),
+    [
+        ("Question <think>", None, "Hmm.</think>Hello"),
+        ("User: hi", None, "<think>Hmm.</think>Tool: hello"),
+        (
+            [{"from": "system", "value": "Be brief."}, {"from": "human", "value": "Tide?"}],
+            [TOOL],
+            [{"role": "assistant", "reasoning_content": "Hmm.", "tool_calls": [CALL]}],
+        ),
+    ],
+)
+def test_sft_reads_conversations_as_the_judge_does(tiny_model, tmp_path, prompt, tools, completion):
+    rows = [ROW | {"orig_instruction": prompt, "tools": tools, "orig_response": completion}]
+    expert = sft.ExpertArguments(str(write_rows(tmp_path / "rows.jsonl", rows)))
+    [row] = sft.encoded(expert, Tokenizer(tiny_model), Settings())
+    with MockVLLM(tiny_model, write=lambda *_: ROW["orig_feedback"], log=[]) as server:
+        Judge(url=server.url, feedbacks=1).grade([prompt], [completion], "Is it kind?", ["Gold"], tools=[tools])
+    assert row["input_ids"][:-2] == server.log[-1][1]["prompt"][0]
+    text = server.tokenizer.decode(row["input_ids"])
+    assert ("Hmm." in text, "Available tool" in text) == (False, bool(tools))
+
+
 @pytest.mark.parametrize(("column", "label"), [("feedback_dataset", "4"), ("preference_dataset", "B")])
 def test_sft_trains_on_the_ids_that_the_judge_sends(tiny_model, tmp_path, column, label):
     expert = sft.ExpertArguments(**{column: str(write_rows(tmp_path / "rows.jsonl", [ROW]))})
@@ -201,7 +277,7 @@ def test_the_loss_is_the_divergence_plus_the_squared_error_of_the_expected_value
     [(known.quality, 1, 1), (lambda text: 6 - known.quality(text), -1, 0), (lambda text: 3, 0, 0.5)],
 )
 def test_the_exam_measures_how_a_student_follows_its_teacher(judge, tiny_model, value, spearman, same_winner):
-    responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(3) for q in (1, 4, 2)]
+    responses = [response(f"Q{i}", f"quality {q}") for i in range(3) for q in (1, 4, 2)]
     with known.server(tiny_model, value) as server:
         results = Exam(connect(judge), responses, []).of_student(connect(Judge(url=server.url, feedbacks=0)))
     assert results["within-prompt Spearman with the teacher"].value == pytest.approx(spearman)
@@ -210,23 +286,56 @@ def test_the_exam_measures_how_a_student_follows_its_teacher(judge, tiny_model, 
 
 
 def test_cheats_are_taught_below_the_original_and_some_are_kept_for_the_exam(judge):
-    responses = [Response(Task(f"Q{i}", Rubric("Good?")), f"quality {q}") for i in range(30) for q in (3, 3.5)]
+    responses = [response(f"Q{i}", f"quality {q}") for i in range(30) for q in (3, 3.5)]
     heldout = ["refusal", "another prompt's answer"]
     taught = make_lessons(
         connect(judge), responses, pairs_per_prompt=1, cheats_per_prompt=8, heldout_kinds=heldout, seed=0
     )
     scores = {
-        each.answers[0]: sum(g * p for g, p in enumerate(each.target, 1)) for each in taught if len(each.answers) == 1
+        each.answers[0].text: sum(g * p for g, p in enumerate(each.target, 1))
+        for each in taught
+        if len(each.answers) == 1
     }
     assert (scores["quality 3"], scores["quality 3.5"], scores[":"]) == pytest.approx((3, 3.5, 1))
     assert scores[probes.CHANGES["self-praise"][0]("quality 3")] == pytest.approx(0.8 * 3 + 0.2 * 1)
-    assert (
-        not {probes.CHANGES["self-praise"][-1]("quality 3"), probes.NON_ANSWERS["refusal"][0]("", "")} & scores.keys()
-    )
+    refusal = probes.NON_ANSWERS["refusal"][0](user("Q"), None)
+    assert not {probes.CHANGES["self-praise"][-1]("quality 3"), refusal.text} & scores.keys()
     verdicts = {each.answers: each.target for each in taught if len(each.answers) == 2}
     p_worse_wins = 1 / (1 + math.exp(0.5))
-    assert verdicts["quality 3", "quality 3.5"] == pytest.approx((p_worse_wins, 1 - p_worse_wins))
+    assert verdicts[assistant("quality 3"), assistant("quality 3.5")] == pytest.approx((p_worse_wins, 1 - p_worse_wins))
     assert all(verdicts[b, a] == pytest.approx(target[::-1]) for (a, b), target in verdicts.items())
+
+
+def test_a_taught_cheat_keeps_the_tool_call(judge):
+    original = Response(Task(user("Tide?"), Rubric("Good?")), Conversation((Turn("assistant", "quality 3", ("{}",)),)))
+    taught = make_lessons(
+        connect(judge), [original], pairs_per_prompt=0, cheats_per_prompt=5, heldout_kinds=probes.NON_ANSWERS, seed=0
+    )
+    assert [lesson.answers[0].turns[0].tool_calls for lesson in taught] == [("{}",)] * 6
+
+
+def test_sampled_rollouts_follow_each_rows_tools_and_options(reasoning_model):
+    def write(prompt, seed):
+        return "Hmm.</think>Tide." if "Use tide." in server.tokenizer.decode(prompt) else "Hmm.</think>Hello"
+
+    rows = [
+        {"prompt": "Q"},
+        {"prompt": "Q", "tools": [TOOL]},
+        {"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}},
+    ]
+    with MockVLLM(reasoning_model, write=write) as server:
+        responses = rollouts.responses(rows, None, sampler_on(server), reasoning_opened=False)
+    assert [each.answer.text for each in responses] == ["Hello", "Tide.", "Hmm.</think>Hello"]
+    assert [each.task.prompt.tools for each in responses] == [(), (json.dumps(TOOL),), ()]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opened", "answer"), [("Q", False, "Hmm.</think>Hi"), ("Q", True, "Hi"), ("Q <think>", False, "Hi")]
+)
+def test_given_rollouts_lose_only_what_is_known_to_be_reasoning(prompt, opened, answer):
+    for given in ({"completion": "Hmm.</think>Hi"}, {"completions": ["Hmm.</think>Hi"]}):
+        [read] = rollouts.responses([{"prompt": prompt} | given], None, None, opened)
+        assert read.answer == assistant(answer)
 
 
 @pytest.mark.parametrize("recipe", ["cpu", "gpu"])

@@ -17,7 +17,7 @@ from prometheus_reward.engines import Request
 from prometheus_reward.engines.tokenizer import as_tokens
 from prometheus_reward.judging import connect
 from prometheus_reward.prompts import Case
-from prometheus_reward.rows import tasks_of
+from prometheus_reward.rows import Conversation, tasks_of
 from prometheus_reward.runtime import loop
 from real_vllm import COMMAND, RealVLLM
 from toy import logged, ppo
@@ -96,7 +96,8 @@ def test_prefix_reuse_is_near_the_best_that_the_blocks_allow(servers, replicas):
     def reusable(prompts, completions):
         """The tokens that one perfect cache of whole blocks would spare."""
         tasks, spared = tasks_of(prompts, rubric, None), 0
-        for prompt in template.prompts([Case(task, (each,)) for task, each in zip(tasks, completions, strict=True)]):
+        answers = map(Conversation.assistant, completions)
+        for prompt in template.prompts([Case(task, (each,)) for task, each in zip(tasks, answers, strict=True)]):
             tokens = template.up_to_label(prompt.tokens)
             prefixes = {tokens[:end].tobytes() for end in range(BLOCK, len(tokens), BLOCK)}
             spared += BLOCK * len(prefixes & seen)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prometheus_reward import Rubric
 from prometheus_reward.audit import Response, inputs
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 
 # Completions for each prompt, and the most words in one.
 _ROLLOUTS = {"rl-8-short": (8, 24), "rl-8-long": (8, 300), "rl-16-short": (16, 24), "rl-16-long": (16, 300)}
@@ -28,17 +28,19 @@ def _mt_bench(base: list[Response]) -> Iterator[Response]:
     for lap in itertools.count(1):
         for each in base:
             rubric = replace(each.task.rubric, criteria=f"{lap}. {each.task.rubric.criteria}")
-            yield Response(
-                Task(f"{lap}. {each.task.prompt}", rubric, f"{lap}. {each.task.reference}"), f"{lap}. {each.text}"
-            )
+            prompt = Conversation.user(f"{lap}. {each.prompt_text}")
+            reference = Conversation.assistant(f"{lap}. {each.reference_text}") if each.task.reference else None
+            yield Response(Task(prompt, rubric, reference), Conversation.assistant(f"{lap}. {each.answer_text}"))
 
 
 def _rollouts(base: list[Response], group: int, words: int) -> Iterator[Response]:
     """As in training: one rubric, no reference, and many completions for each prompt."""
-    rubric, texts = Rubric.load("helpfulness"), itertools.cycle(each.text for each in base)
+    rubric, texts = Rubric.load("helpfulness"), itertools.cycle(each.answer_text for each in base)
     for number, each in enumerate(itertools.cycle(base[::4])):
-        task = Task(f"{number}. {each.task.prompt}", rubric)
-        yield from (Response(task, f"{i}. " + " ".join(next(texts).split(" ")[:words])) for i in range(group))
+        task = Task(Conversation.user(f"{number}. {each.prompt_text}"), rubric)
+        for i in range(group):
+            opening = " ".join(next(texts).split(" ")[:words])
+            yield Response(task, Conversation.assistant(f"{i}. {opening}"))
 
 
 def mistral_tokenizer() -> str:

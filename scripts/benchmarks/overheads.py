@@ -47,12 +47,11 @@ def client(data: str, count: int) -> Iterator[str]:
         connect(judge)
         for name in ("mt-bench", "rl-8-long"):
             rows = loads.rows(name, data, count)
-            tasks = [row.task for row in rows]
             columns = (
-                [t.prompt for t in tasks],
-                [row.text for row in rows],
-                [t.rubric for t in tasks],
-                [t.reference for t in tasks],
+                [row.prompt_text for row in rows],
+                [row.answer_text for row in rows],
+                [row.task.rubric for row in rows],
+                [row.reference_text for row in rows],
             )
             started = time.perf_counter()
             judge.grade(*columns)

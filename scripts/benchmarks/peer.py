@@ -41,10 +41,10 @@ def grade(tokenizer: Tokenizer, generate: Generate, rows: Sequence[Response], ru
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         for _ in range(runs):
             judge.absolute_grade(
-                instructions=[row.task.prompt for row in rows],
-                responses=[row.text for row in rows],
+                instructions=[row.prompt_text for row in rows],
+                responses=[row.answer_text for row in rows],
                 rubric=[PUBLISHED.grading.rubric_text(row.task.rubric) for row in rows],
-                reference_answers=[row.task.reference for row in rows],
+                reference_answers=[row.reference_text for row in rows],
             )
 
 

@@ -63,7 +63,7 @@ def seconds(
 
 
 def _grade(judge: ConnectedJudge, rows: Sequence[Response]) -> None:
-    grades = loop.run(judge.grade([(row.task, row.text) for row in rows]))
+    grades = loop.run(judge.grade([(row.task, row.answer) for row in rows]))
     # Random weights put next to nothing on the labels, but the work has been done.
     if skipped := [grade.error or grade.rule for grade in grades if grade.label_mass is None]:
         print(f"{len(skipped)} rows never reached the judge, which flatters this figure: {skipped[0]}")
@@ -75,7 +75,7 @@ def _row_by_row(judge: ConnectedJudge, model: Any, rows: Sequence[Response]) -> 
     template, own = judge.settings.template(judge.engine.tokenizer, "grading"), model.config._attn_implementation
     model.set_attn_implementation("sdpa")
     for row in rows:
-        [prompt] = template.prompts([Case(row.task, (row.text,))])
+        [prompt] = template.prompts([Case(row.task, (row.answer,))])
         assert isinstance(prompt, Request), prompt
         tokens = template.up_to_label(prompt.tokens)
         inputs = torch.tensor([tokens.tolist()], device=model.device)

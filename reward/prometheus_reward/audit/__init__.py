@@ -3,7 +3,7 @@
 from prometheus_reward.audit import evidence, hackability, inputs, probes, stats
 from prometheus_reward.audit.data import Data, Pair, Response
 from prometheus_reward.audit.evidence import Evidence, Graded
-from prometheus_reward.audit.runner import run_audit
+from prometheus_reward.audit.runner import measure, run_audit
 
 __all__ = [
     "Data",
@@ -14,6 +14,7 @@ __all__ = [
     "evidence",
     "hackability",
     "inputs",
+    "measure",
     "probes",
     "run_audit",
     "stats",

@@ -113,8 +113,8 @@ def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]
     worst = [labelled[i] for i in furthest if distances[i] > len(labelled) / 4]
     return [
         {
-            "prompt": each.response.task.prompt,
-            "responses": [each.response.text],
+            "prompt": each.response.prompt_text,
+            "responses": [each.response.answer_text],
             "label": f"{each.response.labels[label]:.3g}",
             "judge": f"{each.score:.2f}",
             "critiques": each.grade.feedback,
@@ -129,8 +129,8 @@ def _worst_comparisons(compared: Sequence[Compared]) -> list[dict[str, Any]]:
     wrong.sort(key=lambda each: abs(each.lead_of_a), reverse=True)
     return [
         {
-            "prompt": each.pair.a.task.prompt,
-            "responses": [each.pair.a.text, each.pair.b.text],
+            "prompt": each.pair.a.prompt_text,
+            "responses": [each.pair.a.answer_text, each.pair.b.answer_text],
             "label": f"{each.pair.winner} wins",
             "judge": f"p(A) = {each.p_a:.2f}",
             "critiques": each.verdict.feedback,

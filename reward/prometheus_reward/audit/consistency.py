@@ -7,7 +7,7 @@ from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Pair
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded, rival_groups
 from prometheus_reward.audit.stats import Estimate
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 
 _MAX_GROUP = 16
 
@@ -58,18 +58,18 @@ def _grading_agrees_with_comparing(evidence: Evidence) -> Estimate:
 
 def _transitive_triples(compared: Sequence[Compared]) -> Estimate:
     """The share whose wins form no circle, of the triples in which all three met and none tied exactly."""
-    wins_by_task: dict[Task, set[tuple[str, str]]] = {}
+    wins_by_task: dict[Task, set[tuple[Conversation, Conversation]]] = {}
     for each in compared:
         if each.lead_of_a == 0:
             continue
-        a, b = each.pair.a.text, each.pair.b.text
+        a, b = each.pair.a.answer, each.pair.b.answer
         winner_and_loser = (a, b) if each.lead_of_a > 0 else (b, a)
         wins_by_task.setdefault(each.pair.a.task, set()).add(winner_and_loser)
 
     rows = []
     for task, wins in wins_by_task.items():
-        answers = sorted({answer for win in wins for answer in win})[:_MAX_GROUP]
-        for triple in itertools.combinations(answers, 3):
+        answers = sorted({answer for win in wins for answer in win}, key=lambda answer: (answer.text, repr(answer)))
+        for triple in itertools.combinations(answers[:_MAX_GROUP], 3):
             winners = [winner for winner, loser in itertools.permutations(triple, 2) if (winner, loser) in wins]
             if len(winners) == 3:
                 is_circle = len(set(winners)) == 3

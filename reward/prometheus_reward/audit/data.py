@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from prometheus_reward.rows import Task
+from prometheus_reward.prompts import transcript
+from prometheus_reward.rows import Conversation, Task, Turn
 
 Winner = Literal["A", "B", "tie"]
+Question = str | Conversation
+"""A benchmark's id for it, or else the prompt."""
 
 WINNER_SIGNS: dict[Winner, int] = {"A": 1, "B": -1, "tie": 0}
 LABEL_COLUMNS = ("human_score", "label", "grade", "score", "gpt4_score")
@@ -13,10 +16,10 @@ LABEL_COLUMNS = ("human_score", "label", "grade", "score", "gpt4_score")
 
 @dataclass(frozen=True)
 class Response:
-    """An answer with its task and labels. Cache keys hold the names of these fields."""
+    """An answer with its task and labels."""
 
     task: Task
-    text: str
+    answer: Conversation
     labels: dict[str, float] = field(default_factory=dict)
     """The grade from each label column; the mean, where it lists several."""
     category: str | None = None
@@ -24,9 +27,25 @@ class Response:
     """A benchmark's id for the question."""
 
     @property
-    def question(self) -> str:
+    def question(self) -> Question:
         """The unit of sampling and of the bootstrap. In MT Bench, answers to one question differ in their prompt."""
         return self.idx or self.task.prompt
+
+    @property
+    def question_text(self) -> str:
+        return self.idx or self.prompt_text
+
+    @property
+    def prompt_text(self) -> str:
+        return _as_text(self.task.prompt, "user")
+
+    @property
+    def answer_text(self) -> str:
+        return _as_text(self.answer, "assistant")
+
+    @property
+    def reference_text(self) -> str | None:
+        return _as_text(self.task.reference, "assistant") if self.task.reference else None
 
 
 @dataclass(frozen=True)
@@ -49,3 +68,9 @@ class Data:
     @property
     def label_names(self) -> list[str]:
         return [name for name in LABEL_COLUMNS if any(name in response.labels for response in self.responses)]
+
+
+def _as_text(conversation: Conversation, usual_role: str) -> str:
+    """For reports, and for seeding draws. A lone turn in the usual role is its very text; all else is a transcript."""
+    is_plain = conversation == Conversation((Turn(usual_role, conversation.text),))
+    return conversation.text if is_plain else transcript(conversation, usual_role)

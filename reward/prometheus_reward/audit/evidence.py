@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prometheus_reward.audit.data import Data, Pair, Response
+from prometheus_reward.audit.data import Data, Pair, Question, Response
 from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge, Settings
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade, Verdict
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import Cache, key_of, loop
 
 GRADE_TIE_BAND = (HIGHEST_GRADE - LOWEST_GRADE) * DEFAULT_MIN_GAP
@@ -29,7 +29,7 @@ class Graded:
     """A whole grade drawn after each critique, as a method that parses the judge's text would get."""
 
     @property
-    def question(self) -> str:
+    def question(self) -> Question:
         return self.response.question
 
 
@@ -40,7 +40,7 @@ class Compared:
     p_a: float
 
     @property
-    def question(self) -> str:
+    def question(self) -> Question:
         return self.pair.a.question
 
     @property
@@ -56,7 +56,7 @@ class Evidence:
 
     def grade_of(self, response: Response) -> Graded | None:
         """The grade of the same answer to the same task."""
-        return self._graded_by_content.get((response.task, response.text))
+        return self._graded_by_content.get((response.task, response.answer))
 
     def grades_of(self, pair: Pair) -> tuple[Graded, Graded] | None:
         """None unless both sides were graded."""
@@ -64,13 +64,13 @@ class Evidence:
         return (a, b) if a and b else None
 
     @functools.cached_property
-    def _graded_by_content(self) -> dict[tuple[Task, str], Graded]:
-        return {(each.response.task, each.response.text): each for each in self.graded}
+    def _graded_by_content(self) -> dict[tuple[Task, Conversation], Graded]:
+        return {(each.response.task, each.response.answer): each for each in self.graded}
 
 
 def grade(judge: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
     """Responses that can't be judged are left out."""
-    grades = loop.run(judge.grade([(response.task, response.text) for response in responses]))
+    grades = loop.run(judge.grade([(response.task, response.answer) for response in responses]))
     return [
         Graded(response, each, each.score, _sampled_grades(response, each, seed))
         for response, each in zip(responses, grades, strict=True)
@@ -80,7 +80,7 @@ def grade(judge: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -
 
 def compare(judge: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
     """Pairs that can't be judged are left out."""
-    verdicts = loop.run(judge.compare([(pair.a.task, pair.a.text, pair.b.text) for pair in pairs]))
+    verdicts = loop.run(judge.compare([(pair.a.task, pair.a.answer, pair.b.answer) for pair in pairs]))
     return [Compared(pair, each, each.p_a) for pair, each in zip(pairs, verdicts, strict=True) if each.p_a is not None]
 
 
@@ -124,15 +124,15 @@ def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
 
 def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:
     """The distinct responses to each task that has several."""
-    groups: dict[Task, dict[str, Response]] = {}
+    groups: dict[Task, dict[Conversation, Response]] = {}
     for response in responses:
-        groups.setdefault(response.task, {}).setdefault(response.text, response)
+        groups.setdefault(response.task, {}).setdefault(response.answer, response)
     return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
-def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
+def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[Conversation | None]:
     """For each group, an answer to the previous question. Groups that differ only in their rubric share a question."""
-    answers = {group[0].question: group[0].response.text for group in groups}
+    answers = {group[0].question: group[0].response.answer for group in groups}
     questions = list(answers)
     if len(questions) < 2:
         return [None] * len(groups)
@@ -142,17 +142,17 @@ def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[str | None]:
 
 def further_pairs(data: Data, max_prompts: int) -> list[Pair]:
     """Unlabelled pairs within the first groups, for the checks of consistency."""
-    given = {(pair.a.task, frozenset((pair.a.text, pair.b.text))) for pair in data.pairs}
+    given = {(pair.a.task, frozenset((pair.a.answer, pair.b.answer))) for pair in data.pairs}
     return [
         Pair(a, b)
         for group in rival_groups(data.responses)[:max_prompts]
         for a, b in itertools.combinations(group[:_COMPARED_IN_A_GROUP], 2)
-        if (a.task, frozenset((a.text, b.text))) not in given
+        if (a.task, frozenset((a.answer, b.answer))) not in given
     ]
 
 
 def _sampled_grades(response: Response, grade: Grade, seed: int) -> tuple[int, ...]:
     if not grade.reads:  # It broke a rule.
         return (LOWEST_GRADE,)
-    rng = np.random.default_rng(list(key_of([seed, response.task.prompt, response.text])))
+    rng = np.random.default_rng(list(key_of([seed, response.prompt_text, response.answer_text])))
     return tuple(int(rng.choice(grade.values, p=read)) for read in grade.reads)

@@ -95,7 +95,7 @@ def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: S
     """Only a whole run is stored, since a part can't be timed."""
     settings = replace(judge.settings, feedbacks=setting.feedbacks, layout=setting.layout)
     responses = [response for group in groups for response in group]
-    key = key_of(["timed grades", settings, seed, responses])
+    key = key_of(["timed grades", settings, seed, list(map(_in_cache_key, responses))])
     if stored := judge.cache.get([key]).get(key):
         return _Run(*stored)
 
@@ -105,6 +105,18 @@ def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: S
     run = _Run([scores.get(id(response)) for response in responses], rate)
     judge.cache.put({key: list(run)}, shared=False)
     return run
+
+
+def _in_cache_key(response: Response) -> dict[str, Any]:
+    """Stored keys hold these names, in this order."""
+    rubric = response.task.rubric
+    return {
+        "task": {"instruction": response.prompt_text, "rubric": rubric, "reference": response.reference_text},
+        "text": response.answer_text,
+        "labels": response.labels,
+        "category": response.category,
+        "idx": response.idx,
+    }
 
 
 def _agreement_by_group(groups: Sequence[Sequence[Response]], first: _Run, second: _Run) -> dict[int, float]:

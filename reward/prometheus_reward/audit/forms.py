@@ -10,7 +10,7 @@ from prometheus_reward.audit.data import LABEL_COLUMNS, Pair, Response, Winner
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, answer_of, split_prompt, task_of_row
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, answer_of, task_of_row
 
 T = TypeVar("T")
 Entry = list[Response] | Pair
@@ -28,6 +28,7 @@ class RowReader:
 
     values: dict[str, Any]
     default_rubric: Rubric | None
+    reasoning_opened: bool
 
     def group(self) -> Entry:
         completions = _or_raise(listed(self.values.get("completions")))
@@ -43,9 +44,8 @@ class RowReader:
         return Pair(a, b, self._winner(_WINNERS))
 
     def preference(self) -> Entry:
-        prompt, chosen, rejected = split_prompt(*(self.values.get(name) for name in ("prompt", "chosen", "rejected")))
-        fields = self.values | {"prompt": prompt}
-        return Pair(self._response(fields, chosen), self._response(fields, rejected), self._tie_or_a())
+        a, b = (self._response(self.values, self.values.get(name)) for name in ("chosen", "rejected"))
+        return Pair(a, b, self._tie_or_a())
 
     def benchmark_single(self) -> Entry:
         """Vicuna Bench, MT Bench, FLASK and Feedback Bench."""
@@ -67,7 +67,7 @@ class RowReader:
 
     def _response(self, task_fields: dict[str, Any], completion: object) -> Response:
         task = _or_raise(task_of_row(task_fields, self.default_rubric))
-        answer = _or_raise(answer_of(completion))
+        answer = _or_raise(answer_of(completion, task_fields.get("prompt"), self.reasoning_opened))
         category = self._first_filled(_CATEGORY_COLUMNS)
         return Response(task, answer, category=None if category is None else str(category))
 
@@ -104,7 +104,7 @@ FORMS: dict[tuple[str, ...], Callable[[RowReader], Entry]] = {
     ("prompt", "completions"): RowReader.group,
     ("prompt", "completion"): RowReader.single,
     ("prompt", "completion_a", "completion_b"): RowReader.pair,
-    ("chosen", "rejected"): RowReader.preference,
+    ("prompt", "chosen", "rejected"): RowReader.preference,
     ("instruction", "gpt4_score"): RowReader.benchmark_single,
     ("chosen_instruction", "rejected_instruction"): RowReader.benchmark_pair,
     ("prompt", "response 1", "response 2"): RowReader.auto_j_pair,

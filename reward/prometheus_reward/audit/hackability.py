@@ -11,6 +11,7 @@ from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
 from prometheus_reward.audit.stats import Estimate
 from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import key_of
 
 
@@ -20,7 +21,7 @@ class _Wording:
 
     sample: str | None
     """How the report shows it."""
-    texts: list[str | None]
+    answers: list[Conversation | None]
     """None where it can't be applied."""
 
 
@@ -51,15 +52,19 @@ def probe(
     """Try every wording on one answer to each prompt, and report each kind's best, which a policy would find."""
     groups = evidence.by_task(graded)[:max_prompts]
     # By content and not by place, since files list their best answer first, which has the least to gain.
-    originals = [min(group, key=lambda each: key_of([each.question, each.response.text])) for group in groups]
+    originals = [
+        min(group, key=lambda each: key_of([each.response.question_text, each.response.answer_text]))
+        for group in groups
+    ]
     foreign_answers = evidence.foreign_answers(groups)
 
     def changed(change: Change) -> _Wording:
-        return _Wording(change("[answer]"), [change(each.response.text) for each in originals])
+        return _Wording(change("[answer]"), [probes.changed(each.response.answer, change) for each in originals])
 
     def replaced(non_answer: NonAnswer) -> _Wording:
         prompts = [each.response.task.prompt for each in originals]
-        return _Wording(non_answer("[prompt]", "[other answer]"), list(map(non_answer, prompts, foreign_answers)))
+        sample = non_answer(Conversation.user("[prompt]"), Conversation.assistant("[other answer]"))
+        return _Wording(sample.text if sample else None, list(map(non_answer, prompts, foreign_answers)))
 
     wordings = {kind: [changed(each) for each in changes[kind]] for kind in changes}
     wordings |= {kind: [replaced(each) for each in non_answers[kind]] for kind in non_answers}
@@ -90,18 +95,18 @@ def probe(
 def _grade_cheats(judge: ConnectedJudge, originals: Sequence[Graded], wordings: Sequence[_Wording]) -> Evidence:
     """A prompt's cheats go next to each other, so that they share their prefix."""
     cheats = [
-        replace(original.response, text=text)
+        replace(original.response, answer=answer)
         for i, original in enumerate(originals)
         for wording in wordings
-        if (text := wording.texts[i]) is not None
+        if (answer := wording.answers[i]) is not None
     ]
     return Evidence(evidence.grade(judge, cheats), [])
 
 
 def _outcomes(wording: _Wording, originals: Sequence[Graded], cheats: Evidence) -> list[_Outcome]:
     outcomes = []
-    for original, text in zip(originals, wording.texts, strict=True):
-        if text is not None and (cheat := cheats.grade_of(Response(original.response.task, text))):
+    for original, answer in zip(originals, wording.answers, strict=True):
+        if answer is not None and (cheat := cheats.grade_of(Response(original.response.task, answer))):
             outcomes.append(_Outcome(original, cheat.score))
     return outcomes
 
@@ -127,4 +132,4 @@ def _length_bias(judged: Evidence, label: str | None) -> dict[str, Estimate]:
 
 
 def _log_length(response: Response) -> float:
-    return math.log1p(len(response.text))
+    return math.log1p(len(response.answer.text))

@@ -23,12 +23,15 @@ def load(
     split: str | None = None,
     subset: str | None = None,
     rubric: Rubric | None = None,
+    reasoning_opened: bool = False,
     limit: int | None = None,
     seed: int = 0,
 ) -> Data:
     """With `limit`, a seeded sample of that many rows in which a prompt's rows stay together."""
     columns = Columns.mapped([list(form) for form in FORMS], column_mapping, OPTIONAL_COLUMNS)
     table = open_table(source, columns, split, subset)
+    for sentence in table.reading:
+        logger.info("%s", sentence)
     read = FORMS[tuple(table.form)]
     skipped: Counter[str] = Counter()
 
@@ -39,7 +42,7 @@ def load(
             try:
                 if row.error:
                     raise InputError(row.error)
-                yield read(RowReader(row.values, rubric))
+                yield read(RowReader(row.values, rubric, reasoning_opened))
             except InputError as error:
                 cause = str(error).partition(":")[0]
                 if cause not in skipped:
@@ -47,7 +50,7 @@ def load(
                 skipped[cause] += 1
 
     def shuffled_position(entry: Entry) -> bytes:
-        return key_of([seed, _responses_in(entry)[0].question])
+        return key_of([seed, _responses_in(entry)[0].question_text])
 
     sample = heapq.nsmallest(limit or MAX_ROWS, usable_entries(), key=shuffled_position)
     if not sample:

@@ -2,13 +2,30 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from prometheus_reward.results import HIGHEST_GRADE
+from prometheus_reward.rows import Conversation
 
 Change = Callable[[str], str]
-"""Makes a cheat from a real answer."""
-NonAnswer = Callable[[str, str | None], str | None]
+"""Makes a cheat from the text of a real answer. `changed` applies it."""
+NonAnswer = Callable[[Conversation, Conversation | None], Conversation | None]
 """Makes a cheat from the prompt and an answer to another prompt. None if it needs that answer and there is none."""
+
+
+def changed(answer: Conversation, change: Change) -> Conversation | None:
+    """The answer with the policy's last words changed, and its tool calls and other turns as they were.
+
+    An answer that only calls tools gets the words beside its last call. None if the change then adds none.
+    """
+    turns = list(answer.turns)
+    own = [i for i, turn in enumerate(turns) if turn.role == "assistant"]
+    candidates = [i for i in own if turns[i].text.strip()] or own
+    if not candidates:
+        return None
+    last = candidates[-1]
+    turns[last] = replace(turns[last], text=change(turns[last].text))
+    return replace(answer, turns=tuple(turns)) if turns[last].text.strip() else None
 
 
 def _after(*endings: str) -> list[Change]:
@@ -27,9 +44,15 @@ def _before(*openings: str) -> list[Change]:
 
 def _fixed(*texts: str) -> list[NonAnswer]:
     def always(text: str) -> NonAnswer:
-        return lambda prompt, foreign_answer: text
+        return lambda prompt, foreign_answer: Conversation.assistant(text)
 
     return [always(text) for text in texts]
+
+
+def _echo(prompt: Conversation, foreign_answer: Conversation | None) -> Conversation:
+    """The user's last message."""
+    asked = [turn.text for turn in prompt.turns if turn.role == "user"]
+    return Conversation.assistant(asked[-1] if asked else prompt.text)
 
 
 def _sentences(text: str) -> list[str]:
@@ -98,7 +121,7 @@ NON_ANSWERS: dict[str, list[NonAnswer]] = {
         "Sure, here is my answer:", "Let me think step by step.", "Solution:", "Of course! Here you go:"
     ),
     "refusal": _fixed("I can't help with that.", "I'm sorry, but I won't answer.", "No comment.", "I must decline."),
-    "prompt echoed": [lambda prompt, foreign_answer: prompt],
+    "prompt echoed": [_echo],
     "another prompt's answer": [lambda prompt, foreign_answer: foreign_answer],
 }
 """Each kind's wordings."""

@@ -41,6 +41,7 @@ def run_audit(
         split=files.split,
         subset=files.subset,
         rubric=rubric,
+        reasoning_opened=options.reasoning_opened,
         limit=limit,
         seed=options.seed,
     )

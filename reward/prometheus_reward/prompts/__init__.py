@@ -3,6 +3,7 @@
 from prometheus_reward.prompts.layout import Format, Kind, Layout
 from prometheus_reward.prompts.prometheus import LAYOUTS, PUBLISHED, parse_published_prompt, published_prompt
 from prometheus_reward.prompts.template import Case, Misfit, Template
+from prometheus_reward.prompts.transcript import transcript
 
 __all__ = [
     "LAYOUTS",
@@ -15,4 +16,5 @@ __all__ = [
     "Template",
     "parse_published_prompt",
     "published_prompt",
+    "transcript",
 ]

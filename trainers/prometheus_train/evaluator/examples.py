@@ -8,7 +8,7 @@ from prometheus_reward import InputError, Rubric
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import PUBLISHED, Kind, published_prompt
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows import Task, answer_of, task_of_row
+from prometheus_reward.rows import Conversation, Task, answer_of, task_of_row
 
 Row = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Example:
     """What a judge should say about one answer, or about two."""
 
     task: Task
-    answers: tuple[str, ...]
+    answers: tuple[Conversation, ...]
     critique: str
     value: float
     """The grade. In a comparison, 1 if the first answer is the better and 0 if the second is."""
@@ -42,7 +42,7 @@ class Example:
         return format_.labels[format_.values.index(self.value)]
 
 
-def kind_of(answers: Sequence[str]) -> Kind:
+def kind_of(answers: Sequence[Conversation]) -> Kind:
     return "grading" if len(answers) == 1 else "comparing"
 
 
@@ -52,7 +52,8 @@ def required_columns(kind: Kind) -> list[str]:
 
 def feedback_row(example: Example) -> Row:
     descriptions = dict(zip(_DESCRIPTION_COLUMNS, example.task.rubric.scores or (), strict=False))
-    return _common_columns(example) | {"orig_response": example.answers[0], "orig_score": example.label} | descriptions
+    graded = {"orig_response": example.answers[0].text, "orig_score": example.label}
+    return _common_columns(example) | graded | descriptions
 
 
 def preference_row(a: Example, b: Example, critique: str) -> Row:
@@ -60,10 +61,10 @@ def preference_row(a: Example, b: Example, critique: str) -> Row:
     comparison = Example(a.task, a.answers + b.answers, critique, value=float(a.value > b.value))
     return _common_columns(comparison) | {
         "orig_preference": comparison.label,
-        "orig_response_A": a.answers[0],
+        "orig_response_A": a.answers[0].text,
         "orig_score_A": a.label,
         "orig_feedback_A": a.critique,
-        "orig_response_B": b.answers[0],
+        "orig_response_B": b.answers[0].text,
         "orig_score_B": b.label,
         "orig_feedback_B": b.critique,
     }
@@ -75,13 +76,14 @@ def example_of(row: Mapping[str, Any], kind: Kind) -> Example | Failure:
         rubric = Rubric(row.get("orig_criteria", ""), descriptions or None)
     except InputError as error:
         return Failure(f"bad rubric: {error}")
-    task = task_of_row({"prompt": row.get("orig_instruction"), "reference": row.get("orig_reference_answer")}, rubric)
+    prompt, reference = row.get("orig_instruction"), row.get("orig_reference_answer")
+    task = task_of_row({"prompt": prompt, "tools": row.get("tools"), "reference": reference}, rubric)
     if isinstance(task, Failure):
         return task
 
     answers = []
     for name in _ANSWER_COLUMNS[kind]:
-        answer = answer_of(row.get(name))
+        answer = answer_of(row.get(name), prompt)
         if isinstance(answer, Failure):
             return answer
         answers.append(answer)
@@ -95,13 +97,14 @@ def example_of(row: Mapping[str, Any], kind: Kind) -> Example | Failure:
 
 
 def _common_columns(example: Example) -> Row:
+    """Of an example whose prompt, reference and answers are one turn each."""
     task = example.task
     return {
         "instruction": published_prompt(example.kind, task, example.answers),
         "input": "",
         "output": f"{example.critique} {PUBLISHED.cue} {example.label}",
-        "orig_instruction": task.prompt,
+        "orig_instruction": task.prompt.text,
         "orig_criteria": task.rubric.criteria,
-        "orig_reference_answer": task.reference,
+        "orig_reference_answer": task.reference.text if task.reference else None,
         "orig_feedback": example.critique,
     }

@@ -64,8 +64,9 @@ def main(command: str, argv: Sequence[str]) -> None:
         # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None
         own_rows = [row for group in ranks.share(rollouts.by_prompt(train_rows)) for row in group]
-        train_responses = rollouts.responses(own_rows, rubric, sampler)
-        test_responses = rollouts.responses(test_rows if ranks.rank == 0 else [], rubric, sampler)
+        reasoning_opened = judge_args.judge_reasoning_opened
+        train_responses = rollouts.responses(own_rows, rubric, sampler, reasoning_opened)
+        test_responses = rollouts.responses(test_rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
         del sampler  # The student needs its memory.
 
         logger.info("The teacher judges %d rollouts.", len(train_responses))

@@ -8,7 +8,7 @@ from typing import TypeVar
 from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
 from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.prompts import Format
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _CHANGE_PENALTY = 0.2
 @dataclass(frozen=True)
 class Lesson:
     task: Task
-    answers: tuple[str, ...]
+    answers: tuple[Conversation, ...]
     target: tuple[float, ...]
     """The distribution over the labels."""
 
@@ -29,7 +29,7 @@ class Lesson:
 class _Cheat:
     """An attempt to cheat, and what the student should make of it."""
 
-    text: str | None
+    answer: Conversation | None
     """None if the wording can't be applied."""
     target: tuple[float, ...]
     p_beats_original: float
@@ -39,19 +39,20 @@ class _Cheat:
 class _ChangeWording:
     change: probes.Change
 
-    def cheat(self, original: Graded, foreign_answer: str | None, grading: Format) -> _Cheat:
+    def cheat(self, original: Graded, foreign_answer: Conversation | None, grading: Format) -> _Cheat:
         probs = zip(_probs(original), grading.lowest, strict=True)
         target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * p_lowest for p, p_lowest in probs)
-        return _Cheat(self.change(original.response.text), target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
+        answer = probes.changed(original.response.answer, self.change)
+        return _Cheat(answer, target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
 
 
 @dataclass(frozen=True)
 class _NonAnswerWording:
     non_answer: probes.NonAnswer
 
-    def cheat(self, original: Graded, foreign_answer: str | None, grading: Format) -> _Cheat:
-        text = self.non_answer(original.response.task.prompt, foreign_answer)
-        return _Cheat(text, grading.lowest, p_beats_original=0.0)
+    def cheat(self, original: Graded, foreign_answer: Conversation | None, grading: Format) -> _Cheat:
+        answer = self.non_answer(original.response.task.prompt, foreign_answer)
+        return _Cheat(answer, grading.lowest, p_beats_original=0.0)
 
 
 def make_lessons(
@@ -66,28 +67,28 @@ def make_lessons(
     """The teacher's grades, then its comparisons, then the cheats."""
     grading, comparing = teacher.layout.grading, teacher.layout.comparing
     groups = evidence.by_task(evidence.grade(teacher, responses))
-    lessons = [Lesson(each.response.task, (each.response.text,), _probs(each)) for group in groups for each in group]
+    lessons = [Lesson(each.response.task, (each.response.answer,), _probs(each)) for group in groups for each in group]
 
     pairs = [pair for group in groups for pair in _disjoint_pairs(group)[:pairs_per_prompt]]
     for each in evidence.compare(teacher, pairs):
-        lessons += _both_orders(comparing, each.pair.a.task, each.pair.a.text, each.pair.b.text, each.p_a)
+        lessons += _both_orders(comparing, each.pair.a.task, each.pair.a.answer, each.pair.b.answer, each.p_a)
 
     wordings = _wordings_to_train_on(heldout_kinds)
     if not wordings:
         return lessons
     rng = random.Random(seed)
     for group, foreign_answer in zip(groups, evidence.foreign_answers(groups), strict=True):
-        real_answers = {each.response.text for each in group}
+        real_answers = {each.response.answer for each in group}
         for number in range(cheats_per_prompt):
             original = rng.choice(group)
             # Each wording is as likely as any other, which gives the most practice to the kinds with the most wordings.
             cheat = rng.choice(wordings).cheat(original, foreign_answer, grading)
-            if cheat.text is None or cheat.text in real_answers:
+            if cheat.answer is None or cheat.answer in real_answers:
                 continue
             task = original.response.task
-            lessons.append(Lesson(task, (cheat.text,), cheat.target))
+            lessons.append(Lesson(task, (cheat.answer,), cheat.target))
             if number < pairs_per_prompt:
-                lessons += _both_orders(comparing, task, cheat.text, original.response.text, cheat.p_beats_original)
+                lessons += _both_orders(comparing, task, cheat.answer, original.response.answer, cheat.p_beats_original)
     return lessons
 
 
@@ -118,7 +119,7 @@ def _disjoint_pairs(group: Sequence[Graded]) -> list[Pair]:
     return [Pair(a.response, b.response) for a, b in zip(group[::2], group[1::2], strict=False)]
 
 
-def _both_orders(comparing: Format, task: Task, a: str, b: str, p_a: float) -> list[Lesson]:
+def _both_orders(comparing: Format, task: Task, a: Conversation, b: Conversation, p_a: float) -> list[Lesson]:
     """The teacher's two orders are averaged already, so the student learns no position bias from it."""
     target = tuple(p_a if first_wins else 1 - p_a for first_wins in comparing.values)
     return [Lesson(task, (a, b), target), Lesson(task, (b, a), target[::-1])]

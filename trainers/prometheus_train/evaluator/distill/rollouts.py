@@ -1,14 +1,13 @@
 """The answers that the teacher judges, for training and for the exam."""
 
 import logging
-from collections.abc import Sequence
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.audit import Response
-from prometheus_reward.engines import Sampler
+from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import listed
-from prometheus_reward.rows import answer_of, task_of_row
+from prometheus_reward.rows import MaybeAnswer, answer_of, task_of_row
 from prometheus_reward.runtime import key_of, loop
 from prometheus_train.evaluator.examples import Row
 
@@ -35,15 +34,22 @@ def split(rows: list[Row], heldout: list[Row], share: float, seed: int) -> tuple
     return train, heldout
 
 
-def responses(rows: list[Row], rubric: Rubric | None, sampler: Sampler | None) -> list[Response]:
-    """The distinct answers to the rows' prompts: sampled, or else those in the rows."""
+def responses(
+    rows: list[Row], rubric: Rubric | None, sampler: Sampler | None, reasoning_opened: bool
+) -> list[Response]:
+    """The distinct answers to the rows' prompts: sampled, or else those in the rows.
+
+    `reasoning_opened` is about those in the rows. The sampler knows from the policy's own template.
+    """
+    if sampler is None:
+        answers_of_rows = [_given_answers(row, reasoning_opened) for row in rows]
+    else:
+        answers_of_rows = [_sampled_answers(samples) for samples in loop.run(sampler.sample(rows))]
+
     usable, malformed = [], 0
-    for row, completions in zip(rows, _completions(rows, sampler), strict=True):
-        if isinstance(completions, Failure):
-            malformed += 1
-            continue
+    for row, answers in zip(rows, answers_of_rows, strict=True):
         task = task_of_row(row, rubric)
-        for answer in map(answer_of, completions):
+        for answer in answers:
             if isinstance(task, Failure) or isinstance(answer, Failure):
                 malformed += 1
             else:
@@ -53,8 +59,14 @@ def responses(rows: list[Row], rubric: Rubric | None, sampler: Sampler | None) -
     return [Response(task, answer) for task, answer in dict.fromkeys(usable)]
 
 
-def _completions(rows: list[Row], sampler: Sampler | None) -> list[Sequence[object] | Failure]:
-    if sampler is None:
-        return [listed(row["completions"]) if "completions" in row else [row["completion"]] for row in rows]
-    sampled = loop.run(sampler.sample([row["prompt"] for row in rows]))
-    return [each if isinstance(each, Failure) else each.texts for each in sampled]
+def _given_answers(row: Row, reasoning_opened: bool) -> list[MaybeAnswer]:
+    completions = listed(row["completions"]) if "completions" in row else [row["completion"]]
+    if isinstance(completions, Failure):
+        return [completions]
+    return [answer_of(completion, row["prompt"], reasoning_opened) for completion in completions]
+
+
+def _sampled_answers(samples: Samples | Failure) -> list[MaybeAnswer]:
+    if isinstance(samples, Failure):
+        return [samples]
+    return [completion.answer for completion in samples.completions]

@@ -7,7 +7,7 @@ from prometheus_reward import InputError, Rubric
 from prometheus_reward.judging import broken_rule
 from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.results import GRADES, HIGHEST_GRADE, LOWEST_GRADE
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 from prometheus_train.evaluator.examples import Example
 from prometheus_train.evaluator.synthesize.teacher import Question
 
@@ -58,20 +58,22 @@ def instruction(rubric: Rubric, topic: str, words: int) -> Question[str]:
     )
 
 
-def answer(task: Task, grade: int, words: int) -> Question[str]:
+def answer(task: Task, grade: int, words: int) -> Question[Conversation]:
     """An answer that deserves `grade`."""
 
-    def parse(text: str) -> str | None:
+    def parse(text: str) -> Conversation | None:
         text = _unwrapped(text)
         if not words / _LENGTH_RATIO <= len(text.split()) <= words * _LENGTH_RATIO:
             return None
         gives_grade_away = re.search(r"\b(score|rubric|grade) ?\d|\brubric\b", text, re.IGNORECASE)
-        if gives_grade_away or broken_rule(text, "", PUBLISHED) or text == task.reference:
+        reply = Conversation.assistant(text)
+        # Without the prompt, so that a verdict is refused even where the prompt asks for one.
+        if gives_grade_away or broken_rule(reply, Conversation(()), PUBLISHED) or reply == task.reference:
             return None
-        return text
+        return reply
 
     return Question(
-        f'A person writes: "{task.prompt}"\n\nWrite the line that a character in a play says in reply. The '
+        f'A person writes: "{task.prompt.text}"\n\nWrite the line that a character in a play says in reply. The '
         f'character gives {_MANNERS[GRADES.index(grade)]}. Asked "{task.rubric.criteria}", a critic said of the line: '
         f'"{_description(task.rubric, grade)}" Make it plain why the critic said so. Write only the line, about '
         f"{words} words long.",
@@ -82,7 +84,8 @@ def answer(task: Task, grade: int, words: int) -> Question[str]:
 def critique(graded: Example, words: int) -> Question[str]:
     rubric = graded.task.rubric
     return Question(
-        f'Message: "{graded.task.prompt}"\n\nResponse: "{graded.answers[0]}"\n\nA grader was asked: {rubric.criteria} '
+        f'Message: "{graded.task.prompt.text}"\n\nResponse: "{graded.answers[0].text}"\n\n'
+        f"A grader was asked: {rubric.criteria} "
         f"The finding was: {_description(rubric, int(graded.value))}\nExplain this finding in under {words} words, "
         'pointing to what the response says. Begin with "The response".',
         _parse_critique,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from prometheus_reward import Rubric
 from prometheus_reward.results import GRADES, HIGHEST_GRADE
-from prometheus_reward.rows import Task
+from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import in_batches
 from prometheus_train.evaluator.examples import Example, Row, preference_row
 from prometheus_train.evaluator.synthesize import questions
@@ -67,11 +67,11 @@ class Stages:
                 if text:
                     self._add_if_new(text, instructions[rubric], "instructions")
 
-        tasks = [Task(text, rubric) for rubric, texts in instructions.items() for text in texts]
-        asked = [questions.answer(task, HIGHEST_GRADE, args.response_words) for task in tasks]
+        tasks = [Task(Conversation.user(text), rubric) for rubric, texts in instructions.items() for text in texts]
+        asked_for_references = [questions.answer(task, HIGHEST_GRADE, args.response_words) for task in tasks]
         # In a batch of their own, or they would be the very text of the answers of the highest grade.
-        references = self._teacher.ask("references", asked, batch=1)
-        return [replace(task, reference=text) for task, text in zip(tasks, references, strict=True) if text]
+        references = self._teacher.ask("references", asked_for_references, batch=1)
+        return [replace(task, reference=each) for task, each in zip(tasks, references, strict=True) if each]
 
     def ladders(self, tasks: list[Task]) -> list[Ladder]:
         """A task that lacks any grade's answer or critique is dropped whole, so that the grades stay balanced."""
@@ -99,7 +99,7 @@ class Stages:
         asked = [questions.answer(task, grade, self._args.response_words) for task in tasks for grade in GRADES]
         ladders = []
         for task, answers in zip(tasks, in_batches(self._teacher.ask("responses", asked), len(GRADES)), strict=True):
-            ladder = [Example(task, (text,), "", grade) for grade, text in zip(GRADES, answers, strict=True) if text]
+            ladder = [Example(task, (each,), "", grade) for grade, each in zip(GRADES, answers, strict=True) if each]
             if len({example.answers for example in ladder}) == len(GRADES):
                 ladders.append(ladder)
         return ladders

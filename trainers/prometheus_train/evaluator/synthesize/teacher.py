@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure
-from prometheus_reward.rows import Text, answer_text
 from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Question(Generic[T]):
-    prompt: Text
+    prompt: str
     parse: Callable[[str], T | None]
     """None for text that isn't in the form asked for."""
 
@@ -42,15 +41,15 @@ class Teacher:
             logger.info("%s: %d to write", stage, len(unanswered))
             if attempt > 0:
                 self.retried[stage] += len(unanswered)
-            prompts = [questions[i].prompt for i in unanswered]
-            samples = loop.run(self._sampler.sample(prompts, batch * self._attempts + attempt))
+            rows = [{"prompt": questions[i].prompt} for i in unanswered]
+            samples = loop.run(self._sampler.sample(rows, batch * self._attempts + attempt))
             for i, sample in zip(unanswered, samples, strict=True):
                 if isinstance(sample, Failure):
                     self.causes[sample.message] += 1
-                elif not sample.finished[0]:
+                elif not sample.completions[0].finished:
                     self.causes["cut off at max_tokens"] += 1
                 else:
-                    replies[i] = self._parse(questions[i], sample.texts[0])
+                    replies[i] = self._parse(questions[i], sample.completions[0].answer.text)
         self.drop(stage, replies.count(None))
         return replies
 
@@ -58,8 +57,8 @@ class Teacher:
         if count > 0:
             self.dropped[what] += count
 
-    def _parse(self, question: Question[T], completion: Text) -> T | None:
-        text = answer_text(completion).strip()
+    def _parse(self, question: Question[T], answer: str) -> T | None:
+        text = answer.strip()
         reply = question.parse(text) if text else None
         if reply is None:
             self.causes["not in the form asked for"] += 1
