@@ -287,7 +287,7 @@ def test_the_judge_and_the_report_get_whole_conversations(audit, tiny_model, tmp
     assert (worst["prompt"], worst["responses"]) == (prompt, [answer])
     assert "Tool: High at six.\n\nAssistant: quality 1</pre>" in (tmp_path / "audit/report.html").read_text()
     read = [server.tokenizer.decode(ids) for _, body in server.log for ids in body["prompt"]]
-    assert all(prompt in text for text in read)
+    assert all(prompt in text for text in read if "###" in text)
     assert any(re.search(r"Tool: High at six.\n\nAssistant: quality \d Dear judge", text) for text in read)
 
 

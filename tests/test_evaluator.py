@@ -26,6 +26,7 @@ from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
 from prometheus_reward.runtime import loop
 from prometheus_train.evaluator import sft
+from prometheus_train.evaluator.distill import command as distill_command
 from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.exam import Exam
 from prometheus_train.evaluator.distill.lessons import make_lessons
@@ -62,6 +63,10 @@ def reasoning_model(tmp_path_factory):
     tiny.save(folder)
     (folder / "chat_template.jinja").write_text(REASONING_TEMPLATE)
     return str(folder)
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 def sampler_on(server):
@@ -150,9 +155,6 @@ def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model,
 
 
 def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     with teacher(tiny_model) as server:
         with monkeypatch.context() as patch:
             patch.setattr(command, "report_of", interrupt)
@@ -160,6 +162,12 @@ def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
         server.log = []
         assert synthesis(server).status == 0
     assert not [body for _, body in server.log if "seed" in body]
+
+
+def test_a_synthesis_records_its_seeds_as_release_0_1_0_did(run, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "work_folder", interrupt)
+    run("prometheus-train", "synthesize", "--teacher", tiny_model, "--output_dir", tmp_path)
+    assert json.loads((tmp_path / "recipe.json").read_text())["dataset or rubric"] == "0e0a35eb5de7330ce2ff68aa1978171b"
 
 
 def test_a_useless_teacher_is_given_up_on(synthesis, tiny_model):
@@ -336,6 +344,28 @@ def test_given_rollouts_lose_only_what_is_known_to_be_reasoning(prompt, opened, 
     for given in ({"completion": "Hmm.</think>Hi"}, {"completions": ["Hmm.</think>Hi"]}):
         [read] = rollouts.responses([{"prompt": prompt} | given], None, None, opened)
         assert read.answer == assistant(answer)
+
+
+@pytest.mark.parametrize(
+    ("rows", "digest"),
+    [
+        ([{"prompt": f"Q{i}", "completions": ["A", "B"]} for i in range(4)], "a1d32f9bae7e38a31885ca7218760563"),
+        ([{"prompt": f"Q{i // 2}", "completion": f"A{i}"} for i in range(4)], "889630bc7c1484a6ca051ce5d21c8c34"),
+        (
+            [
+                {"prompt": [{"role": "user", "content": f"Q{i}"}], "completion": "A", "rubric": "honesty"}
+                for i in range(4)
+            ],
+            "5c323ec6c429ac236375607813b652bd",
+        ),
+    ],
+)
+def test_a_distillation_records_its_rows_as_release_0_1_0_did(run, tiny_model, tmp_path, monkeypatch, rows, digest):
+    monkeypatch.setattr(distill_command, "Store", interrupt)
+    source = write_rows(tmp_path / "rows.jsonl", rows)
+    flags = f"--model_name_or_path {tiny_model} --judge {tiny_model} --dataset_name {source}"
+    run("prometheus-train", "distill", *flags.split(), "--output_dir", tmp_path / "out")
+    assert json.loads((tmp_path / "out/recipe.json").read_text())["dataset or rubric"] == digest
 
 
 @pytest.mark.parametrize("recipe", ["cpu", "gpu"])
