@@ -38,6 +38,8 @@ class Sampled:
 
     completion: Text
     answer: MaybeAnswer
+    tools: Sequence[Mapping[str, Any]] = ()
+    """The schemas that the policy saw. The judge gets these, whatever the dataset's `tools` column says."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ class BaseJudgeReward:
     def _row(self, row: dict[str, Any], completion: Text) -> _Row:
         prompt, opened = row["prompt"], self.judge.reasoning_opened
         sampled = row.get(SAMPLED_COLUMN)
+        if isinstance(sampled, Sampled):
+            row = row | {"tools": sampled.tools}
         # A function that wraps this one may have changed the completion, and then only its text is known.
         is_as_sampled = isinstance(sampled, Sampled) and sampled.completion == completion
         return _Row(
