@@ -13,6 +13,7 @@ from prometheus_reward.tables import Row
 
 CUT_OFF = "cut_off"
 """The end of the names of the columns that say whether the token limit cut a sample off."""
+SAMPLED_TEXT = "sampled_text"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Pairs:
     every_pair: bool
     min_gap: float
     format: Literal["dpo", "kto"] = "dpo"
+    keep_sampled_text: bool = False
+    """Whether to add each sample as it was written, which a chat template may not render back."""
 
     def forms(self, sampling: bool) -> Sequence[Form]:
         if sampling:
@@ -58,6 +61,9 @@ class Pairs:
             twins = twin_columns([*context.column_names, *others])
             others = {twins.get(name, name): value for name, value in others.items()}
         prompt, sides = _in_trl_form(row, candidates, preferences.pairs, has_tools=bool(shown.get("tools")))
+        if self.keep_sampled_text and candidates.samples:
+            for i, sample in enumerate(candidates.samples.completions):
+                sides[i].columns[SAMPLED_TEXT] = sample.text
         in_format = _dpo_rows if self.format == "dpo" else _kto_rows
         output = [{"prompt": prompt} | each | shown | others for each in in_format(sides, preferences.pairs)]
         return Result(output, preferences.error)
