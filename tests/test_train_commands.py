@@ -20,7 +20,6 @@ from trl import DPOTrainer
 import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
-from prometheus_reward.judging import connect
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_train.recipes import heldout, run_folder
 from prometheus_train.recipes.dpo import rounds
@@ -283,7 +282,7 @@ def test_the_heldout_report_weighs_rubrics_and_takes_the_win_rate_of_after(tiny_
             {"prompt": "R", "before": "quality 2", "after": "quality 3"},
             {"prompt": "Too long to judge. " * 2000, "before": "quality 5", "after": "quality 1"},
         ]
-        heldout.report(connect(Judge(url=server.url, feedbacks=0)), rubrics, rows, tmp_path, win_rate=True)
+        heldout.report(Judge(url=server.url, feedbacks=0), rubrics, rows, tmp_path, win_rate=True)
 
     result = read_heldout(tmp_path)
     assert [row["before_grade"] for row in result["rows"]] == pytest.approx([1.5, 2.25, None])

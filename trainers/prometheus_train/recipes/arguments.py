@@ -1,7 +1,8 @@
 """The keys that the recipes share, and reading them from `--config` and the command line as TRL does."""
 
 import argparse
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any
 
@@ -17,7 +18,11 @@ from prometheus_reward.judging import JudgeOptions
 from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.setting import setting
 
+logger = logging.getLogger(__name__)
+
 Rows = list[dict[str, Any]]
+RowCheck = Callable[[Mapping[str, Any]], str | None]
+"""Says what is wrong with a row's values, if anything is."""
 
 # A `ddp_timeout`, in seconds, for ranks that each judge a share of a whole dataset and may finish hours apart.
 RANKS_APART = 86400
@@ -61,8 +66,12 @@ class DataArguments:
     def columns(self, *forms: Sequence[str]) -> Columns:
         return Columns.mapped(forms, self.column or [])
 
-    def rows(self, *forms: Sequence[str], heldout: bool = False) -> Rows:
-        """Every row, with the wanted columns under our names. A run doesn't start on a broken file.
+    def rows(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> Rows:
+        """Every row, with the wanted columns under our names."""
+        return [row.given | row.values for row in self.table_rows(*forms, heldout=heldout, check=check)]
+
+    def table_rows(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> list[Row]:
+        """A run doesn't start on a broken file.
 
         Each of `forms` is a set of columns that would do.
         """
@@ -74,21 +83,23 @@ class DataArguments:
             return []
         subset = self.dataset_config if source == self.dataset_name else None
         table = open_table(source, self.columns(*forms), split, subset)
+        for sentence in table.reading:
+            logger.info("%s: %s", source, sentence)
         rows = []
         for row in table.rows:
-            if problem := _problem_with(row, table.form):
+            if problem := _problem_with(row, table.form, check):
                 raise InputError(f"{source}, {row.position}: {problem}. Mend or remove that row.")
-            rows.append(row.given | row.values)
+            rows.append(row)
         return rows
 
 
-def _problem_with(row: Row, needed_columns: Sequence[str]) -> str | None:
+def _problem_with(row: Row, needed_columns: Sequence[str], check: RowCheck | None) -> str | None:
     if row.error:
         return row.error
     for column in needed_columns:
         if row.values.get(column) is None:
             return f"it has no {column}"
-    return None
+    return check(row.values) if check else None
 
 
 def as_dataset(rows: Rows) -> Dataset:

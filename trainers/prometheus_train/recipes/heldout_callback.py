@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from transformers import TrainerCallback
-from trl import RLOOTrainer
 
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import heldout
+from prometheus_train.recipes.prompts import all_in_one_form
 
 
 class HeldoutCallback(TrainerCallback):
@@ -24,10 +24,14 @@ class HeldoutCallback(TrainerCallback):
         # TRL's vLLM path expects each prompt once for each generation of a group.
         copies = _round_up(samples, multiple=trainer.num_generations_eval)
         self.rows = [dict(row) for row in rows for _ in range(copies)]
-        self._prompts = [row["prompt"] for row in self.rows]
+        self._prompts = [row for row in all_in_one_form(rows) for _ in range(copies)]
+        for row, prompt in zip(self.rows, self._prompts, strict=True):
+            if tools := trainer.shown_to_policy(prompt).tools:  # The recipe's `chat_template_kwargs` may have some.
+                row["tools"] = tools
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._fill("before", heldout.completions_before(Path(args.output_dir), self._prompts, self._sample))
+        key = [row["prompt"] for row in self.rows]
+        self._fill("before", heldout.completions_before(Path(args.output_dir), key, self._sample))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fill("after", self._sample())
@@ -56,16 +60,8 @@ class HeldoutCallback(TrainerCallback):
         completions: list[Any] = []
         while len(completions) < len(self._prompts):
             batch = list(itertools.islice(prompts, batch_size))
-            completions += ranks.gather(self._generate(ranks.share(batch)))
+            completions += ranks.gather(trainer.sample_rows(ranks.share(batch)))
         return completions[: len(self._prompts)]
-
-    def _generate(self, prompts: list[Any]) -> list[Any]:
-        generated = self._trainer._generate(prompts)
-        if isinstance(self._trainer, RLOOTrainer):
-            _prompt_ids, _completion_ids, completions = generated
-        else:
-            _prompt_ids, _completion_ids, _tool_mask, completions, *_ = generated
-        return completions
 
 
 def _round_up(number: int, multiple: int) -> int:

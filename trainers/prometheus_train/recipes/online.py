@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
 from trl import GRPOConfig, ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.engines import hub
-from prometheus_reward.judging import connect
 from prometheus_train.ppo import PPOConfig, PPOTrainer
 from prometheus_train.recipes import heldout, run_folder
-from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, Rows, as_dataset, model_options, parse
+from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, Rows, model_options, parse
 from prometheus_train.recipes.heldout_callback import HeldoutCallback
+from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
 from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
 from prometheus_train.setting import setting
 
@@ -54,8 +53,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     classes = (DataArguments, JudgeArguments, RewardArguments, ModelConfig, config_class)
     settings = parse(command, classes, argv, **defaults)
     data, judge_args, reward_args, model_args, args = settings
-    train_rows = data.rows(["prompt"])
-    heldout_rows = data.rows(["prompt"], heldout=True)
+    train_rows = data.rows(["prompt"], check=problem_with_prompt)
+    heldout_rows = data.rows(["prompt"], heldout=True, check=problem_with_prompt)
     judge = judge_args.build(args.seed)
     reward = JudgeReward(
         judge,
@@ -72,8 +71,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     with hub.loading(model_args.model_name_or_path):
         trainer = trainer_class(
             reward_funcs=reward,
-            train_dataset=_prompt_dataset(train_rows),
-            eval_dataset=_prompt_dataset(heldout_rows) if heldout_rows else None,
+            train_dataset=prompt_dataset(train_rows),
+            eval_dataset=prompt_dataset(heldout_rows) if heldout_rows else None,
             **model_options(model_args, args),
         )
     reward.eos_token_ids = set(trainer.eos_token_ids)
@@ -85,7 +84,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     if heldout_rows and args.process_index == 0:
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
         pairwise = reward.method == "pairwise"
-        heldout.report(connect(judge), reward.weighted_rubrics, heldout_callback.rows, folder, win_rate=pairwise)
+        heldout.report(judge, reward.weighted_rubrics, heldout_callback.rows, folder, win_rate=pairwise)
     run_folder.finish(folder)
 
 
@@ -93,9 +92,3 @@ def _check_enough_prompts(rows: Rows, args: Any) -> None:
     needed = args.generation_batch_size // args.num_generations
     if len(rows) < needed:
         raise InputError(f"A rollout takes {needed} prompts, but the dataset has {len(rows)}. Use a smaller batch.")
-
-
-def _prompt_dataset(rows: Rows) -> Dataset:
-    """Without the columns that would clash with what TRL passes to a reward function."""
-    dataset = as_dataset(rows)
-    return dataset.remove_columns([name for name in ("prompts", "completions") if name in dataset.column_names])

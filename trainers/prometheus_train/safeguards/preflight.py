@@ -10,7 +10,7 @@ from prometheus_reward import AsyncJudgeReward, Grade, InputError, Verdict
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.rewards import GROUP_OF_ONE, BaseJudgeReward
-from prometheus_reward.rows import RUBRIC_COLUMNS, answer_of, task_of_row
+from prometheus_reward.rows import RUBRIC_COLUMNS, Conversation, baseline_of, checked, read_prompt, task_of_row
 from prometheus_reward.runtime import Ranks, loop
 
 logger = logging.getLogger(__name__)
@@ -18,15 +18,38 @@ Row = Mapping[str, Any]
 
 _ROWS_CHECKED = 2000
 _MAX_BAD_SHARE = 0.1
+_PARTS_OF_A_PROMPT = ("system", "system_prompt", "system_message", "instruction", "input", "context", "history")
 
 
-def check_reward(reward: BaseJudgeReward, dataset: Any, args: Any) -> None:
+def warn_of_unseen_columns(rows: list[Row]) -> None:
+    """TRL shows the policy `prompt` and no other text. A column that has been merged into it is fine."""
+    unseen = {name for row in rows for name in row if name.lower() in _PARTS_OF_A_PROMPT and _is_unseen(row, name)}
+    for name in sorted(unseen):
+        logger.warning("Neither the policy nor the judge sees the column %r. If they should, put it in `prompt`.", name)
+
+
+def _is_unseen(row: Row, column: str) -> bool:
+    prompt = checked("prompt", read_prompt, row.get("prompt"))
+    if not row[column] or isinstance(prompt, Failure):
+        return False
+    return not all(text.strip() in prompt.text for text in _texts_in(row[column]))
+
+
+def _texts_in(cell: Any) -> list[str]:
+    """Of text, of messages, or of a history's pairs of turns."""
+    if isinstance(cell, list):
+        return [text for each in cell for text in _texts_in(each)]
+    if isinstance(cell, Mapping):
+        return _texts_in(cell.get("content") or cell.get("value") or str(cell))
+    return [str(cell)]
+
+
+def check_reward(reward: BaseJudgeReward, rows: list[Row], args: Any) -> None:
     """Check the columns, the rubric, the length budget and the judge. All ranks pass or fail together."""
     if reward.needs_groups and args.num_generations == 1:
         raise InputError(GROUP_OF_ONE)
     if args.world_size > 1:
         _check_for_several_ranks(reward, args.ddp_timeout)
-    rows = _sample_of(dataset)
     for column in ("prompt", reward.baseline_column):
         if column and column not in rows[0]:
             raise InputError(f"The dataset has no column {column!r}. Its columns are: {', '.join(rows[0])}.")
@@ -43,7 +66,7 @@ def _check_for_several_ranks(reward: BaseJudgeReward, ddp_timeout: float) -> Non
         )
 
 
-def _sample_of(dataset: Any) -> list[Row]:
+def sample_of(dataset: Any) -> list[Row]:
     """Rows from all over the dataset, or the first of a stream."""
     if hasattr(dataset, "select"):
         stride = len(dataset) // _ROWS_CHECKED + 1
@@ -83,7 +106,7 @@ def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, comp
                 "max_completion_length"
             )
         if reward.baseline_column:
-            baseline = answer_of(row[reward.baseline_column])
+            baseline = baseline_of(row[reward.baseline_column], row["prompt"], reward.judge.reasoning_opened)
             [failures] = judge.unfit_to_compare([(task, [baseline])])
             if failures:
                 return f"unusable baseline: {failures[0]}"
@@ -104,9 +127,10 @@ def _report_problems(problems: list[str | None]) -> None:
 
 def _trial_judgment(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge) -> Grade | Verdict:
     task = task_of_row(row, reward.weighted_rubrics.rubrics[0])
+    answer, other = Conversation.assistant("I don't know."), Conversation.assistant("Let me help.")
     if reward.method == "absolute":
-        return loop.run(judge.grade([(task, "I don't know.")]))[0]
-    return loop.run(judge.compare([(task, "I don't know.", "Let me help.")]))[0]
+        return loop.run(judge.grade([(task, answer)]))[0]
+    return loop.run(judge.compare([(task, answer, other)]))[0]
 
 
 def _describe_rubrics(reward: BaseJudgeReward, row: Row) -> str:

@@ -10,19 +10,23 @@ import trl
 from prometheus_reward import InputError, JudgeError
 from prometheus_reward.rewards import BaseJudgeReward
 from prometheus_train.rank_zero import on_rank_zero
-from prometheus_train.safeguards.preflight import check_reward
+from prometheus_train.safeguards.preflight import check_reward, sample_of, warn_of_unseen_columns
+from prometheus_train.safeguards.rollouts import Rollouts
 
 logger = logging.getLogger(__name__)
 
 
-class Safeguards:
+class Safeguards(Rollouts):
     """Checks each judge reward before the first step, and saves a checkpoint if the judge fails."""
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = sample_of(self.train_dataset)
+        warn_of_unseen_columns(rows)
+        rows = [{**row, "tools": self.shown_to_policy(row).tools} for row in rows]
         for reward in self.reward_funcs:
             if isinstance(reward, BaseJudgeReward):
                 self._check_algorithm(reward)
-                check_reward(reward, self.train_dataset, self.args)
+                check_reward(reward, rows, self.args)
         try:
             return super().train(*args, **kwargs)  # type: ignore[misc]
         except JudgeError:
@@ -47,7 +51,7 @@ class Safeguards:
         cpu_state = torch.get_rng_state()
         cuda_state = torch.cuda.get_rng_state() if on_cuda else None
         try:
-            return super()._generate_and_score_completions(inputs)  # type: ignore[misc]
+            return super()._generate_and_score_completions(inputs)
         except JudgeError:
             torch.set_rng_state(cpu_state)
             if cuda_state is not None:

@@ -6,15 +6,16 @@ from pathlib import Path
 from trl import DPOConfig, ModelConfig
 
 from prometheus_reward import Rubric
-from prometheus_reward.judging import connect
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import heldout, run_folder, whole_model
 from prometheus_train.recipes.arguments import RANKS_APART, DataArguments, JudgeArguments, Rows, model_options, parse
 from prometheus_train.recipes.dpo.arguments import RoundArguments
+from prometheus_train.recipes.dpo.pairs import PAIR, before_splitting, for_training, problem_with_row
 from prometheus_train.recipes.dpo.rounds import Rounds
 from prometheus_train.recipes.dpo.sampling import sample_heldout
 from prometheus_train.recipes.dpo.training import train_on_pairs
+from prometheus_train.recipes.prompts import problem_with_prompt
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -22,23 +23,23 @@ def main(command: str, argv: Sequence[str]) -> None:
     data, judge_args, round_args, model_args, args = parse(
         command, classes, argv, max_length=None, ddp_timeout=RANKS_APART
     )
-    rows = _training_rows(data, round_args)
-    heldout_rows = data.rows(["prompt"], heldout=True)
+    rows, recorded_rows = _training_rows(data, round_args)
+    heldout_rows = data.rows(["prompt"], heldout=True, check=problem_with_prompt)
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
     start = model_options(model_args, args)["model"]
     judge = judge_args.build(args.seed)
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     folder = Path(args.output_dir)
     settings = (data, judge_args, round_args, model_args, args)
-    if not run_folder.claim(folder, *settings, content=[rows, heldout_rows, rubric]):
+    if not run_folder.claim(folder, *settings, content=[recorded_rows, heldout_rows, rubric]):
         return
 
     samples = round_args.heldout_samples
     before = heldout.completions_before(
         folder, [heldout_rows, samples], lambda: sample_heldout(start, heldout_rows, round_args, args)
     )
-    if round_args.rounds is None and "chosen" in rows[0]:
-        train_on_pairs(rows, start, folder, model_args, args)
+    if round_args.rounds is None and set(PAIR) <= rows[0].keys():
+        train_on_pairs(for_training(rows), start, folder, model_args, args)
     else:
         last_round = Rounds(judge, rubric, rows, round_args, model_args, args).run()
         if args.should_save:
@@ -50,12 +51,13 @@ def main(command: str, argv: Sequence[str]) -> None:
         repeated = [row for row in heldout_rows for _ in range(samples)]
         compared = [row | {"before": old, "after": new} for row, old, new in zip(repeated, before, after, strict=True)]
         pairwise = round_args.method == "pairwise"
-        heldout.report(connect(judge), WeightedRubrics.load(rubric), compared, folder, win_rate=pairwise)
+        heldout.report(judge, WeightedRubrics.load(rubric), compared, folder, win_rate=pairwise)
     run_folder.finish(folder)
 
 
-def _training_rows(data: DataArguments, round_args: RoundArguments) -> Rows:
-    """Pairs where the data have them, unless the recipe asks for rounds."""
-    if round_args.rounds:
-        return data.rows(["prompt"])
-    return data.rows(["prompt", "chosen", "rejected"], ["chosen", "rejected"], ["prompt"])
+def _training_rows(data: DataArguments, round_args: RoundArguments) -> tuple[Rows, Rows]:
+    """Pairs where the data have them, unless the recipe asks for rounds. Also, the rows for the run folder's digest."""
+    forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
+    table_rows = data.table_rows(*forms, check=problem_with_row)
+    columns = data.columns(*forms)
+    return [row.given | row.values for row in table_rows], [before_splitting(row, columns) for row in table_rows]

@@ -4,12 +4,13 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from trl import DPOConfig, ModelConfig
 
 from prometheus_reward import Judge, JudgeError, Rubric
 from prometheus_reward.jobs import Context, Pairs, Summary, records, report, work_folder
-from prometheus_reward.judging import connect
+from prometheus_reward.judging import Method, connect
 from prometheus_reward.runtime import Ranks, Store
 from prometheus_reward.tables import Row, write_table
 from prometheus_train.rank_zero import on_rank_zero
@@ -17,6 +18,7 @@ from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.arguments import RoundArguments
 from prometheus_train.recipes.dpo.sampling import open_sampler
 from prometheus_train.recipes.dpo.training import train_on_pairs
+from prometheus_train.recipes.prompts import in_trl_form
 
 logger = logging.getLogger(__name__)
 
@@ -75,8 +77,9 @@ class Rounds:
         seed = self.args.seed + number
         sampler = open_sampler(policy, round_args, self.args, round_args.num_generations, seed, store)
         context = Context(judge, self.rubric, sampler, ["prompt"], ["prompt"], Summary())
-        rows = (Row(f"prompt {position}", {}, row) for position, row in enumerate(prompts, 1))
-        operation = Pairs(round_args.method, round_args.all_pairs, round_args.min_gap)  # type: ignore[arg-type]
+        rows = (Row(f"prompt {position}", {}, in_trl_form(row)) for position, row in enumerate(prompts, 1))
+        method = cast(Method, round_args.method)
+        operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)
         pairs = list(records(operation, context, rows, len(prompts)))
         if prompts:
             report(context, self.rubric.criteria if self.rubric else "each row's own, else helpfulness")

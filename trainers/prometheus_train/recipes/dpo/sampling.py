@@ -1,15 +1,15 @@
 """Sampling from a saved policy, which `DPOTrainer` doesn't do."""
 
-from typing import Any
-
 from trl import DPOConfig
 
 from prometheus_reward.engines import Policy, Sampler, Sampling, Source
 from prometheus_reward.errors import Failure
+from prometheus_reward.rewards import Sampled
 from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.arguments import RoundArguments
 from prometheus_train.recipes.dpo.memory import free_memory
+from prometheus_train.recipes.prompts import in_trl_form
 
 
 def open_sampler(
@@ -22,17 +22,17 @@ def open_sampler(
     return loop.run(Sampler.open(Policy(source, sampling, chat=False), seed, store))
 
 
-def sample_heldout(policy: str, rows: Rows, round_args: RoundArguments, args: DPOConfig) -> list[Any]:
+def sample_heldout(policy: str, rows: Rows, round_args: RoundArguments, args: DPOConfig) -> list[Sampled | None]:
     """`heldout_samples` completions for each row. They are None, and count as unjudged, if it can't be sampled."""
     if not rows:
         return []
     ranks, samples = Ranks(), round_args.heldout_samples
     sampler = open_sampler(policy, round_args, args, samples, args.seed)
-    own_prompts = [row["prompt"] for row in ranks.share(rows)]
-    completions: list[Any] = []
+    own_prompts = [in_trl_form(row) for row in ranks.share(rows)]
+    completions: list[Sampled | None] = []
     for sampled in ranks.gather(loop.run(sampler.sample(own_prompts))):
         if isinstance(sampled, Failure):
             completions += [None] * samples
         else:
-            completions += sampled.texts
+            completions += [Sampled(each.text, each.answer) for each in sampled.completions]
     return completions

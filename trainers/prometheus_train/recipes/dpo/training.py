@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from trl import DPOConfig, DPOTrainer, ModelConfig
+from trl import DPOConfig, ModelConfig
 from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
-from prometheus_reward.rows import in_one_form, split_prompt
 from prometheus_train.recipes import run_folder, whole_model
-from prometheus_train.recipes.arguments import Rows, as_dataset, model_options
+from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import free_memory
+from prometheus_train.recipes.dpo.tokens import PairsTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +32,13 @@ def train_on_pairs(
         if reference:
             loading = trainer_args.model_init_kwargs | {"device_map": None}
             options["ref_model"] = create_model_from_path(reference, **loading)
-        trainer = DPOTrainer(train_dataset=as_dataset([_with_explicit_prompt(pair) for pair in pairs]), **options)
+        trainer = PairsTrainer(pairs, **options)
 
     context_length = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
     if max_length := args.max_length or context_length:
         trainer.train_dataset = _without_long_pairs(trainer.train_dataset, max_length)
     trainer.train(_checkpoint_to_resume(folder, args.resume_from_checkpoint))
     whole_model.save(trainer, folder)
-
-
-def _with_explicit_prompt(pair: dict[str, Any]) -> dict[str, Any]:
-    prompt, chosen, rejected = split_prompt(pair.get("prompt"), pair["chosen"], pair["rejected"])
-    prompt, (chosen, rejected) = in_one_form(prompt, [chosen, rejected], has_tools=False)
-    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
 def _without_long_pairs(pairs: Dataset, max_length: int) -> Dataset:

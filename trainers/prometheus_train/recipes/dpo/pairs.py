@@ -1,0 +1,57 @@
+"""The rows of a file of pairs, checked and in the form that `DPOTrainer` takes."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_reward.engines import PolicyPrompt
+from prometheus_reward.errors import Failure
+from prometheus_reward.jobs import CUT_OFF
+from prometheus_reward.rows import answer_of, in_one_form, split_prompt
+from prometheus_reward.tables import Columns, Row
+from prometheus_train.recipes.arguments import Rows
+from prometheus_train.recipes.prompts import problem_with_prompt
+
+logger = logging.getLogger(__name__)
+
+SIDES = ("chosen", "rejected")
+PAIR = ("prompt", *SIDES)
+
+
+def problem_with_row(row: Mapping[str, Any]) -> str | None:
+    """For a pair or a lone prompt."""
+    if problem := problem_with_prompt(row):
+        return problem
+    for side in SIDES:
+        if side in row:
+            answer = answer_of(row[side], row["prompt"])
+            if isinstance(answer, Failure):
+                return f"{side} is a {answer.message}"
+            if not answer.turns:
+                return f"{side} has no messages"
+    return None
+
+
+def before_splitting(row: Row, columns: Columns) -> dict[str, Any]:
+    """The row with a pair's prompt still inside its completions, which is how run folders record it."""
+    whole = row.given | {ours: row.given[theirs] for ours, theirs in columns.find(row.given).items()}
+    if split_prompt(*map(whole.get, PAIR)) == tuple(map(row.values.get, PAIR)) and "chosen" in row.values:
+        return whole
+    return row.given | row.values
+
+
+def for_training(rows: Rows) -> Rows:
+    pairs = [_pair(row) for row in rows]
+    if ignored := sum(isinstance(pair["prompt"], str) and bool(pair["chat_template_kwargs"]) for pair in pairs):
+        logger.warning("%d pairs are plain text, so their `chat_template_kwargs` have no effect.", ignored)
+    return pairs
+
+
+def _pair(row: dict[str, Any]) -> dict[str, Any]:
+    shown = PolicyPrompt.of_row(row)
+    prompt, completions = in_one_form(row["prompt"], [row[side] for side in SIDES], has_tools=bool(shown.tools))
+    pair: dict[str, Any] = {"prompt": prompt, "tools": shown.tools, "chat_template_kwargs": shown.template_options}
+    for side, completion in zip(SIDES, completions, strict=True):
+        is_cut_off = str(row.get(f"{side}_{CUT_OFF}")).lower() in ("true", "1")  # In a CSV file it is text.
+        pair |= {side: completion, f"{side}_{CUT_OFF}": is_cut_off}
+    return pair

@@ -1,0 +1,66 @@
+"""A recipe's prompts, checked and in the form that TRL takes."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from datasets import Dataset
+
+from prometheus_reward.engines import PolicyPrompt
+from prometheus_reward.errors import Failure
+from prometheus_reward.rows import checked, messages_of, read_prompt, template_options_of, tools_of
+from prometheus_train.recipes.arguments import Rows, as_dataset
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_TO_POLICY = ("prompt", "tools", "chat_template_kwargs")
+_TRLS_OWN_NAMES = ("prompts", "completions")  # Such columns would clash with what it passes to a reward function.
+
+
+def problem_with_prompt(row: Mapping[str, Any]) -> str | None:
+    tools = checked("tools", tools_of, row.get("tools"))
+    if isinstance(tools, Failure):
+        return tools.message
+    options = checked("chat_template_kwargs", template_options_of, row.get("chat_template_kwargs"))
+    if isinstance(options, Failure):
+        return options.message
+    prompt = checked("prompt", read_prompt, row["prompt"], tools)
+    return prompt.message if isinstance(prompt, Failure) else None
+
+
+def in_trl_form(row: dict[str, Any]) -> dict[str, Any]:
+    """A plain prompt with tools or template options becomes a user's message, since only a template shows those."""
+    shown = PolicyPrompt.of_row(row)
+    if shown.tools or shown.template_options:
+        return _as_chat(row)
+    return row | {"prompt": shown.prompt}
+
+
+def all_in_one_form(rows: Rows) -> Rows:
+    """TRL's online trainers read a whole batch as they read its first prompt."""
+    rows = [in_trl_form(row) for row in rows]
+    plain = sum(isinstance(row["prompt"], str) for row in rows)
+    if plain in (0, len(rows)):
+        return rows
+    logger.warning("%d of %d prompts are plain text among chats. Each is read as a user's message.", plain, len(rows))
+    return [_as_chat(row) for row in rows]
+
+
+def prompt_dataset(rows: Rows) -> Dataset:
+    """What the policy sees is stored as JSON text, since Arrow would fill in, reorder and retype keys."""
+    stored = []
+    for row in all_in_one_form(rows):
+        as_json = {name: json.dumps(row[name], default=str) for name in _SHOWN_TO_POLICY if name in row}
+        stored.append({name: value for name, value in row.items() if name not in _TRLS_OWN_NAMES} | as_json)
+    return as_dataset(stored).with_transform(_decoded)
+
+
+def _decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return batch | {
+        name: [json.loads(cell or "null") for cell in batch[name]] for name in _SHOWN_TO_POLICY if name in batch
+    }
+
+
+def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"prompt": messages_of(row["prompt"], "user")}
