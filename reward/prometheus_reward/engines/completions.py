@@ -63,8 +63,8 @@ class CompletionReader:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        templates = f"{tokenizer.chat_template} {getattr(tokenizer, 'response_template', None)}"
-        self.markup: Markup | None = markup_of_template(templates)
+        # Not its `response_template`: TRL gives Qwen2.5, which doesn't reason, that of Qwen3.
+        self.markup: Markup | None = markup_of_template(str(tokenizer.chat_template))
         """None for a policy without a reasoning mode."""
         self._controls = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
@@ -93,13 +93,15 @@ class CompletionReader:
             )
 
         message: Message = {"role": "assistant", "content": answer.lstrip(" ")}
+        key = None if reasoning is None else self._reasoning_key(prompt)
         if reasoning is not None:
-            message[self._reasoning_key or "reasoning_content"] = reasoning
+            message[key or "reasoning_content"] = reasoning
         if prompt.tools and finished:
             message = self._with_tool_calls(prompt, prompt_ids, written, message)
         visible = answer_from_messages([message])
-        if reasoning is not None and not self._reasoning_key and "tool_calls" not in message:
-            message = {"role": "assistant", "content": reply.lstrip(" ")}
+        if reasoning is not None and not key and "tool_calls" not in message:
+            content = written if opening and self._renders_opener(prompt, opening) else reply
+            message = {"role": "assistant", "content": content.lstrip(" ")}
         return Completion(reply, message, visible, finished)
 
     def _markup_after(self, prompt_end: str) -> tuple[Markup | None, str]:
@@ -110,15 +112,20 @@ class CompletionReader:
             return None, ""  # This is how templates switch reasoning off.
         return self.markup, ""
 
-    @functools.cached_property
-    def _reasoning_key(self) -> str | None:
+    def _reasoning_key(self, prompt: PolicyPrompt) -> str | None:
         """The key of a message whose value the chat template renders as reasoning. Without one, it goes in the text."""
-        for key in REASONING_KEYS:
-            chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello", key: _PROBE}]
-            with contextlib.suppress(jinja2.TemplateError, TypeError):
-                if _PROBE in self._tokenizer.apply_chat_template(chat, tokenize=False):
-                    return key
-        return None
+        return next((key for key in REASONING_KEYS if _PROBE in self._trial(prompt, {key: _PROBE})), None)
+
+    def _renders_opener(self, prompt: PolicyPrompt, opening: str) -> bool:
+        """Whether the chat template opens the reasoning block of a finished reply too, and not only of a new one."""
+        return opening + _PROBE in self._trial(prompt, {"content": _PROBE})
+
+    def _trial(self, prompt: PolicyPrompt, reply: Message) -> str:
+        """A short chat that ends with `reply`. It takes the prompt's options, which may switch reasoning on."""
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello", **reply}]
+        with contextlib.suppress(jinja2.TemplateError, TypeError):
+            return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **prompt.template_options))
+        return ""
 
     def _with_tool_calls(
         self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, message: Message
@@ -155,7 +162,7 @@ class CompletionReader:
             return None
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def _squeezed(text: str) -> str:
