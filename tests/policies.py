@@ -23,7 +23,7 @@ _TAG = re.compile(r"<\|\w+\|?>|<\w+\|>|<\uff5c[^<>]+\uff5c>|</?think>|\[/?THINK]
 
 def has_reasoning(name):
     code = re.sub(r"\{#.*?#}", "", TEMPLATES[name], flags=re.DOTALL)
-    return bool(re.search("think|reasoning|thought", code, re.IGNORECASE))
+    return bool(re.search(r"think\W|thinking|reasoning_content|thought", code, re.IGNORECASE))
 
 
 @functools.cache

@@ -131,7 +131,7 @@ def test_a_question_column_is_read_or_named(dpo, tokens_by_trl):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"prompt": " "}, "it is empty"),
+        ({"prompt": said("user", " ")}, "it is empty"),
         ({"prompt": {"text": "Hello"}}, "bad prompt"),
         ({"prompt": "\ud800"}, "line 2"),
         ({"chosen": [{"role": "narrator", "content": "Tin."}]}, "narrator"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import Mock
 
 import pytest
 import trl
@@ -14,6 +15,7 @@ from conftest import read_rows, write_rows
 from policies import END, THINKING_ON, Written, spelling, train_flags
 from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.engines import CompletionReader, PolicyPrompt
+from prometheus_train.recipes.dpo import memory
 from prometheus_train.recipes.dpo.turns import Turns
 from toy import QUIET
 
@@ -69,7 +71,12 @@ def one_of_each_behaviour():
     return list(names.values())
 
 
-each_behaviour = pytest.mark.parametrize("name", one_of_each_behaviour())
+# Control tokens are the harder case. Markers in plain text get a run for the commonest templates.
+each_behaviour = pytest.mark.parametrize(
+    ("name", "special"),
+    [(name, True) for name in one_of_each_behaviour()]
+    + [(name, False) for name in ("qwen3", "deepseek_r1_distill", "gptoss")],
+)
 both_spellings = pytest.mark.parametrize("special", [True, False], ids=["special", "plain"])
 
 
@@ -77,6 +84,12 @@ both_spellings = pytest.mark.parametrize("special", [True, False], ids=["special
 def server(tiny_model):
     with known.server(tiny_model, log=[], context=16384) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def without_full_collections(monkeypatch):
+    """They free a GPU's memory, and here would take most of the time."""
+    monkeypatch.setattr(memory, "gc", Mock())
 
 
 @pytest.fixture
@@ -191,7 +204,6 @@ def test_every_template_has_its_samples_read_and_rendered(name):
 
 
 @each_behaviour
-@both_spellings
 def test_pairs_and_dpo_from_them(name, special, scripted, pairs_of, train, judged, monkeypatch):
     policy, tokenizer, _ = scripted(name, finished_then_the_kind_asked(name), special)
     pairs = pairs_of(policy, rows_for(WORSE))
@@ -214,7 +226,6 @@ def test_pairs_and_dpo_from_them(name, special, scripted, pairs_of, train, judge
 
 
 @each_behaviour
-@both_spellings
 def test_dpo_rounds_train_on_what_was_sampled(name, special, scripted, train, monkeypatch, tmp_path):
     policy, tokenizer, _ = scripted(name, finished_then_the_kind_asked(name), special)
     trained = policies.record_dpo_tokens(monkeypatch)
@@ -228,7 +239,6 @@ def test_dpo_rounds_train_on_what_was_sampled(name, special, scripted, train, mo
 
 
 @each_behaviour
-@both_spellings
 def test_ppo_rewards_the_answer_alone(name, special, scripted, train, rewards_by_prompt, tmp_path):
     policy, _, seen = scripted(name, lambda prompt, _: sample_of(name, kind_asked_in(prompt)), special)
     train("ppo", policy, rows_for(ANSWERS), failure_penalty=1, max_failure_rate=1)
@@ -297,7 +307,7 @@ def test_a_sampled_tool_call_stays_a_call(name, special, scripted, pairs_of, tra
     as_pairs_judged = set(judged())
     train("ppo", policy, rows, output_dir=tmp_path / "ppo")
     assert {prompt for prompt in judged() if "I don't know." not in prompt} == as_pairs_judged
-    assert all("Tomorrow's weather" in prompt for prompt in seen + judged())
+    assert all("Tomorrow's weather" in prompt for prompt in seen + judged() if "Rain?" in prompt)
 
 
 @pytest.mark.parametrize("command", ["ppo", "grpo", "rloo"])

@@ -83,13 +83,13 @@ class DataArguments:
             return []
         subset = self.dataset_config if source == self.dataset_name else None
         table = open_table(source, self.columns(*forms), split, subset)
-        for sentence in table.reading:
-            logger.info("%s: %s", source, sentence)
         rows = []
         for row in table.rows:
             if problem := _problem_with(row, table.form, check):
                 raise InputError(f"{source}, {row.position}: {problem}. Mend or remove that row.")
             rows.append(row)
+        for sentence in table.reading:
+            logger.info("%s: %s", source, sentence)
         return rows
 
 
