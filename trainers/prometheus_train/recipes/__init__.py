@@ -3,6 +3,7 @@
 from prometheus_train.recipes import run_folder, whole_model
 from prometheus_train.recipes.arguments import (
     RANKS_APART,
+    Data,
     DataArguments,
     JudgeArguments,
     model_options,
@@ -12,6 +13,7 @@ from prometheus_train.recipes.arguments import (
 
 __all__ = [
     "RANKS_APART",
+    "Data",
     "DataArguments",
     "JudgeArguments",
     "model_options",

@@ -30,7 +30,9 @@ RANKS_APART = 86400
 
 def _recipe_key(option: str) -> str:
     """Most of the judge's options get a prefix, since TRL has keys of the same names."""
-    return {"model": "judge", "feedbacks": "feedbacks", "layout": "layout"}.get(option, f"judge_{option}")
+    if option in ("feedbacks", "layout", "reasoning_opened"):
+        return option
+    return "judge" if option == "model" else f"judge_{option}"
 
 
 # The seed is the run's own, and a run keeps its work in its folder and not in a shared cache.
@@ -54,6 +56,17 @@ class JudgeArguments(_OptionKeys):
         return Judge(seed=seed, **{option.name: getattr(self, _recipe_key(option.name)) for option in _RECIPE_OPTIONS})
 
 
+@dataclass(frozen=True)
+class Data:
+    rows: Rows
+    """The user's columns, and the wanted ones under our names and in our forms."""
+    as_given: Rows
+    """The same with no cell rearranged. A run folder records these, to stay valid if we read rows differently."""
+
+    def select(self, indexes: Sequence[int]) -> "Data":
+        return Data([self.rows[i] for i in indexes], [self.as_given[i] for i in indexes])
+
+
 @dataclass
 class DataArguments:
     dataset_name: str = field(metadata={"help": "A file, a saved dataset or a hub dataset."})
@@ -63,34 +76,27 @@ class DataArguments:
     heldout_dataset_name: str | None = setting(None, "Rows that are not trained on, to measure the result with.")
     heldout_split: str | None = setting(None, "Their split.")
 
-    def columns(self, *forms: Sequence[str]) -> Columns:
-        return Columns.mapped(forms, self.column or [])
-
-    def rows(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> Rows:
-        """Every row, with the wanted columns under our names."""
-        return [row.given | row.values for row in self.table_rows(*forms, heldout=heldout, check=check)]
-
-    def table_rows(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> list[Row]:
-        """A run doesn't start on a broken file.
-
-        Each of `forms` is a set of columns that would do.
-        """
+    def load(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> Data:
+        """Each of `forms` is a set of columns that would do. A run doesn't start on a broken file."""
         if heldout:
             source, split = self.heldout_dataset_name, self.heldout_split
         else:
             source, split = self.dataset_name, self.dataset_train_split
         if source is None:
-            return []
+            return Data([], [])
         subset = self.dataset_config if source == self.dataset_name else None
-        table = open_table(source, self.columns(*forms), split, subset)
-        rows = []
+        columns = Columns.mapped(forms, self.column or [])
+        table = open_table(source, columns, split, subset)
+        data = Data([], [])
         for row in table.rows:
             if problem := _problem_with(row, table.form, check):
                 raise InputError(f"{source}, {row.position}: {problem}. Mend or remove that row.")
-            rows.append(row)
+            data.rows.append(row.given | row.values)
+            found = columns.find(row.given)
+            data.as_given.append(row.given | {ours: row.given[found[ours]] for ours in columns.wanted if ours in found})
         for sentence in table.reading:
             logger.info("%s: %s", source, sentence)
-        return rows
+        return data
 
 
 def _problem_with(row: Row, needed_columns: Sequence[str], check: RowCheck | None) -> str | None:

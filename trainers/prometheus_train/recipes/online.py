@@ -53,8 +53,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     classes = (DataArguments, JudgeArguments, RewardArguments, ModelConfig, config_class)
     settings = parse(command, classes, argv, **defaults)
     data, judge_args, reward_args, model_args, args = settings
-    train_rows = data.rows(["prompt"], check=problem_with_prompt)
-    heldout_rows = data.rows(["prompt"], heldout=True, check=problem_with_prompt)
+    train = data.load(["prompt"], check=problem_with_prompt)
+    held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
+    train_rows, heldout_rows = train.rows, held_out.rows
     judge = judge_args.build(args.seed)
     reward = JudgeReward(
         judge,
@@ -65,7 +66,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     )
     _check_enough_prompts(train_rows, args)
     folder = Path(args.output_dir)
-    if not run_folder.claim(folder, *settings, content=[train_rows, heldout_rows, reward.weighted_rubrics.rubrics]):
+    if not run_folder.claim(
+        folder, *settings, content=[train.as_given, held_out.as_given, reward.weighted_rubrics.rubrics]
+    ):
         return
 
     with hub.loading(model_args.model_name_or_path):

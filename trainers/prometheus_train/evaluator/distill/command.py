@@ -50,9 +50,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     policy = distill.rollout_policy(judge_args.judge_dtype)
     forms = [["prompt"]] if policy else [["prompt", "completions"], ["prompt", "completion"]]
-    rows, heldout_rows = data.rows(*forms), data.rows(*forms, heldout=True)
-    train_rows, test_rows = rollouts.split(rows, heldout_rows, distill.heldout_share, args.seed)
-    if not run_folder.claim(folder, *recipe, content=[train_rows, test_rows, rubric]):
+    train, test = rollouts.split(data.load(*forms), data.load(*forms, heldout=True), distill.heldout_share, args.seed)
+    train_rows, test_rows = train.rows, test.rows
+    if not run_folder.claim(folder, *recipe, content=[train.as_given, test.as_given, rubric]):
         return
 
     # The store outlives the run, so that training for longer doesn't pay the teacher again.
@@ -64,7 +64,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None
         own_rows = [row for group in ranks.share(rollouts.by_prompt(train_rows)) for row in group]
-        reasoning_opened = judge_args.judge_reasoning_opened
+        reasoning_opened = judge_args.reasoning_opened
         train_responses = rollouts.responses(own_rows, rubric, sampler, reasoning_opened)
         test_responses = rollouts.responses(test_rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
         del sampler  # The student needs its memory.

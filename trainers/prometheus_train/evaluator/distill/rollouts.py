@@ -10,6 +10,7 @@ from prometheus_reward.jobs import listed
 from prometheus_reward.rows import MaybeAnswer, answer_of, task_of_row
 from prometheus_reward.runtime import key_of, loop
 from prometheus_train.evaluator.examples import Row
+from prometheus_train.recipes import Data
 
 logger = logging.getLogger(__name__)
 
@@ -21,15 +22,17 @@ def by_prompt(rows: list[Row]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def split(rows: list[Row], heldout: list[Row], share: float, seed: int) -> tuple[list[Row], list[Row]]:
+def split(data: Data, heldout: Data, share: float, seed: int) -> tuple[Data, Data]:
     """Rows to train on and to test on, with no prompt in both. Without `heldout`, a share of the prompts is drawn."""
-    if not heldout:
-        shuffled = sorted(by_prompt(rows), key=lambda group: key_of([seed, group[0]["prompt"]]))
-        count = max(1, round(share * len(shuffled)))
-        heldout = [row for group in shuffled[:count] for row in group]
-    heldout_prompts = {repr(row["prompt"]) for row in heldout}
-    train = [row for row in rows if repr(row["prompt"]) not in heldout_prompts]
-    if not train:
+    prompts = [row["prompt"] for row in data.rows]
+    if not heldout.rows:
+        shuffled = sorted((key_of([seed, prompt]), i) for i, prompt in enumerate(prompts))
+        keys = list(dict.fromkeys(key for key, _ in shuffled))
+        drawn = set(keys[: max(1, round(share * len(keys)))])
+        heldout = data.select([i for key, i in shuffled if key in drawn])
+    heldout_prompts = {repr(row["prompt"]) for row in heldout.rows}
+    train = data.select([i for i, prompt in enumerate(prompts) if repr(prompt) not in heldout_prompts])
+    if not train.rows:
         raise InputError("No prompt is left to train on beside the held-out ones. Bring more.")
     return train, heldout
 

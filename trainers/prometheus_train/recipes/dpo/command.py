@@ -9,9 +9,9 @@ from prometheus_reward import Rubric
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import heldout, run_folder, whole_model
-from prometheus_train.recipes.arguments import RANKS_APART, DataArguments, JudgeArguments, Rows, model_options, parse
+from prometheus_train.recipes.arguments import RANKS_APART, DataArguments, JudgeArguments, model_options, parse
 from prometheus_train.recipes.dpo.arguments import RoundArguments
-from prometheus_train.recipes.dpo.pairs import PAIR, before_splitting, for_training, problem_with_row
+from prometheus_train.recipes.dpo.pairs import PAIR, for_training, problem_with_row
 from prometheus_train.recipes.dpo.rounds import Rounds
 from prometheus_train.recipes.dpo.sampling import sample_heldout
 from prometheus_train.recipes.dpo.training import train_on_pairs
@@ -23,15 +23,18 @@ def main(command: str, argv: Sequence[str]) -> None:
     data, judge_args, round_args, model_args, args = parse(
         command, classes, argv, max_length=None, ddp_timeout=RANKS_APART
     )
-    rows, recorded_rows = _training_rows(data, round_args)
-    heldout_rows = data.rows(["prompt"], heldout=True, check=problem_with_prompt)
+    # Pairs where the data have them, unless the recipe asks for rounds.
+    forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
+    train = data.load(*forms, check=problem_with_row)
+    held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
+    rows, heldout_rows = train.rows, held_out.rows
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
     start = model_options(model_args, args)["model"]
     judge = judge_args.build(args.seed)
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     folder = Path(args.output_dir)
     settings = (data, judge_args, round_args, model_args, args)
-    if not run_folder.claim(folder, *settings, content=[recorded_rows, heldout_rows, rubric]):
+    if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric]):
         return
 
     samples = round_args.heldout_samples
@@ -53,11 +56,3 @@ def main(command: str, argv: Sequence[str]) -> None:
         pairwise = round_args.method == "pairwise"
         heldout.report(judge, WeightedRubrics.load(rubric), compared, folder, win_rate=pairwise)
     run_folder.finish(folder)
-
-
-def _training_rows(data: DataArguments, round_args: RoundArguments) -> tuple[Rows, Rows]:
-    """Pairs where the data have them, unless the recipe asks for rounds. Also, the rows for the run folder's digest."""
-    forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
-    table_rows = data.table_rows(*forms, check=problem_with_row)
-    columns = data.columns(*forms)
-    return [row.given | row.values for row in table_rows], [before_splitting(row, columns) for row in table_rows]

@@ -8,7 +8,6 @@ from prometheus_reward.engines import PolicyPrompt
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import CUT_OFF
 from prometheus_reward.rows import answer_of, in_one_form
-from prometheus_reward.tables import Columns, Row
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.prompts import problem_with_prompt
 
@@ -30,14 +29,6 @@ def problem_with_row(row: Mapping[str, Any]) -> str | None:
             if not answer.turns:
                 return f"{side} has no messages"
     return None
-
-
-def before_splitting(row: Row, columns: Columns) -> dict[str, Any]:
-    """The row with a pair's prompt still inside its completions, which is how run folders record it."""
-    found = columns.find(row.given)
-    whole = row.given | {ours: row.given[found[ours]] for ours in columns.wanted if ours in found}
-    was_split = "chosen" in row.values and whole.get("chosen") != row.values["chosen"]
-    return whole if was_split else row.given | row.values
 
 
 def for_training(rows: Rows) -> Rows:
