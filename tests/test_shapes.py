@@ -465,3 +465,26 @@ def test_twin_columns_keep_their_values_in_parquet(judged, tmp_path):
 def test_only_the_last_suffix_names_the_outputs_format(judged, tmp_path):
     judged("score", [{"prompt": "Q", "completion": GOOD}], output="out.parquet.jsonl")
     assert json.loads((tmp_path / "out.parquet.jsonl").read_text())["completion"] == GOOD
+
+
+WHOLE_CHATS = {"chosen": [user("Q"), assistant("A b c")], "rejected": [user("Q"), assistant("A b d")]}
+
+
+def test_whole_conversations_beside_a_plain_prompt_are_read_from_csv(read):
+    row = {"prompt": "Q", **WHOLE_CHATS}
+    expected = {"prompt": [user("Q")], "chosen": [assistant("A b c")], "rejected": [assistant("A b d")]}
+    assert read([row], PAIRS, as_csv=True) == [expected]
+    [single] = read([row], SINGLE, "completion=chosen", as_csv=True)
+    assert single["completion"] == [assistant("A b c")]
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "Q"}, {"prompt": [user("Q")]}, {}])
+def test_completions_that_pandas_printed_are_errors(read, prompt):
+    [error] = read([prompt | {side: str(chat) for side, chat in WHOLE_CHATS.items()}], PAIRS, as_csv=True)
+    assert "as Python prints it" in error
+
+
+@pytest.mark.parametrize("spell", [str, json.dumps])
+def test_one_completion_that_looks_like_a_whole_conversation_stays_text(read, spell):
+    rows = [{"prompt": "Q", "completion": text} for text in (spell(WHOLE_CHATS["chosen"]), "A", "B")]
+    assert read(rows, SINGLE, as_csv=True) == rows

@@ -1,12 +1,14 @@
 """Putting one row's prompt and completions together from the cells that hold them."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from prometheus_reward.errors import InputError
+from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows import (
     REFERENCE_COLUMNS,
     Message,
+    checked,
     decoded,
     is_blank,
     is_chat,
@@ -19,7 +21,8 @@ from prometheus_reward.rows import (
 from prometheus_reward.tables.shapes import Shape
 
 NO_PROMPT = "it has none, and chosen and rejected don't begin with one; name its column with --column prompt=NAME"
-_PRINTED_CHATS = ("[{'role':", "[{'content':", "[{'from':")
+_PRINTED_CHAT = re.compile(r"\[?\{'(role|content|from|value)': ")
+_WRITE_AS_JSON = "as Python prints it; write the cell as JSON, or the file as JSON Lines"
 
 
 class Assembler:
@@ -32,14 +35,17 @@ class Assembler:
         self._prompt_is_chat = shape.is_chat("prompt")
         self._reply_is_in_chat = shape.is_chat("completion")
         self._is_plain = self._columns in ([], ["completion"]) and not (self._prompt_is_chat or self._reply_is_in_chat)
+        # Decided for the whole table, so that one completion can't hide words by looking like messages.
         self._completions_are_json = is_csv and self._has_json_completions(first_rows)
+        self._completions_are_whole_chats = is_csv and self._most_completions(first_rows, _is_chat_with_prompt)
+        self._completions_are_printed = is_csv and self._most_completions(first_rows, lambda cell, _: _is_printed(cell))
 
     def is_ready(self, values: Mapping[str, Any]) -> bool:
         """A quick test for the commonest row: a plain prompt, and a plain completion that doesn't repeat it."""
         prompt, completion = values.get("prompt"), values.get("completion", "")
         if not self._is_plain or type(prompt) is not str or type(completion) is not str:
             return False
-        return not (completion.startswith(prompt) or (self._is_csv and "{" in prompt))
+        return not (completion.startswith(prompt) or (self._is_csv and ("{" in prompt or "{" in completion)))
 
     def assemble(self, values: dict[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
         """`parts` are the row's system text, history and input."""
@@ -65,7 +71,6 @@ class Assembler:
         return values | {column: value for column, value in assembled.items() if value is not None}
 
     def _has_json_completions(self, rows: Sequence[Mapping[str, Any]]) -> bool:
-        """Decided for the whole table, so that one completion can't hide words by looking like messages."""
         sources = self._shape.sources
         if "prompt" in sources:
             rows = [row for row in rows if _is_chat_cell(row.get(sources["prompt"]))]
@@ -73,15 +78,30 @@ class Assembler:
         are_messages = [_is_chat_cell(cell) or is_message(decoded(cell)) for cell in cells if not is_blank(cell)]
         return are_messages.count(True) >= are_messages.count(False)
 
+    def _most_completions(self, rows: Sequence[Mapping[str, Any]], test: Callable[[Any, Any], bool]) -> bool:
+        """Whether most pass `test`, which gets a completion's cell and its prompt's."""
+        sources = self._shape.sources
+        passed = [
+            test(row.get(sources[column]), row.get(sources.get("prompt", "")))
+            for row in rows
+            for column in self._columns
+        ]
+        return passed.count(True) > passed.count(False)
+
     def _with_chats_decoded(self, values: dict[str, Any]) -> dict[str, Any]:
-        """CSV has only text, so there a chat is JSON. Beside a plain prompt, a completion is always plain."""
+        """CSV has only text, so there a chat is JSON. Beside a plain prompt, only a chat that holds that prompt is."""
         if not self._is_csv:
             return values
         prompt = values.get("prompt")
-        if isinstance(prompt, str) and prompt.startswith(_PRINTED_CHATS):
-            raise InputError("it is a chat as Python prints it; write the cell as JSON, or the file as JSON Lines")
+        if _is_printed(prompt):
+            raise InputError(f"it is a chat {_WRITE_AS_JSON}")
+        completions = {column: values.get(column) for column in self._columns}
+        if self._completions_are_printed and any(map(_is_printed, completions.values())):
+            raise InputError(f"its completion is a chat {_WRITE_AS_JSON}")
         if not is_blank(prompt) and not _is_chat_cell(prompt):
-            return values
+            if not self._completions_are_whole_chats:
+                return values
+            return values | {column: decoded(cell) for column, cell in completions.items() if _is_chat_cell(cell)}
         columns = ["prompt", *REFERENCE_COLUMNS]
         if self._completions_are_json:
             columns += self._columns
@@ -137,6 +157,18 @@ class Assembler:
 def _is_chat_cell(cell: Any) -> bool:
     value = decoded(cell)
     return bool(value) and is_chat(value)
+
+
+def _is_chat_with_prompt(cell: Any, prompt: Any) -> bool:
+    messages = checked("completion", _chat, cell)
+    if isinstance(messages, Failure) or not isinstance(prompt, str):
+        return False
+    return any(message["role"] == "user" and message["content"].strip() == prompt.strip() for message in messages)
+
+
+def _is_printed(cell: Any) -> bool:
+    """Whether it is a chat as pandas writes one into a CSV cell."""
+    return isinstance(cell, str) and bool(_PRINTED_CHAT.match(cell))
 
 
 def _chat(cell: Any) -> list[Message]:
