@@ -488,3 +488,10 @@ def test_completions_that_pandas_printed_are_errors(read, prompt):
 def test_one_completion_that_looks_like_a_whole_conversation_stays_text(read, spell):
     rows = [{"prompt": "Q", "completion": text} for text in (spell(WHOLE_CHATS["chosen"]), "A", "B")]
     assert read(rows, SINGLE, as_csv=True) == rows
+
+
+@pytest.mark.parametrize(("part", "blank", "filled"), [("system", "", "Be brief."), ("history", [], [["Hi", "Yo"]])])
+def test_rows_without_system_text_or_history_get_the_form_of_those_with(read, part, blank, filled):
+    without, with_ = ({"question": "Q", "chosen": "A", "rejected": "B", part: cell} for cell in (blank, filled))
+    assert read([without, with_], PAIRS)[0]["prompt"] == [user("Q")]
+    assert read([without, without], PAIRS)[0]["prompt"] == "Q"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.rows import decoded, is_blank, messages_of
 from prometheus_reward.tables.assembly import NO_PROMPT
 from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.long_table import LongTable, gathered_name
@@ -46,7 +47,11 @@ def open_table(source: str, columns: Columns, split: str | None = None, subset: 
     first_rows = list(itertools.starmap(reader.read, head))
     _refuse_pairs_without_prompts(source, names, first_rows)
     rows = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
-    table = Table(rows, shape.form, names, shape.find(names), opened.length, opened.types, reader.sentences)
+    found = shape.find(names)
+    if any(_became_a_chat(row, found) for row in first_rows):
+        reader.sentences.append("Some prompts have system text or a history, so all are read as chats.")
+        rows = map(_with_chat_prompt, rows)
+    table = Table(rows, shape.form, names, found, opened.length, opened.types, reader.sentences)
     return _gathered(table) if shape.is_long else table
 
 
@@ -68,6 +73,22 @@ def _refuse_pairs_without_prompts(source: str, names: list[str], first_rows: lis
             f"{source} has no column 'prompt', and chosen and rejected don't begin with one ({without[0].position}). "
             f"Its columns are: {', '.join(names):.500}. Map one with --column prompt=NAME."
         )
+
+
+def _became_a_chat(row: Row, found: Mapping[str, str]) -> bool:
+    """Whether its system text or its history turned a plain prompt into messages."""
+    if not {"system", "history"} & found.keys():
+        return False
+    given = decoded(row.given.get(found.get("prompt", "")))
+    return isinstance(given, str) and isinstance(row.values.get("prompt"), list)
+
+
+def _with_chat_prompt(row: Row) -> Row:
+    """Otherwise a trainer would apply the chat template to some rows of one dataset and not to others."""
+    prompt = row.values.get("prompt")
+    if not isinstance(prompt, str) or is_blank(prompt):
+        return row
+    return replace(row, values=row.values | {"prompt": messages_of(prompt, "user")})
 
 
 def _gathered(table: Table) -> Table:
