@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from conftest import write_rows
+from conftest import read_rows, write_rows
 from prometheus_reward import InputError
 from prometheus_reward.judging import MAX_CANDIDATES
 from prometheus_reward.tables import Columns, open_table
@@ -495,3 +495,14 @@ def test_rows_without_system_text_or_history_get_the_form_of_those_with(read, pa
     without, with_ = ({"question": "Q", "chosen": "A", "rejected": "B", part: cell} for cell in (blank, filled))
     assert read([without, with_], PAIRS)[0]["prompt"] == [user("Q")]
     assert read([without, without], PAIRS)[0]["prompt"] == "Q"
+
+
+@pytest.mark.parametrize("rubric", ["Is it \ud800 kind?", {"criteria": "Is it kind?", "scores": [*"abcd", "\ud800"]}])
+def test_a_lone_surrogate_in_a_rubric_costs_only_its_row(run, known_server, tmp_path, rubric):
+    good = {"prompt": "Q", "completion": "quality 4"}
+    source, output = write_rows(tmp_path / "in.jsonl", [good | {"rubric": rubric}, good, good]), tmp_path / "out.jsonl"
+    ran = run("prometheus-reward", "score", source, "-o", output, "--url", known_server.url, "--feedbacks", 0)
+    assert ran.status == 0
+    bad, *others = read_rows(output)
+    assert "valid Unicode" in bad["error"]
+    assert [row["score"] for row in others] == pytest.approx([4, 4])

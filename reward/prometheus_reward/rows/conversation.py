@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of
+from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of, require_unicode
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -122,12 +122,8 @@ def _as_json(value: object) -> str:
 
 
 def _checked(conversation: Conversation) -> Conversation:
-    """A lone surrogate is valid in JSON and in Python, but no tokenizer takes it."""
     texts = [*conversation.tools]
     for turn in conversation.turns:
         texts += [turn.role, turn.text, turn.name or "", *turn.tool_calls]
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise InputError("it isn't valid Unicode; save the file as UTF-8") from None
+    require_unicode("".join(texts))
     return conversation

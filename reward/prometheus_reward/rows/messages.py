@@ -78,6 +78,14 @@ def is_blank(value: object) -> bool:
     return _is_missing(value)
 
 
+def require_unicode(text: str, subject: str = "it") -> None:
+    """A lone surrogate is valid in JSON and in Python, but no tokenizer takes it."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{subject} isn't valid Unicode; save the file as UTF-8") from None
+
+
 def _message(given: Mapping[str, Any]) -> Message:
     role = _first(given, _ROLE_KEYS).strip().lower()
     content, reasoning = _content_and_reasoning(_first(given, _CONTENT_KEYS))

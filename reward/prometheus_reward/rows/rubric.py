@@ -13,6 +13,7 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import GRADES
+from prometheus_reward.rows.messages import require_unicode
 
 DEFAULT_RUBRIC = "helpfulness"
 STOCK_RUBRICS: dict[str, str] = {
@@ -36,6 +37,7 @@ class Rubric:
     def __post_init__(self) -> None:
         if not isinstance(self.criteria, str) or not self.criteria.strip():
             raise InputError("A rubric needs `criteria`: a sentence that says what to judge by.")
+        require_unicode(self.criteria, "A rubric")
         if self.scores is None:
             return
         scores: Any = self.scores
@@ -47,6 +49,7 @@ class Rubric:
             and all(isinstance(score, str) and score.strip() for score in scores)
         ):
             raise InputError("A rubric's `scores` must be five descriptions, for the grades 1 to 5.")
+        require_unicode("".join(scores), "A rubric")
         object.__setattr__(self, "scores", tuple(scores))
 
     @staticmethod
