@@ -506,3 +506,9 @@ def test_a_lone_surrogate_in_a_rubric_costs_only_its_row(run, known_server, tmp_
     bad, *others = read_rows(output)
     assert "valid Unicode" in bad["error"]
     assert [row["score"] for row in others] == pytest.approx([4, 4])
+
+
+def test_the_order_of_a_messages_keys_does_not_split_a_group(read):
+    prompts = [{"role": "user", "content": "Q"}], [{"content": "Q", "role": "user"}]
+    [group] = read([{"prompt": prompts[0], "completion": "A"}, {"prompt": prompts[1], "completion": "B"}], GROUPS)
+    assert group["completions"] == ["A", "B"]

@@ -79,7 +79,7 @@ def _spooled(row: Row) -> tuple[bytes, bytes]:
     if is_blank(row.values.get("prompt")):
         task = row.position
     fields = (row.position, row.given, row.values, row.error, row.consumed)
-    return digest(json.dumps(task, default=str).encode()), pickle.dumps(fields)
+    return digest(json.dumps(task, default=str, sort_keys=True).encode()), pickle.dumps(fields)
 
 
 def _names(group: list[Row]) -> Iterable[str]:
