@@ -512,3 +512,17 @@ def test_the_order_of_a_messages_keys_does_not_split_a_group(read):
     prompts = [{"role": "user", "content": "Q"}], [{"content": "Q", "role": "user"}]
     [group] = read([{"prompt": prompts[0], "completion": "A"}, {"prompt": prompts[1], "completion": "B"}], GROUPS)
     assert group["completions"] == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("column", "advice"),
+    [
+        ({"functions": [{"name": "find"}]}, "--column tools=functions"),
+        ({"article": "Long ago"}, "--column input=article"),
+        ({"choices": ["Tin", "Oak"]}, "write it into the prompt"),
+    ],
+)
+def test_the_advice_on_an_unread_column_fits_what_it_holds(opened, column, advice):
+    table = opened([{"prompt": "Q", "completion": "A", "custom_instruction": False, **column}], SINGLE)
+    [warning] = [sentence for sentence in table.reading if "is not read" in sentence]
+    assert advice in warning

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.rows import checked, is_blank
+from prometheus_reward.rows import checked, is_blank, is_chat
 from prometheus_reward.tables.assembly import Assembler
 from prometheus_reward.tables.columns import PROMPT_PARTS, SHOWN_WITH_PROMPT, normalized
 from prometheus_reward.tables.records import Record, Row
@@ -16,7 +16,7 @@ from prometheus_reward.tables.shapes import Shape
 logger = logging.getLogger(__name__)
 _LIKE_A_PROMPT = re.compile(
     r"system.*|(\w+_)?(instruction|input|context|history|question|query|conversation|passage|document)s?"
-    r"|(input|context|question)_text|messages|problem|functions"
+    r"|(input|context|question)_text|messages|problem|functions|article|choices|options"
 )
 
 
@@ -86,17 +86,21 @@ class RowReader:
                 self.sentences += _rearrangements(self._shape)
 
     def _warn_once(self, name: str, cell: Any) -> None:
-        if name in self._warned or is_blank(cell) or cell == []:
+        if name in self._warned or is_blank(cell) or cell == [] or isinstance(cell, bool):
             return
         self._warned.add(name)
         if normalized(name).startswith("system"):
             mend = f"If it is the system text, pass --column system={name}."
         elif normalized(name).endswith("history"):
             mend = f"If it holds the earlier turns, pass --column history={name}."
+        elif normalized(name) == "functions":
+            mend = f"If it holds the tools, pass --column tools={name}."
         elif isinstance(cell, str):
             mend = f"Add it with --column input={name}, or read it instead with --column prompt={name}."
-        else:
+        elif is_chat(cell):
             mend = f"To read it instead, pass --column prompt={name}."
+        else:
+            mend = "If the judge needs it, write it into the prompt."
         sentence = f"The column {name!r} looks like part of the prompt, but is not read. {mend}"
         logger.warning(sentence)  # At once, since the summary may be days away.
         self.sentences.append(sentence)
