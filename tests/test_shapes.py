@@ -526,3 +526,13 @@ def test_the_advice_on_an_unread_column_fits_what_it_holds(opened, column, advic
     table = opened([{"prompt": "Q", "completion": "A", "custom_instruction": False, **column}], SINGLE)
     [warning] = [sentence for sentence in table.reading if "is not read" in sentence]
     assert advice in warning
+
+
+def test_capybaras_exchanges_are_a_conversation(read):
+    row = {"conversation": [{"input": "Hi", "output": "Yo"}, {"input": "Q", "output": "A"}]}
+    assert read([row], SINGLE) == [{"prompt": [user("Hi"), assistant("Yo"), user("Q")], "completion": [assistant("A")]}]
+
+
+def test_nectars_answers_are_candidates(read):
+    row = {"prompt": "Q", "answers": [{"answer": "A", "rank": 1}, {"answer": "B", "rank": 2}]}
+    assert read([row], GROUPS, "completions=answers") == [{"prompt": "Q", "completions": ["A", "B"]}]

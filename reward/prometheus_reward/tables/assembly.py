@@ -173,15 +173,29 @@ def _is_printed(cell: Any) -> bool:
 
 def _chat(cell: Any) -> list[Message]:
     messages = decoded(cell)
+    if isinstance(messages, list) and all(map(_is_exchange, messages)):
+        messages = _exchanges_as_messages([(each["input"], each["output"]) for each in messages])
     if not messages or not is_chat(messages):
         raise InputError(f"a conversation must be a list of messages, not {cell!r:.60}")
     return messages_of(messages, "user")
 
 
+def _is_exchange(value: Any) -> bool:
+    """Capybara lists an object for each question and its answer."""
+    return isinstance(value, Mapping) and value.keys() == {"input", "output"}
+
+
+def _exchanges_as_messages(exchanges: Sequence[Sequence[Any]]) -> list[Message]:
+    messages = []
+    for question, answer in exchanges:
+        messages += messages_of(question, "user") + messages_of(answer, "assistant")
+    return messages
+
+
 def _response_in(candidate: Any) -> Any:
-    """UltraFeedback lists an object for each completion."""
-    if isinstance(candidate, Mapping) and "response" in candidate and not is_message(candidate):
-        return candidate["response"]
+    """UltraFeedback and Nectar list an object for each completion."""
+    if isinstance(candidate, Mapping) and not is_message(candidate):
+        return candidate.get("response", candidate.get("answer", candidate))
     return candidate
 
 
@@ -203,10 +217,7 @@ def _with_history(prompt: Any, history: Any) -> Any:
         return messages_of(history, "user") + messages_of(prompt, "user")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise InputError(f"its history must list messages or [question, answer] pairs, not {history!r:.60}")
-    earlier = []
-    for question, answer in history:
-        earlier += messages_of(question, "user") + messages_of(answer, "assistant")
-    return earlier + messages_of(prompt, "user")
+    return _exchanges_as_messages(history) + messages_of(prompt, "user")
 
 
 def _with_system(prompt: Any, system: Any) -> Any:
