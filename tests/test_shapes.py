@@ -536,3 +536,11 @@ def test_capybaras_exchanges_are_a_conversation(read):
 def test_nectars_answers_are_candidates(read):
     row = {"prompt": "Q", "answers": [{"answer": "A", "rank": 1}, {"answer": "B", "rank": 2}]}
     assert read([row], GROUPS, "completions=answers") == [{"prompt": "Q", "completions": ["A", "B"]}]
+
+
+def test_a_system_column_cant_turn_reasoning_into_the_answer(read):
+    row = {"prompt": "Q <think>", "completion": "Hm</think>A"}
+    rows = [row | {"system": "S"}, row, {"system": "S", "prompt": "Q", "completion": "A"}]
+    error, without_system, _ = read(rows, SINGLE)
+    assert "opens a reasoning block" in error
+    assert without_system == row

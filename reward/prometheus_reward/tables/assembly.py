@@ -13,6 +13,7 @@ from prometheus_reward.rows import (
     is_blank,
     is_chat,
     is_message,
+    markup_left_open,
     messages_of,
     split_last_reply,
     split_prompt,
@@ -61,7 +62,13 @@ class Assembler:
         if "chosen" in self._columns and is_blank(prompt):
             prompt, *completions = self._with_shared_words_as_prompt(*completions)
         if not is_blank(prompt):  # A system text alone must not pass for a prompt.
+            opens_reasoning = isinstance(prompt, str) and markup_left_open(prompt)
             prompt = _with_system(_with_history(prompt, parts.get("history")), parts.get("system"))
+            if opens_reasoning and not isinstance(prompt, str):  # As a user's message, it would open nothing.
+                raise InputError(
+                    "it opens a reasoning block, so it can't join a chat; write the system text and history into it, "
+                    "and leave their columns out, as with --column system="
+                )
 
         assembled = {"prompt": prompt}
         if self._columns != ["completions"]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import decoded, is_blank, messages_of
+from prometheus_reward.rows import decoded, is_blank, markup_left_open, messages_of
 from prometheus_reward.tables.assembly import NO_PROMPT
 from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.long_table import LongTable, gathered_name
@@ -46,7 +46,7 @@ def open_table(source: str, columns: Columns, split: str | None = None, subset: 
     reader = RowReader(shape, opened.is_csv, readable)
     first_rows = list(itertools.starmap(reader.read, head))
     _refuse_pairs_without_prompts(source, names, first_rows)
-    rows = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
+    rows: Iterator[Row] = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
     found = shape.find(names)
     if any(_became_a_chat(row, found) for row in first_rows):
         reader.sentences.append("Some prompts have system text or a history, so all are read as chats.")
@@ -86,7 +86,7 @@ def _became_a_chat(row: Row, found: Mapping[str, str]) -> bool:
 def _with_chat_prompt(row: Row) -> Row:
     """Otherwise a trainer would apply the chat template to some rows of one dataset and not to others."""
     prompt = row.values.get("prompt")
-    if not isinstance(prompt, str) or is_blank(prompt):
+    if not isinstance(prompt, str) or is_blank(prompt) or markup_left_open(prompt):
         return row
     return replace(row, values=row.values | {"prompt": messages_of(prompt, "user")})
 
