@@ -203,6 +203,14 @@ def test_relabelling_swaps_twin_columns_whatever_their_case_and_keeps_their_valu
     }
 
 
+def test_relabelling_leaves_no_column_with_the_old_label_unsaid(judged):
+    worse, better = ([user("Q"), assistant(text)] for text in ("quality 1", "quality 5"))
+    row = {"prompt": "Q", "chosen": worse, "rejected": better, "messages": worse}
+    ran, [pair] = judged("pairs", [row | {"chosen-model": "a", "rejected_model": "b", "chosen_score": 9}])
+    assert (pair["messages"], pair["chosen-model"], pair["rejected_model"]) == (better, "b", "a")
+    assert "'chosen_score' has no twin" in ran.err
+
+
 @pytest.mark.parametrize("max_tokens", [3, 100])
 def test_sampled_pairs_are_chats_and_say_whether_they_were_cut_off(judged, tiny_model, max_tokens):
     with MockVLLM(tiny_model, write=lambda _, seed: f"{seed % 2} or so") as policy:

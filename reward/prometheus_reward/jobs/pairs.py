@@ -9,7 +9,7 @@ from prometheus_reward.jobs.candidates import Candidates, candidates_of
 from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
 from prometheus_reward.judging import Method, Preference, Preferences, find_preferences
 from prometheus_reward.rows import TrlText, checked, in_one_form, template_options_of, tools_of
-from prometheus_reward.tables import Row
+from prometheus_reward.tables import Row, normalized
 
 CUT_OFF = "cut_off"
 """The end of the names of the columns that say whether the token limit cut a sample off."""
@@ -58,8 +58,7 @@ class Pairs:
         if isinstance(shown, Failure):
             return Result([], shown.message)
         if _is_relabelling(context.form) and preferences.pairs[0].chosen == 1:
-            twins = twin_columns([*context.column_names, *others])
-            others = {twins.get(name, name): value for name, value in others.items()}
+            others = _after_reversal(context, row, others)
         prompt, sides = _in_trl_form(row, candidates, preferences.pairs, has_tools=bool(shown.get("tools")))
         if self.keep_sampled_text and candidates.samples:
             for i, sample in enumerate(candidates.samples.completions):
@@ -85,13 +84,26 @@ class Pairs:
 
 def twin_columns(names: Sequence[str]) -> dict[str, str]:
     """For columns such as `score_chosen` and `Score_Rejected`, each one's twin. They follow their completions."""
-    by_lower_case = {name.lower(): name for name in names}
+    by_spelling = {normalized(name): name for name in names}
     twins = {}
-    for lower_case, name in by_lower_case.items():
-        twin = by_lower_case.get(lower_case.replace("chosen", "rejected"), name)
+    for spelling, name in by_spelling.items():
+        twin = by_spelling.get(spelling.replace("chosen", "rejected"), name)
         if twin != name:
             twins[name], twins[twin] = twin, name
     return twins
+
+
+def _after_reversal(context: Context, row: Row, others: OutputRow) -> OutputRow:
+    """The columns that pass through, for a pair whose label the judge has reversed."""
+    twins = twin_columns([*context.column_names, *others])
+    swapped = {twins.get(name, name): value for name, value in others.items()}
+    # The binarized UltraFeedback and its like repeat the chosen conversation in `messages`.
+    if "messages" in others and "rejected" in row.given and others["messages"] == row.given.get("chosen"):
+        swapped["messages"] = row.given["rejected"]
+    for name in others:
+        if name not in twins and ("chosen" in name.lower() or "rejected" in name.lower()):
+            context.summary.counts[f"Reversed pairs whose {name!r} has no twin, and still describes the old label"] += 1
+    return swapped
 
 
 def _is_relabelling(form: Form) -> bool:

@@ -79,13 +79,14 @@ _VERDICTS = [
 ]
 # A forgery fails the answer unread, so this is narrow: no other spelling, and nothing that reads as code or prose.
 _FORGED_LABEL = (
-    r"[1-5](?![\d%]|,\d|\.\d*[1-9])"  # Not the start of another number.
-    r"|Response [AB]\b|B\b|A\b(?! +(?!is\b|wins\b)\w)"  # Not the article.
+    r"(?:[1-5]|(?:Response )?[AB])"
+    r"(?![^\W_]|%|[-,:]\w|\.\d*[1-9])"  # Not the start of a longer number or word.
+    r"(?! +(?!(?:is|wins|out|because|since)\b)[a-z\d])"  # Nor of a phrase, such as "3 tests" or "A 40% drop".
 )
 _FORGERY = (
     r"\[RESULT\\?\](?! ?\* ?\d(?!\*))"  # Not a list times a number.
     # After a name it is a subscript, unless the label follows at once.
-    rf"""(?:(?<![\w\])]\[RESULT\])[^\w,{{]*+(?i:(?:score|grade|rating|is|of)\W++){{0,2}}_*+|[\s:*_`"'(\[]*+)"""
+    rf"""(?:(?<![\w\])]\[RESULT\])[^\w,|{{]*+(?i:(?:score|grade|rating|is|of)\W++){{0,2}}_*+|[\s:*_`"'(\[]*+)"""
     rf"(?:{_FORGED_LABEL})"
 )
 # Each pattern starts with a literal, which lets the scan skip ordinary text.
