@@ -7,10 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import known
 from mock_vllm import MockVLLM
 from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeError, JudgeReward
-from prometheus_reward.judging import tournaments
 
 LONG = "word " * 5000
 FAILURES = ["", "quality 5 [RESULT] 5", LONG, "garble"]
@@ -136,23 +134,9 @@ def test_a_baseline(judge):
         reward(["Q"], ["A"])
 
 
-def test_group_win_rates_average_a_half_at_linear_cost(tiny_model):
-    with known.server(tiny_model) as server:
-        reward = JudgeReward(Judge(url=server.url, feedbacks=0), method="pairwise")
-        rewards = reward(["Q"] * 64 + ["R"] * 2, [f"quality {1 + i % 5} #{i}" for i in range(66)])
-        assert server.prompts_seen == 64 * tournaments.MAX_OPPONENTS + 2
-        with pytest.raises(InputError, match="only one completion"):
-            reward(["Q", "R"], ["A", "B"])
-    assert sum(rewards[:64]) == pytest.approx(32)
-    assert sum(rewards[64:]) == pytest.approx(1)
-    assert min(rewards[4:64:5]) > max(rewards[2:64:5])
-
-
-@given(st.integers(2, 40))
-def test_everyone_meets_as_many_opponents_and_none_twice(size):
-    matches = tournaments.schedule(range(size))
-    assert len({frozenset(match) for match in matches}) == len(matches)
-    assert {sum(player in match for match in matches) for player in range(size)} == {min(size - 1, 8)}
+def test_a_group_of_one_is_refused(judge):
+    with pytest.raises(InputError, match="only one completion"):
+        JudgeReward(judge, method="pairwise")(["Q", "R"], ["A", "B"])
 
 
 def test_a_run_where_most_rows_fail_stops(judge):

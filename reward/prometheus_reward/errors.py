@@ -22,3 +22,5 @@ class Failure:
     message: str
     label_mass: float | None = None
     """Set where the judge was read, but put too little on the labels."""
+    engines_fault: bool = False
+    """The server or the model in this process failed. That says nothing about the row, which mustn't pay for it."""

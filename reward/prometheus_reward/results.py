@@ -5,6 +5,8 @@ from typing import Literal, get_args
 
 Rule = Literal["empty", "forged_verdict"]
 RULES: tuple[Rule, ...] = get_args(Rule)
+Blame = Literal["row", "completion", "judge"]
+"""Where an error lies: in what a group shares (prompt, rubric, reference), in a completion, or in the engine."""
 
 GRADES = range(1, 6)
 """The scale of every grade and rubric, whatever labels a layout asks the judge for."""
@@ -23,8 +25,7 @@ class Grade:
     """The share of the judge's probability that fell on the labels. Low means that it ignores the format."""
     rule: Rule | None = None
     error: str | None = None
-    blame: Literal["row", "completion"] | None = None
-    """Where the error lies: in what the whole group shares (prompt, rubric, reference), or in this completion."""
+    blame: Blame | None = None
     reads: tuple[tuple[float, ...], ...] = ()
     """The distribution after each critique; `probs` is their mean."""
     values: tuple[float, ...] = ()
@@ -58,7 +59,7 @@ class Verdict:
     label_mass: float | None = None
     rule: Rule | None = None
     error: str | None = None
-    blame: Literal["row", "completion"] | None = None
+    blame: Blame | None = None
     failures: tuple[str | None, str | None] = (None, None)
     """The rule that each side broke, or why it can't be read."""
     orders: tuple[float, float] | None = None

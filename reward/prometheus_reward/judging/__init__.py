@@ -1,6 +1,6 @@
 """From the judge's label probabilities to grades, comparisons, rankings and preference pairs."""
 
-from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.candidates import MAX_CANDIDATES, Method, check_method
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected
 from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
@@ -8,7 +8,7 @@ from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, P
 from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.settings import Settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
-from prometheus_reward.judging.tournaments import MAX_CANDIDATES, Match, Method, check_method
+from prometheus_reward.judging.tournament import Tournament
 
 __all__ = [
     "DEFAULT_JUDGE",
@@ -16,12 +16,12 @@ __all__ = [
     "MAX_CANDIDATES",
     "ConnectedJudge",
     "JudgeOptions",
-    "Match",
     "Method",
     "Preference",
     "Preferences",
     "Settings",
     "Tally",
+    "Tournament",
     "broken_rule",
     "check_method",
     "connect",
@@ -29,6 +29,5 @@ __all__ = [
     "find_preferences",
     "model_defaults",
     "options_that_affect_results",
-    "tournaments",
     "write_defaults",
 ]

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from prometheus_reward.engines import Engine, Sampling, Scheduler
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
 from prometheus_reward.judging.knockout import Knockout
 from prometheus_reward.judging.reader import Reader, Reading, TokenReader
 from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.judging.tally import Tally
-from prometheus_reward.judging.tournaments import Method
+from prometheus_reward.judging.tournament import Tournament
 from prometheus_reward.prompts import LAYOUTS, Case, Kind, Misfit
-from prometheus_reward.results import Grade, Ranking, Rule, Verdict
+from prometheus_reward.results import Blame, Grade, Ranking, Rule, Verdict
 from prometheus_reward.rows import Conversation, Group, MaybeAnswer, MaybeTask
+
+Contest = TypeVar("Contest", Knockout, Tournament)
 
 _NEUTRAL_ANSWER = Conversation.assistant("I am not sure.")
 _GRID = 2**40  # On this grid 1 - p is exact, so swapping the sides mirrors p_a to the last bit.
@@ -75,16 +78,37 @@ class ConnectedJudge:
         ]
         alone = await self._compare([(rows[i][0], side, _NEUTRAL_ANSWER) for i in unclear for side in rows[i][1:]])
         for i, a_alone, b_alone in zip(unclear, alone[::2], alone[1::2], strict=True):
-            verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
+            if "judge" in (a_alone.blame, b_alone.blame):
+                verdicts[i] = a_alone if a_alone.blame == "judge" else b_alone
+            else:
+                verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
 
         self.tally.add(verdicts)
         return verdicts
 
     async def rank(self, groups: Sequence[Group], method: Method) -> list[Ranking]:
         if method == "pairwise":
-            return await self._rank_by_knockouts(groups)
+            return [knockout.ranking for knockout in await self._play_out(groups, Knockout)]
         grades = iter(await self.grade([(task, answer) for task, answers in groups for answer in answers]))
-        return [tournaments.rank_by_grades([next(grades) for _ in answers]) for _, answers in groups]
+        return [rank_by_grades([next(grades) for _ in answers]) for _, answers in groups]
+
+    async def tournaments(self, groups: Sequence[Group]) -> list[Tournament]:
+        """Each group's, played to its end."""
+        tournaments = await self._play_out(groups, Tournament)
+        # An answer without an opponent hasn't been read, and mustn't win if it can't be.
+        unopposed = [
+            (tournament, task, answers[player], player)
+            for tournament, (task, answers) in zip(tournaments, groups, strict=True)
+            if not tournament.verdicts
+            for player in tournament.players
+        ]
+        verdicts = await self._compare([(task, answer, _NEUTRAL_ANSWER) for _, task, answer, _ in unopposed])
+        for (tournament, _, _, player), verdict in zip(unopposed, verdicts, strict=True):
+            if verdict.blame == "judge":
+                tournament.error = verdict.error
+            elif verdict.error:
+                tournament.fail(player, verdict.error)
+        return tournaments
 
     def unfit_to_compare(self, groups: Sequence[Group]) -> list[dict[int, str]]:
         """For each group, the answers that can't enter a comparison, by index, and why."""
@@ -107,22 +131,18 @@ class ConnectedJudge:
             verdicts[i] = _verdict_from_obstacles(a, b)
         return [verdicts[i] for i in range(len(rows))]
 
-    async def _rank_by_knockouts(self, groups: Sequence[Group]) -> list[Ranking]:
+    async def _play_out(self, groups: Sequence[Group], kind: type[Contest]) -> list[Contest]:
         """Each round is one batch of comparisons over all the groups."""
-        knockouts = [
-            Knockout(tournaments.seeded(answers, skip=unfit), unfit)
-            for (_, answers), unfit in zip(groups, self.unfit_to_compare(groups), strict=True)
-        ]
-        while any(knockout.matches for knockout in knockouts):
-            played = await self.play(groups, [knockout.matches for knockout in knockouts])
-            for knockout, verdicts in zip(knockouts, played, strict=True):
-                knockout.finish_round(verdicts)
-        return [knockout.ranking for knockout in knockouts]
+        all_unfit = self.unfit_to_compare(groups)
+        contests = [kind(answers, unfit) for (_, answers), unfit in zip(groups, all_unfit, strict=True)]
+        while any(contest.matches for contest in contests):
+            played = await self.play(groups, [contest.matches for contest in contests])
+            for contest, verdicts in zip(contests, played, strict=True):
+                contest.finish_round(verdicts)
+        return contests
 
-    async def play(
-        self, groups: Sequence[Group], schedules: Sequence[Sequence[tournaments.Match]]
-    ) -> list[dict[tournaments.Match, Verdict]]:
-        """The verdict of each match in each group's schedule. A match is two indexes into the group's answers."""
+    async def play(self, groups: Sequence[Group], schedules: Sequence[Sequence[Match]]) -> list[dict[Match, Verdict]]:
+        """The verdict of each match in each group's schedule."""
         rows = [
             (task, answers[a], answers[b])
             for (task, answers), matches in zip(groups, schedules, strict=True)
@@ -168,7 +188,7 @@ class ConnectedJudge:
 
     def _grade_from_reading(self, reading: Reading | Failure) -> Grade:
         if isinstance(reading, Failure):
-            return Grade(label_mass=reading.label_mass, error=reading.message, blame="completion")
+            return Grade(label_mass=reading.label_mass, error=reading.message, blame=_blame(reading))
         values = self.grader.format.values
         return Grade(reading.probs, reading.critiques, reading.label_mass, reads=reading.distributions, values=values)
 
@@ -182,7 +202,7 @@ class ConnectedJudge:
     def _verdict_from_readings(self, a_first: Reading | Failure, b_first: Reading | Failure) -> Verdict:
         for reading in (a_first, b_first):
             if isinstance(reading, Failure):
-                return Verdict(label_mass=reading.label_mass, error=reading.message, blame="completion")
+                return Verdict(label_mass=reading.label_mass, error=reading.message, blame=_blame(reading))
         assert isinstance(a_first, Reading) and isinstance(b_first, Reading)
         a_wins_first = self._first_wins(a_first)
         b_wins_first = self._first_wins(b_first)
@@ -196,6 +216,10 @@ class ConnectedJudge:
 
     def _first_wins(self, reading: Reading) -> float:
         return sum(p * value for p, value in zip(reading.probs, self.comparer.format.values, strict=True))
+
+
+def _blame(failure: Failure) -> Blame:
+    return "judge" if failure.engines_fault else "completion"
 
 
 def _verdict_from_obstacles(a: _Obstacle, b: _Obstacle) -> Verdict:

@@ -1,17 +1,20 @@
 """Finding the best of n answers in n - 1 comparisons."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from prometheus_reward.judging.tournaments import Match, failures_in, without_winner
+from prometheus_reward.judging.candidates import Match, copies, failures_in, without_winner
 from prometheus_reward.results import Ranking, Verdict
+from prometheus_reward.rows import MaybeAnswer
 
 
 class Knockout:
-    """One group's knockout. Players are indexes into the group's answers, and `failures` those already out."""
+    """One group's knockout. Players are indexes into its answers. Equal answers play as one, and failed ones don't."""
 
-    def __init__(self, players: list[int], failures: dict[int, str]) -> None:
-        self._players = players
-        self._failures = dict(failures)
+    def __init__(self, answers: Sequence[MaybeAnswer], unfit: Mapping[int, str]) -> None:
+        # Sorted by text, so that the order in which they came doesn't decide who meets whom.
+        seated = sorted(copies(answers, skip=unfit).items(), key=lambda item: (item[0].text, repr(item[0])))
+        self._players = [indexes[0] for _, indexes in seated]
+        self._failures = dict(unfit)
         self._error: str | None = None
 
     @property

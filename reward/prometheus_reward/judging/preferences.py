@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import tournaments
+from prometheus_reward.judging.candidates import Match, Method, distinct, failures_in
 from prometheus_reward.judging.connected_judge import ConnectedJudge
-from prometheus_reward.judging.tournaments import Match, Method
+from prometheus_reward.judging.tournament import Tournament
 from prometheus_reward.results import RULES, Verdict
 from prometheus_reward.rows import Group
 
 # A fifth of a grade, or a win probability of 0.525. Expected grades almost never tie, and less than this is noise.
 DEFAULT_MIN_GAP = 0.05
+# Pairs grow as n². These make half a million rows, or 65,000 judgments, for one prompt.
+MAX_FOR_EVERY_PAIR: dict[Method, int] = {"absolute": 1024, "pairwise": 256}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ async def find_preferences(
     judge: ConnectedJudge, groups: Sequence[Group], method: Method, every_pair: bool, min_gap: float
 ) -> list[Preferences]:
     """Each group's best against its worst, or every pair, where the gap is at least `min_gap`."""
-    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group))}
+    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, method, every_pair))}
     contested = [i for i in range(len(groups)) if i not in results]
     judge_groups = _by_grades if method == "absolute" else _by_comparisons
     judged = await judge_groups(judge, [groups[i] for i in contested], every_pair)
@@ -50,12 +52,15 @@ async def find_preferences(
     return [results[i] for i in range(len(groups))]
 
 
-def _without_judging(group: Group) -> Preferences | None:
+def _without_judging(group: Group, method: Method, every_pair: bool) -> Preferences | None:
     """The result for a group that can have no pair, whatever the judge says."""
     task, answers = group
     if isinstance(task, Failure):
         return Preferences(error=task.message)
-    if len(tournaments.distinct(answers)) >= 2:
+    count, limit = len(distinct(answers)), MAX_FOR_EVERY_PAIR[method]
+    if every_pair and count > limit:
+        return Preferences(error=f"too many completions: all pairs by the {method} method take at most {limit:,}")
+    if count >= 2:
         return None
     for answer in answers:
         if isinstance(answer, Failure):
@@ -76,7 +81,7 @@ async def _by_grades(judge: ConnectedJudge, groups: Sequence[Group], every_pair:
     results = []
     for (_, answers), ranking in zip(groups, await judge.rank(groups, "absolute"), strict=True):
         all_rewards = dict(enumerate(ranking.rewards or []))
-        rewards = {i: reward for i in tournaments.distinct(answers) if (reward := all_rewards.get(i)) is not None}
+        rewards = {i: reward for i in distinct(answers) if (reward := all_rewards.get(i)) is not None}
         pairs = [Preference(a, b, rewards[a] - rewards[b]) for a, b in _better_and_worse(rewards, every_pair)]
         error = ranking.error or next(iter(ranking.failures.values()), None)
         results.append(Preferences(pairs, error=error, failures=ranking.failures))
@@ -84,20 +89,25 @@ async def _by_grades(judge: ConnectedJudge, groups: Sequence[Group], every_pair:
 
 
 async def _by_comparisons(judge: ConnectedJudge, groups: Sequence[Group], every_pair: bool) -> list[Preferences]:
-    seatings = [tournaments.seeded(answers) for _, answers in groups]
     if every_pair:
-        played = await judge.play(groups, [list(itertools.combinations(players, 2)) for players in seatings])
-        return [_from_verdicts(list(verdicts), verdicts) for verdicts in played]
+        schedules = [list(itertools.combinations(distinct(answers), 2)) for _, answers in groups]
+        return [_from_verdicts(verdicts, failures={}) for verdicts in await judge.play(groups, schedules)]
 
     # A tournament finds the best and the worst. Then those two meet, unless they have already.
-    played = await judge.play(groups, [tournaments.schedule(players) for players in seatings])
-    finals = list(map(_best_against_worst, seatings, played))
+    tournaments = await judge.tournaments(groups)
+    finals = [_best_against_worst(tournament) for tournament in tournaments]
     unplayed = [
-        [match for match in final if match not in verdicts] for final, verdicts in zip(finals, played, strict=True)
+        [match for match in final if match not in tournament.verdicts]
+        for final, tournament in zip(finals, tournaments, strict=True)
     ]
-    for verdicts, further in zip(played, await judge.play(groups, unplayed), strict=True):
-        verdicts.update(further)
-    return list(map(_from_verdicts, finals, played))
+    results = []
+    for tournament, final, further in zip(tournaments, finals, await judge.play(groups, unplayed), strict=True):
+        if tournament.error:
+            results.append(Preferences(error=tournament.error, failures=tournament.failures))
+        else:
+            verdicts = tournament.verdicts | further
+            results.append(_from_verdicts({match: verdicts[match] for match in final}, tournament.failures))
+    return results
 
 
 def _better_and_worse(standings: Mapping[int, float], every_pair: bool) -> list[Match]:
@@ -108,26 +118,28 @@ def _better_and_worse(standings: Mapping[int, float], every_pair: bool) -> list[
     return list(itertools.combinations(order, 2))
 
 
-def _best_against_worst(players: list[int], verdicts: Mapping[Match, Verdict]) -> list[Match]:
-    """That one match with its players in seating order, or no match if fewer than two have a standing."""
-    rates = tournaments.win_rates(verdicts)
-    standings = {player: rates[player] for player in players if player in rates}
-    for player, cause in tournaments.failures_in(verdicts).items():
-        if cause in RULES:
-            standings[player] = -1
+def _best_against_worst(tournament: Tournament) -> list[Match]:
+    """That one match, its sides as played if it was. No match if there is no best or nobody else with a standing."""
+    if tournament.error or not tournament.players:
+        return []
+    rates = tournament.win_rates()
+    standings = {player: rates[player] for player in tournament.players}
+    standings |= {index: -1 for index, cause in tournament.failures.items() if cause in RULES}
     matches = _better_and_worse(standings, every_pair=False)
-    return [(a, b) if players.index(a) < players.index(b) else (b, a) for a, b in matches]
+    return [(b, a) if (b, a) in tournament.verdicts else (a, b) for a, b in matches]
 
 
-def _from_verdicts(matches: list[Match], verdicts: Mapping[Match, Verdict]) -> Preferences:
-    failures = tournaments.failures_in(verdicts)
+def _from_verdicts(verdicts: Mapping[Match, Verdict], failures: dict[int, str]) -> Preferences:
+    failures = failures | failures_in(verdicts)
+    for verdict in verdicts.values():
+        if verdict.blame == "judge":  # Leaving out only this pair would pass for the judge's finding no gap.
+            return Preferences(error=verdict.error, failures=failures)
     # An answer that broke a rule loses. One that can't be read has no known quality, so it is in no pair.
     unreadable = {player for player, cause in failures.items() if cause not in RULES}
     pairs = []
-    for a, b in matches:
-        p_a = verdicts[a, b].p_a
-        if p_a is not None and not unreadable & {a, b}:
-            chosen, rejected = (a, b) if p_a >= 0.5 else (b, a)
-            pairs.append(Preference(chosen, rejected, gap=abs(2 * p_a - 1)))
+    for (a, b), verdict in verdicts.items():
+        if verdict.p_a is not None and not unreadable & {a, b}:
+            chosen, rejected = (a, b) if verdict.p_a >= 0.5 else (b, a)
+            pairs.append(Preference(chosen, rejected, gap=abs(2 * verdict.p_a - 1)))
     errors = [verdict.error for verdict in verdicts.values() if verdict.error] or list(failures.values())
     return Preferences(pairs, error=errors[0] if errors else None, failures=failures)

@@ -102,11 +102,11 @@ class TokenReader:
 
 def _judgment(critiques: list[str] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:
     if isinstance(critiques, Failure):
-        return critiques
+        return replace(critiques, engines_fault=True)
     label_probs = []
     for log_probs in reads:
         if isinstance(log_probs, Failure):
-            return log_probs
+            return replace(log_probs, engines_fault=True)
         label_probs.append([math.exp(log_prob) for log_prob in log_probs])
     highest_mass = max(map(sum, label_probs))
     if highest_mass < MIN_LABEL_MASS:

@@ -27,5 +27,5 @@ class FailureWatch:
         [(commonest, _)] = causes.most_common(1)
         raise JudgeError(
             f"{causes.total()} of the last {len(rows)} completions failed, so the rewards mean little. "
-            f"The commonest cause: {commonest}. Mend that, or raise `max_failure_rate`."
+            f"The commonest cause: {commonest}. Fix that, or raise `max_failure_rate`."
         )

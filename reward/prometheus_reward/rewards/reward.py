@@ -10,7 +10,15 @@ from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Method, check_method, connected
 from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.failure_watch import FailureWatch
-from prometheus_reward.rewards.scoring import Absolute, AgainstBaseline, Outcome, Scoring, WithinGroup, blend
+from prometheus_reward.rewards.scoring import (
+    Absolute,
+    AgainstBaseline,
+    Outcome,
+    Scoring,
+    WithinGroup,
+    blend,
+    whole_groups_unjudged,
+)
 from prometheus_reward.rows import (
     Conversation,
     MaybeAnswer,
@@ -29,7 +37,7 @@ SAMPLED_COLUMN = "sampled_completion"
 """Under this name a trainer that knows its policy passes a `Sampled` for each row."""
 
 Share = list[list[Any]]
-"""One rank's part of the judging: a list of grades or verdicts for each rubric."""
+"""One rank's part of the judging: a list of results for each rubric."""
 
 
 @dataclass(frozen=True)
@@ -165,12 +173,13 @@ class BaseJudgeReward:
         share: list[Any] = await loop.gather(scoring.judge(judge, ranks) for scoring in scorings)
         return share
 
-    def _outcomes(self, scorings: list[Scoring], shares: list[Share]) -> list[Outcome]:
+    def _outcomes(self, rows: list[_Row], scorings: list[Scoring], shares: list[Share]) -> list[Outcome]:
         """From every rank's share, in rank order."""
         by_rubric = [
             scoring.outcomes([result for share in shares for result in share[i]]) for i, scoring in enumerate(scorings)
         ]
         outcomes = [blend(of_one_row, self.weighted_rubrics) for of_one_row in zip(*by_rubric, strict=True)]
+        outcomes = whole_groups_unjudged(outcomes, [row.tasks[0] for row in rows])
         self._failure_watch.check(outcomes)
         return outcomes
 
@@ -208,7 +217,7 @@ class JudgeReward(BaseJudgeReward):
 
         scorings = self._scorings(rows)
         shares = ranks.gather_from(lambda: [loop.run(self._judge_own_share(scorings, ranks))])
-        outcomes = self._outcomes(scorings, shares)
+        outcomes = self._outcomes(rows, scorings, shares)
         self._log(rows, outcomes, own, started, columns)
         return list(map(self._reward, rows[own], outcomes[own]))
 
@@ -227,6 +236,6 @@ class AsyncJudgeReward(BaseJudgeReward):
         rows = self._rows(prompts, completions, columns)
         scorings = self._scorings(rows)
         share = await self._judge_own_share(scorings, Ranks(together=False))
-        outcomes = self._outcomes(scorings, [share])
+        outcomes = self._outcomes(rows, scorings, [share])
         self._log(rows, outcomes, slice(None), started, columns)
         return list(map(self._reward, rows, outcomes))

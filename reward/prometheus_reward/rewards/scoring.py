@@ -9,10 +9,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prometheus_reward.errors import InputError
-from prometheus_reward.judging import ConnectedJudge, Match, tournaments
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.judging import ConnectedJudge, Tournament
 from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import MaybeAnswer, MaybeTask, Task, WeightedRubrics
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
 from prometheus_reward.runtime import Ranks
 
 GROUP_OF_ONE = (
@@ -29,9 +29,11 @@ class Outcome:
     failure: str | None = None
     """What the completion did wrong. It gets the lowest reward."""
     error: str | None = None
-    """Why the row can't be judged whatever the completion. It gets no reward."""
+    """Why the row can't be judged, through no fault of the completion. It gets no reward."""
     label_mass: float | None = None
     critique: str = ""
+    is_judges_error: bool = False
+    """Such an error may strike one completion of a group and spare the others."""
 
 
 @dataclass(frozen=True)
@@ -74,43 +76,41 @@ class WithinGroup:
     """The mean probability of beating the other completions of the same prompt, which stand next to each other."""
 
     def __init__(self, tasks: Sequence[MaybeTask], answers: Sequence[MaybeAnswer]) -> None:
-        self._tasks = tasks
-        self._answers = answers
-        self._matches: list[Match] = []
-        for task, members in itertools.groupby(range(len(tasks)), key=lambda row: tasks[row]):
-            group = list(members)
-            if len(group) > 1:
-                self._matches += tournaments.schedule(group)
-            elif isinstance(task, Task):
-                raise InputError(GROUP_OF_ONE)
-            else:  # A lone malformed row meets itself, to get a verdict that carries its error.
-                self._matches.append((group[0], group[0]))
+        self._groups: list[Group] = []
+        for task, rows in itertools.groupby(zip(tasks, answers, strict=True), key=lambda row: row[0]):
+            self._groups.append((task, [answer for _, answer in rows]))
+        if any(isinstance(task, Task) and len(group) == 1 for task, group in self._groups):
+            raise InputError(GROUP_OF_ONE)
 
-    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Verdict]:
-        matches = ranks.share(self._matches)
-        return await judge.compare([(self._tasks[a], self._answers[a], self._answers[b]) for a, b in matches])
-
-    def outcomes(self, verdicts: Sequence[Verdict]) -> list[Outcome]:
-        played = dict(zip(self._matches, verdicts, strict=True))
-        rates = tournaments.win_rates(played)
-        failures = tournaments.failures_in(played)
-        # The logs show one critique for each player, if possible from a match in which it was side A.
-        as_a = {a: verdict for (a, _), verdict in played.items()}
-        as_b = {b: verdict for (_, b), verdict in played.items()}
+    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Outcome]:
+        """Ranks share whole groups, since a tournament's later rounds depend on its earlier ones."""
+        groups = ranks.share(self._groups)
         outcomes = []
-        for player in range(len(self._tasks)):
-            verdict = as_a.get(player) or as_b[player]
-            failure = None if player in rates else failures.get(player, verdict.error)
-            outcomes.append(_outcome(verdict, rates.get(player), failure, is_side_b=player not in as_a))
+        for (task, answers), tournament in zip(groups, await judge.tournaments(groups), strict=True):
+            room = task if isinstance(task, Failure) else judge.comparer.room_for_answer(task)
+            error = room.message if isinstance(room, Failure) else tournament.error
+            outcomes += [Outcome(error=error)] * len(answers) if error else _outcomes_of(tournament, len(answers))
         return outcomes
+
+    def outcomes(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        return list(outcomes)
+
+
+def _outcomes_of(tournament: Tournament, size: int) -> list[Outcome]:
+    rates = tournament.win_rates()
+    outcomes = []
+    for i in range(size):
+        verdict, side = tournament.verdict_of(i) or (Verdict(), 0)
+        outcomes.append(_outcome(verdict, rates.get(i), tournament.failures.get(i), is_side_b=side == 1))
+    return outcomes
 
 
 Scoring = Absolute | AgainstBaseline | WithinGroup
 
 
 def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None, is_side_b: bool = False) -> Outcome:
-    if result.blame == "row":
-        return Outcome(error=result.error)
+    if result.blame in ("row", "judge"):
+        return Outcome(error=result.error, is_judges_error=result.blame == "judge")
     # A verdict lists the critiques with A shown first, then those with B shown first.
     critiques = result.feedback[len(result.feedback) // 2 :] if is_side_b else result.feedback
     return Outcome(
@@ -123,9 +123,9 @@ def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None,
 
 def blend(outcomes: Sequence[Outcome], rubrics: WeightedRubrics) -> Outcome:
     """One completion's outcomes under several rubrics as one. An error or a failure under any rubric decides."""
-    errors = [outcome.error for outcome in outcomes if outcome.error]
-    if errors:
-        return Outcome(error=errors[0])
+    for outcome in outcomes:
+        if outcome.error:
+            return outcome
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
     masses = [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]
     return Outcome(
@@ -134,3 +134,16 @@ def blend(outcomes: Sequence[Outcome], rubrics: WeightedRubrics) -> Outcome:
         label_mass=statistics.fmean(masses) if masses else None,
         critique="\n\n".join(outcome.critique for outcome in outcomes if outcome.critique),
     )
+
+
+def whole_groups_unjudged(outcomes: Sequence[Outcome], tasks: Sequence[MaybeTask]) -> list[Outcome]:
+    """Where the judge failed on one completion, its whole group gets that error.
+
+    Beside a second reward function TRL counts a missing reward as 0, which is harmless only if the group shares it.
+    """
+    result: list[Outcome] = []
+    for _, rows in itertools.groupby(zip(outcomes, tasks, strict=True), key=lambda row: row[1]):
+        group = [outcome for outcome, _ in rows]
+        struck = next((outcome for outcome in group if outcome.is_judges_error), None)
+        result += [struck] * len(group) if struck else group
+    return result

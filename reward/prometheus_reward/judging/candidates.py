@@ -1,0 +1,64 @@
+"""A prompt's candidates: which are distinct, which have failed, and their ranking by grades."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, get_args
+
+from prometheus_reward.errors import InputError
+from prometheus_reward.results import Grade, Ranking, Verdict
+from prometheus_reward.rows import Conversation, MaybeAnswer
+
+Method = Literal["absolute", "pairwise"]
+Match = tuple[int, int]
+"""Two indexes into a group's answers."""
+
+MAX_CANDIDATES = 4096
+
+
+def check_method(method: str) -> None:
+    if method not in get_args(Method):
+        raise InputError(f"`method` must be 'absolute' or 'pairwise', not {method!r}.")
+
+
+def copies(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> dict[Conversation, list[int]]:
+    """The indexes at which each distinct answer stands. Outer white space makes no difference."""
+    indexes: dict[Conversation, list[int]] = {}
+    for i, answer in enumerate(answers):
+        if i not in skip and isinstance(answer, Conversation):
+            indexes.setdefault(answer.stripped(), []).append(i)
+    return indexes
+
+
+def distinct(answers: Sequence[MaybeAnswer]) -> list[int]:
+    """The index of each distinct answer's first occurrence."""
+    return [indexes[0] for indexes in copies(answers).values()]
+
+
+def failures_in(verdicts: Mapping[Match, Verdict]) -> dict[int, str]:
+    """The candidates that broke a rule or that the judge couldn't read, and why."""
+    failures = {}
+    for match, verdict in verdicts.items():
+        for candidate, cause in zip(match, verdict.failures, strict=True):
+            if cause:
+                failures[candidate] = cause
+    return failures
+
+
+def rank_by_grades(grades: Sequence[Grade]) -> Ranking:
+    failures = {i: cause for i, grade in enumerate(grades) if (cause := grade.error or grade.rule)}
+    for grade in grades:
+        if grade.blame == "judge":  # That candidate may well be the best.
+            return Ranking(error=grade.error, failures=failures)
+    if len(failures) == len(grades):
+        return without_winner(failures)
+    rewards = [grade.reward for grade in grades]
+    judged = {i: reward for i, reward in enumerate(rewards) if reward is not None}
+    # An answer that broke a rule comes after an honest one with the same lowest reward.
+    order = sorted(judged, key=lambda i: (i in failures, -judged[i]))
+    return Ranking(order[0], rewards, order, failures=failures)
+
+
+def without_winner(failures: dict[int, str]) -> Ranking:
+    cause = next(iter(failures.values()), "the list is empty")
+    # Summaries count errors by what stands before the colon, which the name of a rule lacks.
+    error = cause if ":" in cause else f"no usable candidate: {cause}"
+    return Ranking(error=error, failures=failures)

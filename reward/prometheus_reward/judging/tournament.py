@@ -1,0 +1,107 @@
+"""Every answer's chance to beat the others of its group, from a number of comparisons that grows with n, not n²."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prometheus_reward.judging import bradley_terry
+from prometheus_reward.judging.candidates import Match, copies, failures_in
+from prometheus_reward.results import Verdict
+from prometheus_reward.rows import MaybeAnswer
+from prometheus_reward.runtime import short_digest
+
+MAX_ROUND_ROBIN = 9
+"""Up to this many players all meet. A larger group gets four matches for each player, as 9 do."""
+_FIRST_ROUND_STEPS = (1, 3)  # Each player meets those this many seats further round a circle.
+_ROUNDS = 3
+
+
+class Tournament:
+    """One group's tournament. Equal answers play as one, and failed ones don't play.
+
+    In a large group the first round pairs players by chance. Each later round pairs those that are closest in the
+    standings so far, since a result between far-apart players says little about the order.
+    """
+
+    def __init__(self, answers: Sequence[MaybeAnswer], unfit: Mapping[int, str]) -> None:
+        self.failures = dict(unfit)
+        """The rule or the error of each failed answer, by its index."""
+        self.verdicts: dict[Match, Verdict] = {}
+        self.error: str | None = None
+        """Why there are no win rates."""
+        self._size = len(answers)
+        # Seats go by a digest, which depends neither on the answers' order nor on how their text begins.
+        seated = sorted(copies(answers, skip=unfit).items(), key=lambda item: short_digest(repr(item[0]).encode()))
+        self._copies = {indexes[0]: indexes for _, indexes in seated}
+        self._rounds_played = 0
+        self.matches = self._next_matches()
+        """Those of the coming round. Empty once the tournament is over."""
+
+    @property
+    def players(self) -> list[int]:
+        """The first index of each distinct answer that hasn't failed."""
+        return [player for player in self._copies if player not in self.failures]
+
+    def finish_round(self, verdicts: Mapping[Match, Verdict]) -> None:
+        if not self.matches:
+            return
+        self.verdicts.update(verdicts)
+        self._rounds_played += 1
+        for player, cause in failures_in(verdicts).items():
+            self.fail(player, cause)
+        self.error = next((verdict.error for verdict in verdicts.values() if verdict.blame == "judge"), None)
+        self.matches = [] if self.error else self._next_matches()
+        if not (self.matches or self.error or bradley_terry.all_connected(len(self.players), self._results())):
+            self.error = next(verdict.error for verdict in self.verdicts.values() if verdict.error)
+
+    def fail(self, player: int, cause: str) -> None:
+        self.failures.update(dict.fromkeys(self._copies[player], cause))
+
+    def win_rates(self) -> dict[int, float]:
+        """For each answer that hasn't failed, its mean probability of beating the others. It beats all failed ones."""
+        players = self.players
+        counts = np.array([len(self._copies[player]) for player in players])
+        wins = self._win_probabilities() @ counts - 0.5 + len(self.failures)  # Less the tie with itself.
+        rates = wins / (self._size - 1)
+        return {i: rate for player, rate in zip(players, rates.tolist(), strict=True) for i in self._copies[player]}
+
+    def verdict_of(self, index: int) -> tuple[Verdict, int] | None:
+        """A verdict in which this answer or an equal one played, and its side: 0 for A if there is such a one."""
+        player = next((player for player, indexes in self._copies.items() if index in indexes), None)
+        for side in (0, 1):
+            for match, verdict in self.verdicts.items():
+                if match[side] == player:
+                    return verdict, side
+        return None
+
+    def _next_matches(self) -> list[Match]:
+        players = self.players
+        if len(players) <= MAX_ROUND_ROBIN:
+            return list(self._unplayed(itertools.combinations(players, 2)))
+        if self._rounds_played == 0:
+            circle = players + players
+            return [(player, circle[seat + step]) for seat, player in enumerate(players) for step in _FIRST_ROUND_STEPS]
+        if self._rounds_played == _ROUNDS:
+            return []
+        standings = [players[seat] for seat in np.argsort(-self._win_probabilities().sum(axis=1), kind="stable")]
+        closest_first = (
+            match for distance in range(1, len(players)) for match in zip(standings, standings[distance:], strict=False)
+        )
+        return list(itertools.islice(self._unplayed(closest_first), len(players)))
+
+    def _unplayed(self, matches: Iterator[Match]) -> Iterator[Match]:
+        return ((a, b) for a, b in matches if (a, b) not in self.verdicts and (b, a) not in self.verdicts)
+
+    def _results(self) -> bradley_terry.Results:
+        """By seat among `players`."""
+        seats = {player: seat for seat, player in enumerate(self.players)}
+        return {
+            (seats[a], seats[b]): verdict.p_a
+            for (a, b), verdict in self.verdicts.items()
+            if a in seats and b in seats and verdict.p_a is not None
+        }
+
+    def _win_probabilities(self) -> NDArray[np.float64]:
+        return bradley_terry.win_probabilities(len(self.players), self._results())
