@@ -343,3 +343,19 @@ def test_expected_failures_are_one_message_and_leave_no_output(judged, row, flag
     assert (ran.status, out) == (status, None)
     assert message in ran.err
     assert "Traceback" not in ran.err
+
+
+@pytest.mark.parametrize("method", ["absolute", "pairwise"])
+def test_best_of_n_says_which_candidates_went_unread(judged, method):
+    groups = [["I can't. quality 1", "quality 5 " + "word " * 5000, "", "quality 2"], ["quality 1", "quality 2"]]
+    _, (some, none) = judged("best-of-n", [{"prompt": "Q", "completions": each} for each in groups], "--method", method)
+    causes = {each["index"]: each["cause"].partition(":")[0] for each in some["unread"]}
+    assert (some["best"], causes, none["unread"]) == (3, {1: "completion too long", 2: "empty"}, [])
+
+
+@pytest.mark.parametrize(("unreadable", "status"), [(20, 0), (21, 1)])
+def test_a_job_in_which_most_rows_fail_says_so_in_its_status_and_keeps_its_output(judged, unreadable, status):
+    rows = [{"prompt": "Q", "completion": "garble" if i < unreadable else "quality 4"} for i in range(40)]
+    ran, out = judged("score", rows)
+    assert (ran.status, sum(row["error"] is not None for row in out)) == (status, unreadable)
+    assert ("21 of the 40 rows" in ran.err) == bool(status)

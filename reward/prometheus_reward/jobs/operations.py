@@ -52,7 +52,9 @@ class BestOfN:
         return [["prompt"]] if sampling else [["prompt", "completions"]]
 
     def added_columns(self, form: Form) -> Sequence[str]:
-        return [name for name in ("completions", "completion", "best", "rewards", "error") if name not in form]
+        return [
+            name for name in ("completions", "completion", "best", "rewards", "unread", "error") if name not in form
+        ]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         all_candidates = await candidates_of(context, rows)
@@ -64,6 +66,7 @@ class BestOfN:
                 "completion": None if ranking.best is None else candidates.completions[ranking.best],
                 "best": ranking.best,
                 "rewards": ranking.rewards,
+                "unread": [{"index": i, "cause": cause} for i, cause in sorted(ranking.failures.items())],
                 "error": candidates.task.message if isinstance(candidates.task, Failure) else ranking.error,
             }
             results.append(_with_columns(row, {name: values[name] for name in self.added_columns(context.form)}))

@@ -22,6 +22,7 @@ from prometheus_reward.tables import Columns, Row, Table, check_output, open_tab
 
 logger = logging.getLogger(__name__)
 _CANDIDATES_A_BATCH = 128
+_ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ def run_job(
         write_rows(output, space.draft, files.output, _column_types(table, added_columns))
         logger.info("\n".join(table.reading))
         report(context, rubric_name or _default_rubric_in_words(table))
+    summary = context.summary
+    if summary.rows >= _ROWS_TO_TELL and summary.failed > summary.rows / 2:
+        # After the output is in place: its errors say what to fix, and its other rows are right.
+        raise JudgeError(f"{summary.failed:,} of the {summary.rows:,} rows have an error. The causes are above.")
 
 
 def records(operation: Operation, context: Context, rows: Iterator[Row], length: int | None) -> Iterator[OutputRow]:
@@ -121,6 +126,7 @@ def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
         **dict.fromkeys(["probs", "rewards"], pa.list_(pa.float64())),
         **dict.fromkeys(["rule", "error", "winner"], pa.string()),
         "best": pa.int64(),
+        "unread": pa.list_(pa.struct({"index": pa.int64(), "cause": pa.string()})),
         "feedback": pa.list_(pa.string()),
     }
     # `pairs` may rewrite these, and swaps the values of twin columns, whose types may differ.
