@@ -35,7 +35,7 @@ def best_of_n(files: FileFlags, judge: JudgeFlags, policy: PolicyFlags, method: 
     """Pick each prompt's best completion.
 
     Reads prompt and completions (a list, or a row for each), or samples them with --policy. Adds completion, best,
-    rewards and error.
+    rewards, unread and error.
     """
     _run(BestOfN(method), files, judge, policy)
 
