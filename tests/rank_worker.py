@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import trl
 from accelerate import PartialState
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+import prometheus_train
 from prometheus_reward import Judge, JudgeReward, JudgeUnavailable
 from prometheus_reward.runtime.ranks import Ranks
-from toy import ppo
+from toy import PROMPTS, QUIET, ppo
 
 scenario, model, folder, *urls = sys.argv[1:]
 folder, rank = Path(folder), PartialState(cpu=True).process_index
@@ -43,8 +45,8 @@ def check_that_a_rollout_spans_the_ranks():
     scores = torch.tensor([[0.9, 0.9, 0.9, 0.1], [0.2, 0.4, 0.6, 0.8]])
     returns = torch.tensor([[0.19, 0.19, 0.19, 0.1], [0.2, 0.4, 0.6, 0.8]])
 
-    def staged(log_extra, **_):
-        log_extra("judge/failure", ["empty" if rank == 0 else ""] * 4)
+    def staged(prompts, **_):
+        JudgeReward(Judge(url=urls[0], feedbacks=0))(prompts, ["" if rank == 0 else "Fine"] * 4)
         return scores[rank].tolist()
 
     trainer = ppo(model, folder / "rollout", staged, max_completion_length=1)
@@ -60,6 +62,38 @@ def check_that_a_rollout_spans_the_ranks():
     losses = Ranks().gather([trainer._compute_loss(trainer.model, rollout).detach()])
     value_loss = 0.5 * ((returns - scores.mean()) ** 2).mean()
     assert_close(sum(losses) / 2, trainer.args.vf_coef * value_loss)
+
+
+def check_that_groups_span_the_ranks():
+    """One group of four, whose empty answer is on rank 0. In the second, a row on rank 1 can't be judged."""
+    pairwise = JudgeReward(Judge(url=urls[0], feedbacks=0), method="pairwise")
+    absolute = JudgeReward(Judge(url=urls[0], feedbacks=0))
+    texts = [["", "quality 2"], ["quality 3", "quality 4"]][rank]
+
+    def without_columns(prompts, **_):
+        return pairwise(prompts, texts)
+
+    def with_a_bad_rubric(prompts, **columns):
+        return absolute(prompts, texts, rubric=[None, "helpfullness" if rank == 1 else None], **columns)
+
+    def brevity(**_):
+        return [1.0 if text else 5.0 for text in texts]
+
+    def advantages(name, reward, **settings):
+        settings = QUIET | {"per_device_train_batch_size": 2, "num_generations": 4} | settings
+        args = getattr(trl, f"{name}Config")(str(folder / "groups"), **settings)
+        trainer_class = getattr(prometheus_train, f"{name}Trainer")
+        trainer = trainer_class(model, reward_funcs=[reward, brevity], args=args, train_dataset=PROMPTS)
+        trainer.model.train()
+        rollout = trainer._generate_and_score_completions([{"prompt": "Hello"} for _ in texts])
+        return Ranks().gather(rollout["advantages"].tolist())
+
+    rewards = torch.tensor(pairwise(["Hello"] * 4, ["", "quality 2", "quality 3", "quality 4"]))
+    rewards[0] = rewards[1] - 0.01
+    centred = (rewards - rewards.mean()).tolist()
+    assert advantages("GRPO", without_columns, scale_rewards="none") == pytest.approx(centred, abs=1e-4)
+    failed, worse, better, unjudged = advantages("RLOO", with_a_bad_rubric, beta=0.0)
+    assert (worse - failed, better - worse, unjudged) == pytest.approx((0.01, 0.25 * 3 / 2, 0), abs=1e-4)
 
 
 def use_fsdp():
@@ -82,6 +116,7 @@ def use_fsdp():
 
 if scenario == "ddp":
     check_that_a_rollout_spans_the_ranks()
+    check_that_groups_span_the_ranks()
     for lora in (False, True):
         train_and_resume(f"lora-{lora}", lora=lora)
 

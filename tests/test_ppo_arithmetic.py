@@ -8,6 +8,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from prometheus_train.ppo import algorithm
+from prometheus_train.safeguards.failures import cap_group_advantages, excess_of_failures
 
 
 def alone(x):
@@ -44,10 +45,27 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_unclipped():
     assert_close(losses, 0.5 * tensor([0.81, 0.64, 2.25]))
 
 
-@given(st.lists(st.floats(-5, 5), min_size=9, max_size=9), st.floats(0, 1))
-def test_a_failure_returns_less_than_any_honest_completion(kl, beta):
-    mask, failed = tensor([[1.0, 0, 0], [1, 1, 1], [1, 1, 0]]), tensor([True, False, False])
-    rewards = algorithm.token_rewards(tensor([0, 0.0, 0.9]), tensor(kl).view(3, 3), mask, beta)
-    capped = algorithm.cap_failures(rewards, mask, failed, rewards.sum(1)[1:].min())
+def numbers(count):
+    return st.lists(st.floats(-5, 5), min_size=count, max_size=count).map(tensor)
+
+
+@given(numbers(9), numbers(9), numbers(3), st.permutations(range(3)), st.floats(0, 1), st.floats(0, 1))
+def test_a_failure_returns_less_than_any_honest_completion(kl, values, scores, lengths, gamma, lam):
+    def excess(returns):
+        return excess_of_failures(returns, tensor([True, False, False]), counted=tensor([True] * 3))
+
+    mask, values = torch.ones(3, 3).tril()[lengths], values.view(3, 3)
+    rewards = algorithm.token_rewards(scores, kl.view(3, 3), mask, beta=0.5)
+    capped = algorithm.cap_failures(rewards, values, mask, gamma, lam, excess)
+    _, returns = algorithm.gae(capped, values, mask, gamma, lam)
     assert capped[0].sum() < capped[1:].sum(1).min()
+    assert returns[0, 0] < returns[1:, 0].min()
     assert_close(capped[1:], rewards[1:])
+
+
+def test_a_groups_failures_come_last_and_tie_if_it_has_nothing_else():
+    advantages = tensor([[2.0, -0.5, -1.5, 0], [-2, 1.5, 0.5, 0], [1, -1, 0, 0], [0, 0, 0, 0]])
+    failed = tensor([[1, 0, 0, 0], [1, 0, 0, 0], [1, 1, 1, 1], [1, 0, 0, 0]]).bool()
+    scored = tensor([[1, 1, 1, 0], [1, 1, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]).bool()
+    expected = tensor([[-0.34, 0.67, -0.33, 0], [-2, 1.5, 0.5, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
+    assert_close(cap_group_advantages(advantages, failed, scored), expected)

@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from prometheus_reward.rewards.scoring import Outcome
 from prometheus_reward.rows import Conversation, MaybeAnswer
 
-FAILURE_COLUMN = "failure"
-"""Not empty for a completion that failed. `PPOTrainer` reads it to keep failing from paying after the KL penalty."""
-
 
 def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer], seconds: float) -> dict[str, float]:
     """A batch's figures. One that the batch doesn't define is left out."""
@@ -43,6 +40,6 @@ def columns(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """What stands beside each logged completion."""
     return {
         "critique": [outcome.critique for outcome in outcomes],
-        FAILURE_COLUMN: [outcome.failure or "" for outcome in outcomes],
+        "failure": [outcome.failure or "" for outcome in outcomes],
         "error": [outcome.error or "" for outcome in outcomes],
     }

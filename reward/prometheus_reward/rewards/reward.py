@@ -7,9 +7,11 @@ from typing import Any
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
-from prometheus_reward.judging import Method, check_method, connected
+from prometheus_reward.judging import Method, broken_rule, check_method, connected
+from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.failure_watch import FailureWatch
+from prometheus_reward.rewards.rollout import Origin, Rollout, Sampled
 from prometheus_reward.rewards.scoring import (
     Absolute,
     AgainstBaseline,
@@ -33,21 +35,8 @@ from prometheus_reward.rows import (
 )
 from prometheus_reward.runtime import Ranks, loop
 
-SAMPLED_COLUMN = "sampled_completion"
-"""Under this name a trainer that knows its policy passes a `Sampled` for each row."""
-
 Share = list[list[Any]]
 """One rank's part of the judging: a list of results for each rubric."""
-
-
-@dataclass(frozen=True)
-class Sampled:
-    """A completion as TRL passes it, and its answer as the policy's tokenizer and chat template tell it."""
-
-    completion: Text
-    answer: MaybeAnswer
-    tools: Sequence[Mapping[str, Any]] = ()
-    """The schemas that the policy saw. The judge gets these, whatever the dataset's `tools` column says."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +46,8 @@ class _Row:
     answer: MaybeAnswer
     baseline: MaybeAnswer
     penalty: float
+    origin: Origin
+    """Empty outside our trainers."""
 
 
 class BaseJudgeReward:
@@ -117,6 +108,10 @@ class BaseJudgeReward:
     def needs_groups(self) -> bool:
         return self.method == "pairwise" and self.baseline_column is None
 
+    def _ranks(self, columns: Mapping[str, Any]) -> Ranks:
+        """Those that make this call together. If a wrapper drops TRL's arguments, groups must still be made whole."""
+        return Ranks(together="trainer_state" in columns or (self.needs_groups and Rollout.current is not None))
+
     def _rows(self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]) -> list[_Row]:
         completions = column("completions", completions, len(prompts))
         if self.baseline_column is not None and self.baseline_column not in columns:
@@ -129,26 +124,34 @@ class BaseJudgeReward:
             for name, values in columns.items()
             if isinstance(values, list | tuple) and len(values) == len(prompts)
         }
+        origins: list[Origin] = [[] for _ in prompts]
+        if Rollout.current:
+            origins = Rollout.current.origins(prompts, completions)
         return [
-            self._row({name: values[i] for name, values in by_row.items()} | {"prompt": prompt}, completion)
+            self._row({name: values[i] for name, values in by_row.items()} | {"prompt": prompt}, completion, origins[i])
             for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
 
-    def _row(self, row: dict[str, Any], completion: Text) -> _Row:
+    def _row(self, row: dict[str, Any], completion: Text, origin: Origin) -> _Row:
         prompt, opened = row["prompt"], self.judge.reasoning_opened
-        sampled = row.get(SAMPLED_COLUMN)
-        if isinstance(sampled, Sampled):
+        sampled = Rollout.current.sampled[origin[0]] if Rollout.current else None
+        if sampled:
             row = row | {"tools": sampled.tools}
-        # A function that wraps this one may have changed the completion, and then only its text is known.
-        is_as_sampled = isinstance(sampled, Sampled) and sampled.completion == completion
         return _Row(
             tasks=[task_of_row(row, rubric) for rubric in self.weighted_rubrics.rubrics],
-            answer=row[SAMPLED_COLUMN].answer if is_as_sampled else answer_of(completion, prompt, opened),
+            answer=self._answer(prompt, completion, sampled),
             baseline=baseline_of(row[self.baseline_column], prompt, opened)
             if self.baseline_column
             else Conversation(()),
             penalty=self._penalty(row.get("completion_ids", [])),
+            origin=origin,
         )
+
+    def _answer(self, prompt: Text, completion: Text, sampled: Sampled | None) -> MaybeAnswer:
+        """If a wrapper changed the completion, only its text is known. But no change makes up for an empty answer."""
+        if sampled and (completion == sampled.completion or _is_empty(sampled.answer)):
+            return sampled.answer
+        return answer_of(completion, prompt, self.judge.reasoning_opened)
 
     def _penalty(self, tokens: Sequence[int]) -> float:
         penalty = self.length_penalty * min(1, len(tokens) / self.length_limit)
@@ -195,6 +198,13 @@ class BaseJudgeReward:
             for name, values in logs.columns(outcomes[own]).items():
                 log_extra(f"{self.__name__}/{name}", values)
 
+    def _report(self, rows: list[_Row], outcomes: list[Outcome]) -> None:
+        """Tell the trainer which of this rank's rows failed or went unjudged."""
+        if rollout := Rollout.current:
+            rollout.needs_groups |= self.needs_groups
+            for row, outcome in zip(rows, outcomes, strict=True):
+                rollout.report(row.origin, outcome)
+
     def _reward(self, row: _Row, outcome: Outcome) -> float | None:
         if outcome.failure:
             return self.failure_reward
@@ -203,14 +213,18 @@ class BaseJudgeReward:
         return outcome.reward - row.penalty
 
 
+def _is_empty(answer: MaybeAnswer) -> bool:
+    return isinstance(answer, Conversation) and broken_rule(answer, Conversation(()), PUBLISHED) == "empty"
+
+
 class JudgeReward(BaseJudgeReward):
     """A reward function for `PPOTrainer`, `GRPOTrainer` and `RLOOTrainer`. See `BaseJudgeReward` for the options."""
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
         started = time.perf_counter()
         # A trainer calls us on every rank and may split a prompt's group between them, so all ranks get all rows.
-        ranks = Ranks(together="trainer_state" in columns)
-        rows_by_rank = ranks.gather([self._rows(prompts, completions, columns)])
+        ranks = self._ranks(columns)
+        rows_by_rank = ranks.gather_from(lambda: [self._rows(prompts, completions, columns)])
         rows = [row for of_one_rank in rows_by_rank for row in of_one_rank]
         first_own = sum(map(len, rows_by_rank[: ranks.rank]))
         own = slice(first_own, first_own + len(prompts))
@@ -219,6 +233,7 @@ class JudgeReward(BaseJudgeReward):
         shares = ranks.gather_from(lambda: [loop.run(self._judge_own_share(scorings, ranks))])
         outcomes = self._outcomes(rows, scorings, shares)
         self._log(rows, outcomes, own, started, columns)
+        self._report(rows[own], outcomes[own])
         return list(map(self._reward, rows[own], outcomes[own]))
 
 
@@ -229,7 +244,7 @@ class AsyncJudgeReward(BaseJudgeReward):
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float | None]:
         started = time.perf_counter()
-        if self.needs_groups and Ranks(together="trainer_state" in columns).size > 1:
+        if self.needs_groups and self._ranks(columns).size > 1:
             raise InputError(
                 "This trainer may split a group across ranks, which only `JudgeReward` can follow. Use it."
             )
@@ -238,4 +253,5 @@ class AsyncJudgeReward(BaseJudgeReward):
         share = await self._judge_own_share(scorings, Ranks(together=False))
         outcomes = self._outcomes(rows, scorings, [share])
         self._log(rows, outcomes, slice(None), started, columns)
+        self._report(rows, outcomes)
         return list(map(self._reward, rows, outcomes))

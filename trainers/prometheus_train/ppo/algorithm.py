@@ -8,8 +8,8 @@ from torch import Tensor
 Total = Callable[[Tensor], Tensor]
 """Sums a tensor over all ranks."""
 
-# A failed completion's return stays this far below the worst honest one, so that the two never tie.
-FAILURE_MARGIN = 0.01
+Excess = Callable[[Tensor], Tensor]
+"""From each completion's return, what it must lose for having failed."""
 
 
 def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, beta: float) -> Tensor:
@@ -21,10 +21,18 @@ def last_token(mask: Tensor) -> Tensor:
     return mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
 
 
-def cap_failures(rewards: Tensor, mask: Tensor, failed: Tensor, worst_honest: Tensor) -> Tensor:
-    """Push each failed completion's return below `worst_honest`: an empty one pays no KL, and could come out ahead."""
-    excess = (rewards.sum(1) - (worst_honest - FAILURE_MARGIN)).clamp(min=0) * failed
-    return rewards - excess[:, None] * last_token(mask)
+def first_token(mask: Tensor) -> Tensor:
+    return mask * (mask.cumsum(1) == 1)
+
+
+def cap_failures(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float, excess: Excess) -> Tensor:
+    """Push each failed completion's return below the honest ones: an empty one pays no KL, and could come out ahead."""
+    rewards = rewards - excess(rewards.sum(1))[:, None] * last_token(mask)
+    # With gamma or lam below 1, the longer a completion, the less of its last reward reaches its start. So the returns
+    # are compared there too, and the rest is charged to the first token, where no discount shrinks it.
+    _, returns = gae(rewards, values, mask, gamma, lam)
+    first = first_token(mask)
+    return rewards - excess((returns * first).sum(1))[:, None] * first
 
 
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,10 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from prometheus_reward import InputError
-from prometheus_reward.rewards import FAILURE_COLUMN
 from prometheus_train.ppo import algorithm, value_head
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.value_head import ValueHead
-from prometheus_train.safeguards import Safeguards
-
-Batch = dict[str, Any]
+from prometheus_train.safeguards import Batch, Safeguards, excess_of_failures, loss_mask
 
 
 class PPOTrainer(Safeguards, trl.GRPOTrainer):
@@ -43,26 +41,23 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: list[Batch]) -> Batch:
         """A rollout: TRL samples and scores it, and we replace its group advantages with PPO's."""
         rollout, old_values = self._rollout_with_values(inputs)
-
-        # A row that no reward function could score trains nothing.
-        is_scored = ~self._scores.isnan()
-        rollout["completion_mask"] = rollout["completion_mask"] * is_scored[:, None]
-        mask = _loss_mask(rollout).float()
-        rollout["num_items_in_batch"] = self._total(mask.sum())
+        self._mask_unscored(rollout)
+        mask = loss_mask(rollout).float()
+        gamma, lam = self.args.gamma, self.args.lam
 
         log_probs = rollout["old_per_token_logps"]
         reference_log_probs = rollout.pop("ref_per_token_logps", log_probs)  # With beta 0, TRL has no reference.
         kl = (log_probs - reference_log_probs).masked_fill(mask == 0, 0)
         rewards = algorithm.token_rewards(self._scores.nan_to_num(), kl, mask, self.beta)
-        rewards = algorithm.cap_failures(rewards, mask, self._failed, self._worst_honest_return(rewards, mask))
-        advantages, returns = algorithm.gae(rewards, old_values, mask, self.args.gamma, self.args.lam)
+        rewards = algorithm.cap_failures(rewards, old_values, mask, gamma, lam, partial(self._excess, mask=mask))
+        advantages, returns = algorithm.gae(rewards, old_values, mask, gamma, lam)
         if self.args.whiten_advantages:
             advantages = algorithm.whiten(advantages, mask, self._total)
 
         self._record_mean("kl", kl, mask)
         self._record_mean("ppo/return", rewards.sum(1), mask.amax(1))
         self._record("ppo/explained_variance", algorithm.explained_variance(old_values, returns, mask, self._total))
-        self._log_advantages(advantages, mask)
+        self._log_advantages(self.accelerator.gather(advantages.sum(1) / mask.sum(1).clamp(min=1)))
         return rollout | {"advantages": advantages, "old_values": old_values, "returns": returns}
 
     def _compute_loss(self, model: Any, inputs: Batch) -> Tensor:
@@ -73,7 +68,7 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
             policy_loss = super()._compute_loss(model, inputs)
 
         values = recorded[0][:, -length:]
-        mask = _loss_mask(inputs)
+        mask = loss_mask(inputs)
         losses = algorithm.value_losses(values, inputs["old_values"], inputs["returns"], self.args.cliprange_value)
         self._record_mean("ppo/value_loss", losses.detach(), mask.float())
         return policy_loss + self.args.vf_coef * (losses * mask).sum() / self._tokens_per_step(inputs)
@@ -98,24 +93,17 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
             values = values + self.value_head.offset
         return rollout, values
 
-    def _calculate_rewards(self, inputs: list[Batch], *more: Any) -> Tensor:
-        """Keeps each of this rank's completions' `_scores`, NaN if it has none, and whether it `_failed`."""
-        all_rewards = super()._calculate_rewards(inputs, *more)  # [completions of all ranks, reward functions]
-        rewards = all_rewards.split(len(inputs))[self.accelerator.process_index]
+    def _calculate_rewards(self, *args: Any) -> Tensor:
+        """Keeps the `_scores` of this rank's completions, NaN where there is none."""
+        rewards = super()._calculate_rewards(*args)
         scores = (rewards * self.reward_weights.to(rewards.device)).nansum(1)
-        self._scores = scores.masked_fill(rewards.isnan().all(1), torch.nan)
+        self._scores = self._own(scores.masked_fill(~self._scored, torch.nan))
+        return rewards
 
-        # A judge reward tells of failures through a column that it logs.
-        columns = [column for name, column in self._pending_extra_logs.items() if name.endswith(f"/{FAILURE_COLUMN}")]
-        failed = [any(column[row] for column in columns) for row in range(len(inputs))]
-        self._failed = torch.tensor(failed, device=rewards.device)
-        return all_rewards
-
-    def _worst_honest_return(self, rewards: Tensor, mask: Tensor) -> Tensor:
-        """Over all ranks, since advantages are compared across them. Infinite if no completion is honest."""
-        is_honest = ~self._failed & mask.any(1)
-        honest_returns = rewards.sum(1).masked_fill(~is_honest, torch.inf)
-        return self.accelerator.gather(honest_returns).min()
+    def _excess(self, returns: Tensor, mask: Tensor) -> Tensor:
+        """Failures are held against the completions of all ranks, since advantages are compared across them."""
+        gather = self.accelerator.gather
+        return self._own(excess_of_failures(gather(returns), self._failed, counted=gather(mask.any(1))))
 
     def _tokens_per_step(self, inputs: Batch) -> Tensor:
         """The tokens that one rank has in an average optimizer step, by which TRL divides the policy loss too."""
@@ -187,14 +175,6 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         mean, _ = algorithm.moments(values, mask, self._total)
         self._record(name, mean)
 
-    def _log_advantages(self, advantages: Tensor, mask: Tensor) -> None:
-        """In the table of completions, replace the group advantages that TRL has just logged with PPO's means."""
-        means = self.accelerator.gather((advantages * mask).sum(1) / mask.sum(1).clamp(min=1)).tolist()
-        logged = self._logs["advantages"]
-        for _ in range(min(len(logged), len(means))):
-            logged.pop()
-        logged.extend(means)
-
     # Checkpoints
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -223,8 +203,3 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         args = self.args
         shape = f"{args.per_device_train_batch_size}x{args.steps_per_generation}x{self.num_iterations}"
         return f"rollout-{shape}-rank-{args.process_index}-of-{args.world_size}.pt"
-
-
-def _loss_mask(batch: Batch) -> Tensor:
-    """1 on the tokens that the policy chose: not on padding or on a tool's result."""
-    return batch["completion_mask"] * batch.get("tool_mask", 1)

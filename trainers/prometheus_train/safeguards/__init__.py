@@ -1,5 +1,6 @@
 """TRL's online trainers, made safe for a judge: checks before the first step, and a checkpoint if the judge fails."""
 
-from prometheus_train.safeguards.trainers import GRPOTrainer, RLOOTrainer, Safeguards
+from prometheus_train.safeguards.failures import excess_of_failures
+from prometheus_train.safeguards.trainers import Batch, GRPOTrainer, RLOOTrainer, Safeguards, loss_mask
 
-__all__ = ["GRPOTrainer", "RLOOTrainer", "Safeguards"]
+__all__ = ["Batch", "GRPOTrainer", "RLOOTrainer", "Safeguards", "excess_of_failures", "loss_mask"]

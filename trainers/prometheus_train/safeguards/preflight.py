@@ -44,16 +44,28 @@ def _texts_in(cell: Any) -> list[str]:
     return [str(cell)]
 
 
-def check_reward(reward: BaseJudgeReward, rows: list[Row], args: Any) -> None:
+def check_reward(reward: BaseJudgeReward, rows: list[Row], eval_rows: dict[str, list[Row]], args: Any) -> None:
     """Check the columns, the rubric, the length budget and the judge. All ranks pass or fail together."""
-    if reward.needs_groups and args.num_generations == 1:
-        raise InputError(GROUP_OF_ONE)
+    if reward.needs_groups:
+        check_group_sizes(args)
     if args.world_size > 1:
         _check_for_several_ranks(reward, args.ddp_timeout)
-    for column in ("prompt", reward.baseline_column):
-        if column and column not in rows[0]:
-            raise InputError(f"The dataset has no column {column!r}. Its columns are: {', '.join(rows[0])}.")
-    Ranks().gather_from(lambda: _check_judge(reward, rows, args.max_completion_length or 0))
+    Ranks().gather_from(lambda: _check_judge(reward, rows, eval_rows, args.max_completion_length or 0))
+
+
+def will_evaluate(args: Any) -> bool:
+    return args.eval_strategy != "no" or args.eval_on_start
+
+
+def check_group_sizes(args: Any) -> None:
+    """For a reward that compares the completions of a group."""
+    if args.num_generations == 1:
+        raise InputError(GROUP_OF_ONE)
+    if args.num_generations_eval == 1 and will_evaluate(args):
+        raise InputError(
+            "A pairwise reward needs something to compare with, but in evaluation a prompt has only one completion. "
+            "Set num_generations_eval to 2 or more, or name a `baseline_column`."
+        )
 
 
 def _check_for_several_ranks(reward: BaseJudgeReward, ddp_timeout: float) -> None:
@@ -74,12 +86,24 @@ def sample_of(dataset: Any) -> list[Row]:
     return list(itertools.islice(dataset, _ROWS_CHECKED))
 
 
-def _check_judge(reward: BaseJudgeReward, rows: list[Row], completion_tokens: int) -> None:
-    judge = connect(reward.judge)
-    problems = [_problem_with(row, reward, judge, completion_tokens) for row in rows]
-    _report_problems(problems)
+def samples_of_eval(eval_dataset: Any) -> dict[str, list[Row]]:
+    """By the name that messages use. A trainer may have several eval datasets."""
+    if isinstance(eval_dataset, dict):
+        return {f"the eval dataset {name!r}": sample_of(dataset) for name, dataset in eval_dataset.items()}
+    return {"the eval dataset": sample_of(eval_dataset)}
 
-    first_good_row = rows[problems.index(None)]
+
+def _check_judge(
+    reward: BaseJudgeReward, rows: list[Row], eval_rows: dict[str, list[Row]], completion_tokens: int
+) -> None:
+    judge = connect(reward.judge)
+    problems = {}
+    for name, its_rows in ({"the dataset": rows} | eval_rows).items():
+        _check_columns(name, its_rows, reward)
+        problems[name] = [_problem_with(row, reward, judge, completion_tokens) for row in its_rows]
+        _report_problems(name, problems[name])
+
+    first_good_row = rows[problems["the dataset"].index(None)]
     trial = _trial_judgment(first_good_row, reward, judge)
     if trial.error:
         raise InputError(f"The judge fails on a first row: {trial.error}. Is {judge.engine.model} a chat model?")
@@ -87,6 +111,12 @@ def _check_judge(reward: BaseJudgeReward, rows: list[Row], completion_tokens: in
     logger.info(
         "Judge: %s, %s. Label mass %.2f. Rubric: %s", judge.engine.model, judge.settings, trial.label_mass, rubrics
     )
+
+
+def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> None:
+    for column in ("prompt", reward.baseline_column):
+        if column and rows and column not in rows[0]:
+            raise InputError(f"There is no column {column!r} in {dataset}. Its columns are: {', '.join(rows[0])}.")
 
 
 def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, completion_tokens: int) -> str | None:
@@ -113,13 +143,15 @@ def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, comp
     return None
 
 
-def _report_problems(problems: list[str | None]) -> None:
+def _report_problems(dataset: str, problems: list[str | None]) -> None:
     """A few rows with a problem are worth a warning. Many stop the run."""
     counts = Counter(problem for problem in problems if problem)
     if not counts:
         return
     [(commonest, _)] = counts.most_common(1)
-    message = f"{counts.total()} of the {len(problems)} rows checked can't be judged in full: {commonest}."
+    message = (
+        f"In {dataset}, {counts.total()} of the {len(problems)} rows checked can't be judged in full: {commonest}."
+    )
     if counts.total() > _MAX_BAD_SHARE * len(problems):
         raise InputError(message)
     logger.warning(message)

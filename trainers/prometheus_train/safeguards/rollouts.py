@@ -10,7 +10,7 @@ from trl import RLOOTrainer
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import PolicyPrompt
-from prometheus_reward.rewards import SAMPLED_COLUMN, Sampled
+from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import checked, template_options_of, tools_of
 from prometheus_train.safeguards.answers import AnswerReader
 
@@ -114,11 +114,6 @@ class Rollouts:
             answer = checked("completion", read, shown[i], prompt_ids[i], completion_ids[i], mask, completion)
             self._sampled.append(Sampled(completion, answer, shown[i].tools))
         return generated
-
-    def _calculate_rewards(self, inputs: list[Any], *more: Any) -> Any:
-        """TRL passes each key of the rows to the reward functions as a column."""
-        rows = [row | {SAMPLED_COLUMN: sampled} for row, sampled in zip(inputs, self._sampled, strict=True)]
-        return super()._calculate_rewards(rows, *more)  # type: ignore[misc]
 
     @functools.cached_property
     def _answer_reader(self: Any) -> AnswerReader:
