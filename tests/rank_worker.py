@@ -73,7 +73,7 @@ def check_that_groups_span_the_ranks():
     def without_columns(prompts, **_):
         return pairwise(prompts, texts)
 
-    def with_a_bad_rubric(prompts, **columns):
+    def with_a_bad_rubric(prompts, completions, **columns):
         return absolute(prompts, texts, rubric=[None, "helpfullness" if rank == 1 else None], **columns)
 
     def brevity(**_):

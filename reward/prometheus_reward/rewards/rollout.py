@@ -40,7 +40,9 @@ class Rollout:
         self.needs_groups = False
         """Whether a reward compared completions within their groups."""
         self._texts = _texts(self.prompts, self.completions)
-        self._row_by_id = {id(each): row for side in (self.prompts, self.completions) for row, each in enumerate(side)}
+        # Held here too, since a wrapper may replace the lists' items, and a freed object's id is used again.
+        self._given = (tuple(self.prompts), tuple(self.completions))
+        self._row_by_id = {id(each): row for side in self._given for row, each in enumerate(side)}
 
     @contextmanager
     def opened(self) -> Iterator[None]:
