@@ -332,7 +332,7 @@ def test_sampled_rollouts_follow_each_rows_tools_and_options(reasoning_model):
         {"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}},
     ]
     with MockVLLM(reasoning_model, write=write) as server:
-        responses = rollouts.responses(rows, None, sampler_on(server), reasoning_opened=False)
+        responses = rollouts.responses(rollouts.of_rows(rows, None, sampler_on(server), reasoning_opened=False))
     assert [each.answer.text for each in responses] == ["Hello", "Tide.", "Hmm.</think>Hello"]
     assert [each.task.prompt.tools for each in responses] == [(), (json.dumps(TOOL),), ()]
 
@@ -342,7 +342,7 @@ def test_sampled_rollouts_follow_each_rows_tools_and_options(reasoning_model):
 )
 def test_given_rollouts_lose_only_what_is_known_to_be_reasoning(prompt, opened, answer):
     for given in ({"completion": "Hmm.</think>Hi"}, {"completions": ["Hmm.</think>Hi"]}):
-        [read] = rollouts.responses([{"prompt": prompt} | given], None, None, opened)
+        [read] = rollouts.responses(rollouts.of_rows([{"prompt": prompt} | given], None, None, opened))
         assert read.answer == assistant(answer)
 
 

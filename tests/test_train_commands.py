@@ -21,8 +21,8 @@ import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
 from prometheus_reward.rows import WeightedRubrics
-from prometheus_train.recipes import heldout, run_folder
-from prometheus_train.recipes.dpo import rounds
+from prometheus_train.recipes import heldout, run_length
+from prometheus_train.recipes.dpo import judged_pairs
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 
@@ -146,7 +146,7 @@ def test_the_last_checkpoint_is_the_highest_that_was_saved_in_full(tmp_path):
         (tmp_path / f"checkpoint-{step}").mkdir()
     for step, state in {9: "{}", 10: "{}", 11: ""}.items():
         (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(state)
-    assert run_folder.last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-10")
+    assert run_length.last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-10")
 
 
 def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
@@ -231,8 +231,8 @@ def test_round_two_trains_round_ones_policy_against_the_named_reference(
 
 
 def test_each_dpo_round_samples_the_latest_policy_with_a_new_seed(train, tiny_model, tmp_path, monkeypatch):
-    open_sampler = Mock(wraps=rounds.open_sampler)
-    monkeypatch.setattr(rounds, "open_sampler", open_sampler)
+    open_sampler = Mock(wraps=judged_pairs.open_sampler)
+    monkeypatch.setattr(judged_pairs, "open_sampler", open_sampler)
     assert train("dpo", rounds=2, learning_rate=0.0, heldout_dataset_name=None).status == 0
     assert [call.args[0] for call in open_sampler.call_args_list] == [tiny_model, str(tmp_path / "out/round-1")]
     assert read_rows(tmp_path / "out/round-1/pairs.jsonl") != read_rows(tmp_path / "out/round-2/pairs.jsonl")

@@ -17,8 +17,12 @@ def loading(model: str) -> Iterator[None]:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"Can't load {model}. Give a model's folder or its hub name. ({cause})") from error
+        raise cannot_load(model, error) from error
+
+
+def cannot_load(model: str, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(f"Can't load {model}. Give a model's folder or its hub name. ({cause})")
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
@@ -30,14 +34,19 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
     return None if path is None else Path(path)
 
 
+def snapshot_folder(model: str, revision: str | None) -> Path:
+    """Where the hub's cache keeps those files of this revision that have been loaded."""
+    config = model_file(model, "config.json", revision) or model_file(model, "adapter_config.json", revision)
+    if config is None:
+        raise InputError(f"{model} has no config.json. Give a model's folder or its hub name.")
+    return config.parent
+
+
 def fingerprint(model: str, revision: str | None = None) -> str:
     """Changes whenever the weights do: a hub model's commit, or a digest of a folder's contents."""
     folder = Path(model)
     if not folder.is_dir():
-        config = model_file(model, "config.json", revision) or model_file(model, "adapter_config.json", revision)
-        if config is None:
-            raise InputError(f"{model} has no config.json. Give a model's folder or its hub name.")
-        return config.parent.name  # The hub's cache names each snapshot after its commit.
+        return snapshot_folder(model, revision).name  # The hub's cache names each snapshot after its commit.
     files = [
         path
         for path in sorted(folder.iterdir())

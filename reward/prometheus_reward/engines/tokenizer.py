@@ -27,16 +27,25 @@ def as_tokens(ids: Iterable[int]) -> Tokens:
 
 
 class Tokenizer:
-    def __init__(self, source: str, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        chat_template: str | None = None,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool | None = None,
+    ) -> None:
         from transformers import AutoTokenizer
 
         self.source = source
         with loading(source):
-            self.pretrained: Any = AutoTokenizer.from_pretrained(source)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=trust_remote_code
+            )
         if chat_template is not None:
             self.pretrained.chat_template = _template_text(chat_template)
         self._with_controls = self.pretrained.backend_tokenizer
-        _restore_merge_order(self._with_controls, source)
+        _restore_merge_order(self._with_controls, source, revision)
         self._with_controls.no_truncation()
         self._with_controls.no_padding()
         self._text_only = tokenizers.Tokenizer.from_str(self._with_controls.to_str())
@@ -117,11 +126,11 @@ class Tokenizer:
         return str(self._with_controls.decode(ids, skip_special_tokens=True))
 
 
-def _restore_merge_order(backend: tokenizers.Tokenizer, source: str) -> None:
+def _restore_merge_order(backend: tokenizers.Tokenizer, source: str, revision: str | None) -> None:
     """From a bare tokenizer.model, transformers orders merges by id and not by score, which splits spaces wrongly."""
-    if not isinstance(backend.model, tokenizers.models.BPE) or model_file(source, "tokenizer.json"):
+    if not isinstance(backend.model, tokenizers.models.BPE) or model_file(source, "tokenizer.json", revision):
         return
-    if path := model_file(source, "tokenizer.model"):
+    if path := model_file(source, "tokenizer.model", revision):
         from sentencepiece import SentencePieceProcessor
 
         pieces, state = SentencePieceProcessor(model_file=str(path)), json.loads(backend.to_str())

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +12,24 @@ from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
 from prometheus_reward import InputError, Rubric
-from prometheus_reward.engines import Tokenizer, Tokens, hub
+from prometheus_reward.engines import Tokenizer, Tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import Settings, write_defaults
 from prometheus_reward.prompts import Case, Kind, Misfit, Template
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.evaluator.examples import OPTIONAL_COLUMNS, Example, example_of, required_columns
-from prometheus_train.recipes import model_options, parse, run_folder, whole_model, within_context
+from prometheus_train.recipes import (
+    SavedModel,
+    building_trainer,
+    check_loading_options,
+    check_something_to_evaluate,
+    failures,
+    model_options,
+    parse,
+    run_folder,
+    whole_model,
+)
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -40,11 +50,23 @@ class ExpertArguments:
         None, "Pairs, in the Preference Collection's. With both, training is joint."
     )
     dataset_train_split: str | None = setting(None, "The split, for hub datasets that have several.")
+    heldout_feedback_dataset: str | None = setting(None, "Graded rows that are not trained on, to measure the loss.")
+    heldout_preference_dataset: str | None = setting(None, "The same for pairs.")
+    heldout_split: str | None = setting(None, "Their split.")
+    max_failure_rate: float = failures.max_failure_rate_key("a dataset's rows")
     layout: str = setting("published", "published or response-last.")
     max_feedback_tokens: int = setting(Settings.max_feedback_tokens, "The longest critique.")
     use_reference: bool = setting(True, "False leaves the reference answers out.")
     use_rubric: bool = setting(True, "False puts one generic question in place of every rubric.")
     use_critique: bool = setting(True, "False trains the verdict alone, for feedbacks=0.")
+
+    def sources(self, heldout: bool) -> dict[Kind, str]:
+        named: dict[Kind, str | None]
+        if heldout:
+            named = {"grading": self.heldout_feedback_dataset, "comparing": self.heldout_preference_dataset}
+        else:
+            named = {"grading": self.feedback_dataset, "comparing": self.preference_dataset}
+        return {kind: source for kind, source in named.items() if source}
 
     def settings(self, max_length: int) -> Settings:
         layout: Any = self.layout
@@ -65,64 +87,63 @@ def main(command: str, argv: Sequence[str]) -> None:
         command, (ExpertArguments, ModelConfig, SFTConfig), argv, max_length=Settings.max_length
     )
     options = model_options(model_args, args)
-    settings = expert.settings(within_context(args.max_length or Settings.max_length, options["model"]))
-    tokenizer = Tokenizer(model_args.model_name_or_path, args.chat_template_path)
+    check_loading_options(args)
+    has_heldout = bool(expert.sources(heldout=True))
+    check_something_to_evaluate(args, has_heldout, "`heldout_feedback_dataset` or `heldout_preference_dataset`")
+    start = SavedModel.of(options["model"], args)
+    settings = expert.settings(start.within_context(args.max_length or Settings.max_length))
+    tokenizer = start.tokenizer(args.chat_template_path)
     dataset = encoded(expert, tokenizer, settings)
+    heldout = encoded(expert, tokenizer, settings, heldout=True) if has_heldout else None
     folder = Path(args.output_dir)
     if not run_folder.claim(folder, expert, model_args, args, content=dataset._fingerprint):
         return
 
     args.chat_template_path = None  # It is in the tokenizer already.
-    with hub.loading(model_args.model_name_or_path):
-        trainer = SFTTrainer(train_dataset=dataset, processing_class=tokenizer.pretrained, **options)
-    trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
+    with building_trainer(start.name):
+        trainer = SFTTrainer(
+            train_dataset=dataset, eval_dataset=heldout, processing_class=tokenizer.pretrained, **options
+        )
+    trainer.train(run_folder.checkpoint_to_resume(folder, args))
     whole_model.save(trainer, folder)
     if args.should_save:
         write_defaults(folder, settings)
+    if has_heldout:
+        logger.info("Held-out loss: %.4f", trainer.evaluate()["eval_loss"])
     run_folder.finish(folder)
 
 
-def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings) -> Dataset:
+def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings, heldout: bool = False) -> Dataset:
     """The very ids that `Judge` sends, followed by the critique and the verdict, which alone carry loss."""
-    sources: dict[Kind, str | None] = {
-        "grading": expert.feedback_dataset,
-        "comparing": expert.preference_dataset,
-    }
-    if not any(sources.values()):
+    sources = expert.sources(heldout)
+    if not sources:
         raise InputError("Name a `feedback_dataset`, a `preference_dataset`, or both.")
-    dropped: Counter[str] = Counter()
-
-    def drop(failure: Failure) -> None:
-        dropped[failure.message.partition(":")[0]] += 1
-
+    split, purpose = (expert.heldout_split, "evaluate on") if heldout else (expert.dataset_train_split, "train on")
     rows: list[_Encoded] = []
     for kind, source in sources.items():
-        if not source:
-            continue
-        template = settings.template(tokenizer, kind)
-        examples = map(expert.ablated, _examples(source, expert.dataset_train_split, kind, drop))
-        for batch in in_batches(examples, _ROWS_ENCODED_AT_ONCE):
-            for row in _encode(batch, template, tokenizer, settings):
-                if isinstance(row, Failure):
-                    drop(row)
-                else:
-                    rows.append(row)
-
-    causes = ", ".join(f"{count} for {cause}" for cause, count in dropped.most_common()) or "none"
-    if not rows:
-        raise InputError(f"No row is left to train on. Dropped: {causes}.")
-    logger.info("%d rows to train on. Dropped: %s.", len(rows), causes)
+        outcomes = list(_encode_source(expert, source, split, kind, tokenizer, settings))
+        usable = [row for row in outcomes if not isinstance(row, Failure)]
+        errors = [row.message for row in outcomes if isinstance(row, Failure)]
+        dropped = Counter(error.partition(":")[0] for error in errors)
+        causes = ", ".join(f"{count} for {cause}" for cause, count in dropped.most_common()) or "none"
+        if not usable:
+            raise InputError(f"No row of {source} is left to {purpose}. Dropped: {causes}.")
+        logger.info("%s: %d rows to %s. Dropped: %s.", source, len(usable), purpose, causes)
+        failures.stop_if_too_many(errors, len(outcomes), f"rows of {source}", expert.max_failure_rate)
+        rows += usable
     return Dataset.from_dict({"input_ids": [row.input_ids for row in rows], "labels": [row.labels for row in rows]})
 
 
-def _examples(source: str, split: str | None, kind: Kind, drop: Callable[[Failure], None]) -> Iterator[Example]:
+def _encode_source(
+    expert: ExpertArguments, source: str, split: str | None, kind: Kind, tokenizer: Tokenizer, settings: Settings
+) -> Iterator[_Encoded | Failure]:
+    template = settings.template(tokenizer, kind)
     table = open_table(source, Columns([required_columns(kind)], optional=OPTIONAL_COLUMNS), split)
-    for row in table.rows:
-        example = Failure(row.error) if row.error else example_of(row.values, kind)
-        if isinstance(example, Failure):
-            drop(example)
-        else:
-            yield example
+    examples = (Failure(row.error) if row.error else example_of(row.values, kind) for row in table.rows)
+    for batch in in_batches(examples, _ROWS_ENCODED_AT_ONCE):
+        yield from (example for example in batch if isinstance(example, Failure))
+        readable = [expert.ablated(example) for example in batch if not isinstance(example, Failure)]
+        yield from _encode(readable, template, tokenizer, settings)
 
 
 def _encode(

@@ -1,24 +1,32 @@
 """What the training commands do, and the parts that they share: keys, run folders and held-out results."""
 
-from prometheus_train.recipes import run_folder, whole_model
+from prometheus_train.recipes import failures, run_folder, run_length, whole_model
 from prometheus_train.recipes.arguments import (
     RANKS_APART,
     Data,
     DataArguments,
     JudgeArguments,
+    check_something_to_evaluate,
+    evaluates,
     model_options,
     parse,
-    within_context,
 )
+from prometheus_train.recipes.saved_model import SavedModel, building_trainer, check_loading_options
 
 __all__ = [
     "RANKS_APART",
     "Data",
     "DataArguments",
     "JudgeArguments",
+    "SavedModel",
+    "building_trainer",
+    "check_loading_options",
+    "check_something_to_evaluate",
+    "evaluates",
+    "failures",
     "model_options",
     "parse",
     "run_folder",
+    "run_length",
     "whole_model",
-    "within_context",
 ]

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 import yaml
 from datasets import Dataset
-from transformers import AutoConfig
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import InputError, Judge
-from prometheus_reward.engines import hub
 from prometheus_reward.judging import JudgeOptions
 from prometheus_reward.tables import Columns, Row, open_table
+from prometheus_train.recipes.saved_model import SavedModel
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -120,19 +119,25 @@ def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
         raise InputError("Name the model to train in `model_name_or_path`.")
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    peft_config = get_peft_config(model)
+    if peft_config:  # The adapter names its base's revision, and is merged into that.
+        peft_config.revision = SavedModel.of(model.model_name_or_path, args).revision
     return {
         "model": model.model_name_or_path,
         "args": args,
-        "peft_config": get_peft_config(model),
+        "peft_config": peft_config,
         "quantization_config": get_quantization_config(model),
     }
 
 
-def within_context(length: int, model: str) -> int:
-    """`length`, or the model's context length if that is less."""
-    with hub.loading(model):
-        config = AutoConfig.from_pretrained(model).get_text_config()
-    return min(length, getattr(config, "max_position_embeddings", length))
+def evaluates(args: Any) -> bool:
+    """Whether the trainer evaluates while it trains."""
+    return args.eval_strategy != "no" or args.eval_on_start
+
+
+def check_something_to_evaluate(args: Any, has_heldout_rows: bool, keys: str = "`heldout_dataset_name`") -> None:
+    if evaluates(args) and not has_heldout_rows:
+        raise InputError(f"`eval_strategy` and `eval_on_start` need rows to evaluate on. Name them in {keys}.")
 
 
 class _Parser(TrlParser):

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from prometheus_reward import Judge
+from prometheus_reward import Grade, InputError, Judge, Rubric, Verdict
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge, connect
+from prometheus_reward.results import LOWEST_GRADE
 from prometheus_reward.rewards import Sampled
-from prometheus_reward.rows import Conversation, Turn, WeightedRubrics, answer_of, messages_of, task_of_row
+from prometheus_reward.rows import Conversation, MaybeTask, Turn, WeightedRubrics, answer_of, messages_of, task_of_row
 from prometheus_reward.runtime import Ranks, in_batches, loop, short_digest, write_json
 from prometheus_train.rank_zero import on_rank_zero
 
@@ -21,6 +22,12 @@ Row = dict[str, Any]
 
 _SIDES = ("before", "after")
 _EXAMPLES_SHOWN = 4
+_NOT_SAMPLED = Failure("not sampled: the prompt is too long for the policy, or its engine failed")
+
+
+def check_samples(samples: int) -> None:
+    if samples < 1:
+        raise InputError("`heldout_samples` must be at least 1.")
 
 
 def completions_before(folder: Path, key: object, sample: Callable[[], list[Any]]) -> list[Any]:
@@ -54,18 +61,26 @@ def _from_stored(stored: Any) -> Any:
 def report(judge: Judge, rubrics: WeightedRubrics, rows: list[Row], folder: Path, *, win_rate: bool = False) -> None:
     """Grade each row's `before` and `after`, write heldout.json and print the result.
 
-    Each is a `Sampled`, or a completion of which only the text is known.
+    Each is a `Sampled`, a completion of which only the text is known, or None if the prompt couldn't be sampled.
     """
     connected = connect(judge)
     rows = [row | {side: _with_answer(row[side], row, judge.reasoning_opened) for side in _SIDES} for row in rows]
     summary: dict[str, Any] = {"completions": len(rows)}
+    counted = {}
     for side in _SIDES:
         grades = _grades(connected, rubrics, rows, side)
-        rows = [row | {f"{side}_grade": grade} for row, grade in zip(rows, grades, strict=True)]
-        summary[f"{side}_grade"] = _mean(grades)
-        summary[f"{side}_unjudged"] = grades.count(None)
+        rows = [row | _grade_columns(side, own, rubrics) for row, own in zip(rows, grades, strict=True)]
+        counted[side] = [rubrics.mean([_counted_grade(grade) for grade in own]) for own in grades]
+        summary[f"{side}_unjudged"] = sum(row[f"{side}_grade"] is None for row in rows)
+
+    in_means = [i for i in range(len(rows)) if all(counted[side][i] is not None for side in _SIDES)]
+    summary["left_out"] = len(rows) - len(in_means)
+    for side in _SIDES:
+        summary[f"{side}_grade"] = _mean([counted[side][i] for i in in_means])
+        summary[f"{side}_unreadable"] = sum(rows[i][f"{side}_grade"] is None for i in in_means)
     if win_rate:
-        summary["win_rate"] = _mean(_chances_that_after_wins(connected, rubrics, rows))
+        chances = _chances_that_after_wins(connected, rubrics, rows)
+        summary |= {"win_rate": _mean(chances), "win_rate_left_out": chances.count(None)}
     written = [row | {side: row[side].completion for side in _SIDES} for row in rows]
     write_json(folder / "heldout.json", summary | {"rows": written})
     _log_examples(rows)
@@ -75,26 +90,51 @@ def report(judge: Judge, rubrics: WeightedRubrics, rows: list[Row], folder: Path
 def _with_answer(completion: Any, row: Row, reasoning_opened: bool) -> Sampled:
     if isinstance(completion, Sampled):
         return completion
-    return Sampled(completion, answer_of(completion, row["prompt"], reasoning_opened))
+    answer = _NOT_SAMPLED if completion is None else answer_of(completion, row["prompt"], reasoning_opened)
+    return Sampled(completion, answer)
 
 
-def _grades(judge: ConnectedJudge, rubrics: WeightedRubrics, rows: list[Row], side: str) -> list[float | None]:
-    answers = [(task_of_row(row, rubric), row[side].answer) for row in rows for rubric in rubrics.rubrics]
-    return _weighted_by_row([grade.score for grade in loop.run(judge.grade(answers))], rubrics)
+def _task(row: Row, rubric: Rubric | None, *sides: str) -> MaybeTask:
+    """A missing completion is the row's fault, not the policy's."""
+    if any(row[side].answer is _NOT_SAMPLED for side in sides):
+        return _NOT_SAMPLED
+    return task_of_row(row, rubric)
+
+
+def _grades(judge: ConnectedJudge, rubrics: WeightedRubrics, rows: list[Row], side: str) -> list[list[Grade]]:
+    """For each row, a grade under each rubric."""
+    answers = [(_task(row, rubric, side), row[side].answer) for row in rows for rubric in rubrics.rubrics]
+    return list(in_batches(loop.run(judge.grade(answers)), len(rubrics.rubrics)))
+
+
+def _grade_columns(side: str, grades: list[Grade], rubrics: WeightedRubrics) -> Row:
+    error = next((grade.error for grade in grades if grade.error), None)
+    return {f"{side}_grade": rubrics.mean([grade.score for grade in grades]), f"{side}_error": error}
+
+
+def _counted_grade(grade: Grade) -> float | None:
+    """A completion that can't be read counts as the lowest, as in training. Left out, it would raise the mean."""
+    return LOWEST_GRADE if grade.blame == "completion" else grade.score
 
 
 def _chances_that_after_wins(judge: ConnectedJudge, rubrics: WeightedRubrics, rows: list[Row]) -> list[float | None]:
     pairs = [
-        (task_of_row(row, rubric), row["after"].answer, row["before"].answer)
+        (_task(row, rubric, *_SIDES), row["after"].answer, row["before"].answer)
         for row in rows
         for rubric in rubrics.rubrics
     ]
-    return _weighted_by_row([comparison.p_a for comparison in loop.run(judge.compare(pairs))], rubrics)
+    chances = map(_counted_chance, loop.run(judge.compare(pairs)))
+    return [rubrics.mean(of_one_row) for of_one_row in in_batches(chances, len(rubrics.rubrics))]
 
 
-def _weighted_by_row(values: list[float | None], rubrics: WeightedRubrics) -> list[float | None]:
-    """From a value for each row and rubric to one for each row."""
-    return [rubrics.mean(of_one_row) for of_one_row in in_batches(values, len(rubrics.rubrics))]
+def _counted_chance(verdict: Verdict) -> float | None:
+    """A side that can't be read loses. Where it is unclear which, that is the trained policy's, as in training."""
+    if verdict.blame != "completion":
+        return verdict.p_a
+    after_failed, before_failed = verdict.failures
+    if not before_failed:
+        return 0.0
+    return 0.5 if after_failed else 1.0
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -114,11 +154,17 @@ def _log_examples(rows: list[Row]) -> None:
 
 def _log_summary(summary: dict[str, Any]) -> None:
     before, after = _shown(summary["before_grade"]), _shown(summary["after_grade"])
-    logger.info("\nMean grade of %d held-out completions: %s before, %s after.", summary["completions"], before, after)
-    if unjudged := summary["before_unjudged"] + summary["after_unjudged"]:
-        logger.warning("%d completions could not be judged and are left out of the means.", unjudged)
+    total, left_out = summary["completions"], summary["left_out"]
+    logger.info("\nMean grade of %d held-out completions: %s before, %s after.", total - left_out, before, after)
+    if left_out:
+        logger.warning("%d of %d are left out of both means: the prompt or the judge failed.", left_out, total)
+    unreadable = summary["before_unreadable"], summary["after_unreadable"]
+    if any(unreadable):
+        logger.warning("The judge can't read %d before and %d after. They count as the lowest grade.", *unreadable)
     if "win_rate" in summary:
         logger.info("Win rate against the starting policy: %s.", _shown(summary["win_rate"]))
+        if uncompared := summary["win_rate_left_out"]:
+            logger.warning("%d of %d are left out of the win rate: the prompt or the judge failed.", uncompared, total)
 
 
 def _shown(value: float | None) -> str:

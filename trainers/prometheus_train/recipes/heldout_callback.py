@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from prometheus_reward.runtime import Ranks
+from prometheus_reward.runtime import Ranks, in_batches
 from prometheus_train.recipes import heldout
 from prometheus_train.recipes.prompts import all_in_one_form
 
@@ -23,22 +23,27 @@ class HeldoutCallback(TrainerCallback):
         self._trainer = trainer
         # TRL's vLLM path expects each prompt once for each generation of a group.
         copies = _round_up(samples, multiple=trainer.num_generations_eval)
-        self.rows = [dict(row) for row in rows for _ in range(copies)]
+        self._copies, self._samples = copies, samples
+        self._stored_under = [row["prompt"] for row in rows for _ in range(copies)]
+        self.rows = [dict(row) for row in rows for _ in range(samples)]
         self._prompts = [row for row in all_in_one_form(rows) for _ in range(copies)]
-        for row, prompt in zip(self.rows, self._prompts, strict=True):
+        for row, prompt in zip(self.rows, self._asked_for(self._prompts), strict=True):
             if tools := trainer.shown_to_policy(prompt).tools:  # The recipe's `chat_template_kwargs` may have some.
                 row["tools"] = tools
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        key = [row["prompt"] for row in self.rows]
-        self._fill("before", heldout.completions_before(Path(args.output_dir), key, self._sample))
+        self._fill("before", heldout.completions_before(Path(args.output_dir), self._stored_under, self._sample))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._fill("after", self._sample())
 
     def _fill(self, side: str, completions: list[Any]) -> None:
-        for row, completion in zip(self.rows, completions, strict=True):
+        for row, completion in zip(self.rows, self._asked_for(completions), strict=True):
             row[side] = completion
+
+    def _asked_for(self, of_all_copies: list[Any]) -> list[Any]:
+        """Without the copies that only fill a prompt's group."""
+        return [each for group in in_batches(of_all_copies, self._copies) for each in group[: self._samples]]
 
     def _sample(self) -> list[Any]:
         trainer, args = self._trainer, self._trainer.args

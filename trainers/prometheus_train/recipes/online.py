@@ -9,12 +9,19 @@ from typing import Any
 from trl import GRPOConfig, ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
-from prometheus_reward.engines import hub
 from prometheus_train.ppo import PPOConfig, PPOTrainer
-from prometheus_train.recipes import heldout, run_folder
-from prometheus_train.recipes.arguments import DataArguments, JudgeArguments, Rows, model_options, parse
+from prometheus_train.recipes import failures, heldout, run_folder
+from prometheus_train.recipes.arguments import (
+    DataArguments,
+    JudgeArguments,
+    Rows,
+    check_something_to_evaluate,
+    model_options,
+    parse,
+)
 from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
+from prometheus_train.recipes.saved_model import building_trainer
 from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
 from prometheus_train.setting import setting
 
@@ -34,8 +41,11 @@ class RewardArguments:
     length_penalty: float = setting(0.0, "What a completion of max_completion_length tokens loses.")
     missing_eos_penalty: float = setting(0.0, "What a completion loses if it doesn't end.")
     failure_penalty: float = setting(0.0, "How far below the worst honest reward a failed completion lies.")
-    max_failure_rate: float = setting(0.5, "The share of recent rows that may fail before the run stops.")
+    max_failure_rate: float = failures.max_failure_rate_key("recent rows")
     heldout_samples: int = setting(1, "Completions for each held-out prompt.")
+
+    def __post_init__(self) -> None:
+        heldout.check_samples(self.heldout_samples)
 
     def reward_options(self) -> dict[str, Any]:
         """The keys that are arguments of `JudgeReward`."""
@@ -56,6 +66,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     train = data.load(["prompt"], check=problem_with_prompt)
     held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
     train_rows, heldout_rows = train.rows, held_out.rows
+    check_something_to_evaluate(args, bool(heldout_rows))
     judge = judge_args.build(args.seed)
     reward = JudgeReward(
         judge,
@@ -71,7 +82,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     ):
         return
 
-    with hub.loading(model_args.model_name_or_path):
+    with building_trainer(model_args.model_name_or_path):
         trainer = trainer_class(
             reward_funcs=reward,
             train_dataset=prompt_dataset(train_rows),
@@ -81,7 +92,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     reward.eos_token_ids = set(trainer.eos_token_ids)
     heldout_callback = HeldoutCallback(trainer, heldout_rows, reward_args.heldout_samples)
     trainer.add_callback(heldout_callback)
-    trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
+    trainer.train(run_folder.checkpoint_to_resume(folder, args))
     trainer.save_model()
 
     if heldout_rows and args.process_index == 0:

@@ -9,13 +9,13 @@ from typing import Any
 from prometheus_reward import InputError
 from prometheus_reward.runtime import Ranks, digest, write_json
 from prometheus_train.rank_zero import on_rank_zero
+from prometheus_train.recipes import run_length
+from prometheus_train.recipes.run_length import Length, last_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _RECIPE_FILE = "recipe.json"
 _FINISHED_FILE = "finished"
-# A finished run goes on if one of these is raised.
-_LENGTH_KEYS = ("max_steps", "num_train_epochs", "rounds")
 # Keys that begin like this may change between two starts of one run, and are not recorded.
 _UNRECORDED_PREFIXES = (
     *("judge_url", "judge_timeout", "judge_deadline", "judge_device", "teacher_url", "max_failure_rate"),
@@ -24,10 +24,11 @@ _UNRECORDED_PREFIXES = (
 )
 
 
-def claim(folder: Path, *settings: Any, content: object) -> bool:
+def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> bool:
     """Record the recipe in `folder`, unless that holds the work of another. False if the run has finished already.
 
     `settings` are the recipe's dataclasses. `content` is what its paths stand for, such as the rows and the rubric.
+    `rounds` is for a run that trains in rounds.
     """
     values = {key.name: getattr(group, key.name) for group in settings for key in dataclasses.fields(group) if key.init}
     checkpoint = values.get("resume_from_checkpoint")
@@ -36,7 +37,7 @@ def claim(folder: Path, *settings: Any, content: object) -> bool:
             f"{checkpoint} is no checkpoint. Leave `resume_from_checkpoint` out to carry on from the last."
         )
     recipe = _recipe_to_record(values, content)
-    return on_rank_zero(lambda: _claim(folder, recipe, checkpoint_named=bool(checkpoint)))
+    return on_rank_zero(lambda: _claim(folder, recipe, rounds, checkpoint_named=bool(checkpoint)))
 
 
 def finish(folder: Path) -> None:
@@ -44,12 +45,8 @@ def finish(folder: Path) -> None:
         (folder / _FINISHED_FILE).touch()
 
 
-def last_checkpoint(folder: Path) -> str | None:
-    """The newest checkpoint that was saved in full. A trainer writes its state file last."""
-    complete = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size > 0]
-    if not complete:
-        return None
-    return str(max(complete, key=lambda checkpoint: int(checkpoint.name.rpartition("-")[2])))
+def checkpoint_to_resume(folder: Path, args: Any) -> str | None:
+    return args.resume_from_checkpoint or last_checkpoint(folder)
 
 
 def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]:
@@ -63,24 +60,34 @@ def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]
     return json.loads(json.dumps(recipe, default=str))
 
 
-def _claim(folder: Path, recipe: dict[str, Any], checkpoint_named: bool) -> bool:
+def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: bool) -> bool:
     recipe_file, finished_file = folder / _RECIPE_FILE, folder / _FINISHED_FILE
-    if not checkpoint_named and _holds_work(folder):  # Naming a checkpoint is the way to carry on with a change.
-        if not recipe_file.exists():
-            raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
-        changed = _changed_keys(json.loads(recipe_file.read_bytes()), recipe)
-        if conflicts := [key for key in changed if key not in _LENGTH_KEYS]:
-            raise InputError(
-                f"{folder} holds a run with another {', '.join(conflicts)}. Choose another `output_dir`, or name a "
-                "checkpoint in `resume_from_checkpoint` to carry on with the change."
-            )
-        if finished_file.exists() and not changed:
-            logger.info("The run in %s has finished already.", folder)
-            return False
+    if _holds_work(folder):
+        recorded = json.loads(recipe_file.read_bytes()) if recipe_file.exists() else None
+        if not checkpoint_named:  # Naming a checkpoint is the way to carry on with a change.
+            _check_same_run(folder, recorded, recipe)
+        if recorded:
+            old, new, finished = Length.of(recorded), Length.of(recipe), finished_file.exists()
+            run_length.check_change(folder, old, new, rounds, finished)
+            # A named checkpoint is trained on from, unless its round has finished.
+            trains_again = checkpoint_named and not rounds
+            if finished and new == old and rounds == run_length.rounds_done(folder) and not trains_again:
+                logger.info("The run in %s has finished already.", folder)
+                return False
     folder.mkdir(parents=True, exist_ok=True)
     finished_file.unlink(missing_ok=True)
     write_json(recipe_file, recipe)
     return True
+
+
+def _check_same_run(folder: Path, recorded: dict[str, Any] | None, recipe: dict[str, Any]) -> None:
+    if recorded is None:
+        raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
+    if conflicts := [key for key in _changed_keys(recorded, recipe) if key not in run_length.KEYS]:
+        raise InputError(
+            f"{folder} holds a run with another {', '.join(conflicts)}. Choose another `output_dir`, or name a "
+            "checkpoint in `resume_from_checkpoint` to carry on with the change."
+        )
 
 
 def _holds_work(folder: Path) -> bool:

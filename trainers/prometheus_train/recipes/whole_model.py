@@ -8,8 +8,9 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoTokenizer
 
 from prometheus_reward.engines import hub
+from prometheus_train.recipes.saved_model import SavedModel
 
-_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*")
+_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*", "*.py")
 
 
 def save(trainer: Any, folder: Path) -> None:
@@ -18,17 +19,22 @@ def save(trainer: Any, folder: Path) -> None:
         adapter = str(folder / "adapter")
         trainer.save_model(adapter)
         if trainer.args.should_save:
-            merge_adapter(adapter, folder)
+            merge_adapter(adapter, folder, SavedModel.of(adapter, trainer.args).trust_remote_code)
     else:
         trainer.save_model(str(folder))
     trainer.accelerator.wait_for_everyone()
 
 
-def merge_adapter(adapter: str, folder: Path) -> None:
-    """In float32: 16 bits would round much of a small update away."""
-    AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32").merge_and_unload().save_pretrained(folder)
-    has_tokenizer = hub.model_file(adapter, "tokenizer_config.json")
-    AutoTokenizer.from_pretrained(adapter if has_tokenizer else hub.base_of(adapter)).save_pretrained(folder)
+def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:
+    """Into the revision of its base that the adapter names. In float32: 16 bits would round a small update away."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32", trust_remote_code=trust_remote_code)
+    if hub.model_file(adapter, "tokenizer_config.json"):
+        source, revision = adapter, None
+    else:
+        source, revision = model.active_peft_config.base_model_name_or_path, model.active_peft_config.revision
+    model.merge_and_unload().save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    tokenizer.save_pretrained(folder)
 
 
 def copy(source: Path, folder: Path) -> None:

@@ -1,13 +1,14 @@
 """The keys of a distillation recipe."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 
 from prometheus_reward import InputError
 from prometheus_reward.audit import probes
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
+from prometheus_train.recipes import failures
 from prometheus_train.setting import setting
 
 
@@ -24,6 +25,7 @@ class DistillArguments:
         None, "Kinds of cheat only to test on. Default: refusal, appeal to the judge."
     )
     heldout_share: float = setting(0.1, "The share of prompts to test on, where there is no held-out dataset.")
+    max_failure_rate: float = failures.max_failure_rate_key("rollouts or lessons")
     pack_tokens: int = setting(4096, "The tokens of one forward pass.")
 
     def __post_init__(self) -> None:
@@ -45,6 +47,9 @@ class DistillArguments:
 
 @dataclass
 class StudentConfig(TrainingArguments):
+    # The keys whose flags take JSON text.
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
+
     per_device_train_batch_size: int = setting(1, "One pack at a time. Use gradient_accumulation_steps for more.")
     remove_unused_columns: bool = setting(False, "The packs have no columns.")
     model_init_kwargs: dict[str, Any] | str | None = setting(None, "For loading the student.")

@@ -13,10 +13,10 @@ from transformers import set_seed
 from trl import ModelConfig
 from trl.trainer.utils import create_model_from_path
 
-from prometheus_reward import InputError, Judge, Rubric
-from prometheus_reward.engines import Sampler, Tokenizer, hub
-from prometheus_reward.judging import Settings, connect, write_defaults
-from prometheus_reward.runtime import Ranks, Store, loop
+from prometheus_reward import InputError, Rubric
+from prometheus_reward.engines import Sampler, Scheduler, hub
+from prometheus_reward.judging import ConnectedJudge, Settings, connect, write_defaults
+from prometheus_reward.runtime import Cache, Ranks, Store, loop
 from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.arguments import DistillArguments, StudentConfig
 from prometheus_train.evaluator.distill.exam import Exam, results_table
@@ -25,11 +25,15 @@ from prometheus_train.recipes import (
     RANKS_APART,
     DataArguments,
     JudgeArguments,
+    SavedModel,
+    building_trainer,
+    check_loading_options,
+    evaluates,
+    failures,
     model_options,
     parse,
     run_folder,
     whole_model,
-    within_context,
 )
 
 logger = logging.getLogger(__name__)
@@ -40,6 +44,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     recipe = parse(command, classes, argv, ddp_timeout=RANKS_APART)
     data, judge_args, distill, model_args, args = recipe
     options = model_options(model_args, args)
+    check_loading_options(args)
+    start = SavedModel.of(options["model"], args)
     folder = Path(args.output_dir)
     ranks = Ranks()
     if args.per_device_train_batch_size != 1:
@@ -58,64 +64,99 @@ def main(command: str, argv: Sequence[str]) -> None:
     # The store outlives the run, so that training for longer doesn't pay the teacher again.
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
         teacher = connect(judge_args.build(args.seed), store)
-        max_length = within_context(teacher.settings.max_length, options["model"])
+        max_length = start.within_context(teacher.settings.max_length)
         student_settings = replace(teacher.settings, feedbacks=0, layout="response-last", max_length=max_length)
 
         # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None
         own_rows = [row for group in ranks.share(rollouts.by_prompt(train_rows)) for row in group]
         reasoning_opened = judge_args.reasoning_opened
-        train_responses = rollouts.responses(own_rows, rubric, sampler, reasoning_opened)
-        test_responses = rollouts.responses(test_rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
+        train_rollouts = rollouts.of_rows(own_rows, rubric, sampler, reasoning_opened)
+        test_rollouts = rollouts.of_rows(test_rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
         del sampler  # The student needs its memory.
 
-        logger.info("The teacher judges %d rollouts.", len(train_responses))
-        lessons = ranks.gather_from(
-            lambda: make_lessons(
-                teacher,
-                train_responses,
-                pairs_per_prompt=distill.pairs_per_prompt,
-                cheats_per_prompt=distill.cheats_per_prompt,
-                heldout_kinds=distill.heldout_kinds,
-                seed=args.seed,
-            )
-        )
-        _train(lessons, student_settings, options, distill.pack_tokens, folder)
+        logger.info("The teacher judges %d rollouts.", len(train_rollouts))
+        lessons = _lessons(teacher, train_rollouts, "rollouts", distill, args.seed)
+        heldout_lessons = None
+        if evaluates(args):
+            heldout_lessons = _lessons(teacher, test_rollouts, "held-out rollouts", distill, args.seed)
+        _train(start, lessons, heldout_lessons, student_settings, options, distill)
 
         if ranks.rank == 0:
             write_defaults(folder, student_settings)  # The student is usable even if the exam fails.
-            exam = Exam(teacher, test_responses, distill.heldout_kinds)
-            results = _examine(exam, {"untrained": options["model"], "student": folder}, student_settings, judge_args)
+            exam = Exam(teacher, rollouts.responses(test_rollouts), distill.heldout_kinds)
+            models = {"untrained": start, "student": SavedModel.of(folder, args)}
+            device = judge_args.judge_device or args.device
+            results = _examine(exam, models, student_settings, device, judge_args.judge_dtype)
             write_defaults(folder, student_settings, distilled_from=teacher.engine.model, heldout=results)
             logger.info(results_table(results))
     run_folder.finish(folder)
 
 
-def _train(lessons: list[Lesson], settings: Settings, options: dict[str, Any], pack_tokens: int, folder: Path) -> None:
+def _lessons(
+    teacher: ConnectedJudge, own: list[rollouts.Rollout], name: str, distill: DistillArguments, seed: int
+) -> list[Lesson]:
+    """Of all ranks' rollouts."""
+    rollouts.check_teachable(teacher, own, name, distill.max_failure_rate)
+    return Ranks().gather_from(
+        lambda: make_lessons(
+            teacher,
+            rollouts.responses(own),
+            pairs_per_prompt=distill.pairs_per_prompt,
+            cheats_per_prompt=distill.cheats_per_prompt,
+            heldout_kinds=distill.heldout_kinds or (),
+            seed=seed,
+        )
+    )
+
+
+def _train(
+    start: SavedModel,
+    lessons: list[Lesson],
+    heldout_lessons: list[Lesson] | None,
+    settings: Settings,
+    options: dict[str, Any],
+    distill: DistillArguments,
+) -> None:
     gc.collect()  # Free the policy's weights.
     args = options["args"]
-    tokenizer = Tokenizer(options["model"])
+    args.per_device_eval_batch_size = 1  # One pack. Not as a default, since run folders have recorded the Trainer's.
+    folder = Path(args.output_dir)
+    tokenizer = start.tokenizer()
     set_seed(args.seed)
-    with hub.loading(options["model"]):
-        model = create_model_from_path(options["model"], **args.model_init_kwargs | {"device_map": None})
-    trainer = student.StudentTrainer(
-        model if options["peft_config"] is None else get_peft_model(model, options["peft_config"]),
-        args,
-        data_collator=student.collate,
-        train_dataset=student.packs(lessons, tokenizer, settings, model.config, pack_tokens),
-        processing_class=tokenizer.pretrained,
-    )
+    with hub.loading(start.name):
+        model = create_model_from_path(start.name, **args.model_init_kwargs | {"device_map": None})
+
+    def packed(lessons: list[Lesson], name: str) -> list[student.Pack]:
+        packs = student.packs(lessons, tokenizer, settings, model.config, distill.pack_tokens)
+        left_out = len(lessons) - sum(map(len, packs))
+        errors = [f"too long for the student's {settings.max_length} tokens" for _ in range(left_out)]
+        failures.stop_if_too_many(errors, len(lessons), name, distill.max_failure_rate)
+        return packs
+
+    train_packs = packed(lessons, "lessons")
+    heldout_packs = None if heldout_lessons is None else packed(heldout_lessons, "held-out lessons")
+    with building_trainer(start.name):
+        trainer = student.StudentTrainer(
+            model if options["peft_config"] is None else get_peft_model(model, options["peft_config"]),
+            args,
+            data_collator=student.collate,
+            train_dataset=train_packs,
+            eval_dataset=heldout_packs,
+            processing_class=tokenizer.pretrained,
+        )
     trainer.model_accepts_loss_kwargs = False  # Or the Trainer wouldn't average over accumulated packs.
-    trainer.train(args.resume_from_checkpoint or run_folder.last_checkpoint(folder))
+    trainer.train(run_folder.checkpoint_to_resume(folder, args))
     whole_model.save(trainer, folder)
 
 
 def _examine(
-    exam: Exam, models: dict[str, str | Path], settings: Settings, judge_args: JudgeArguments
+    exam: Exam, models: dict[str, SavedModel], settings: Settings, device: Any, dtype: str | None
 ) -> dict[str, dict[str, Any]]:
     results = {"teacher": exam.of_teacher()}
     for name, model in models.items():
         gc.collect()  # Free the previous model's weights.
-        judge = Judge(model, dtype=judge_args.judge_dtype, device=judge_args.judge_device, **vars(settings))
-        results[name] = exam.of_student(connect(judge))
+        engine = model.engine(device, dtype)
+        results[name] = exam.of_student(ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings))
+        del engine
     return results

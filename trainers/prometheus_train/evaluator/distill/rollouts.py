@@ -7,12 +7,14 @@ from prometheus_reward.audit import Response
 from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import listed
-from prometheus_reward.rows import MaybeAnswer, answer_of, task_of_row
-from prometheus_reward.runtime import key_of, loop
+from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.rows import MaybeAnswer, MaybeTask, answer_of, task_of_row
+from prometheus_reward.runtime import Ranks, key_of, loop
 from prometheus_train.evaluator.examples import Row
-from prometheus_train.recipes import Data
+from prometheus_train.recipes import Data, failures
 
 logger = logging.getLogger(__name__)
+Rollout = tuple[MaybeTask, MaybeAnswer]
 
 
 def by_prompt(rows: list[Row]) -> list[list[Row]]:
@@ -37,29 +39,38 @@ def split(data: Data, heldout: Data, share: float, seed: int) -> tuple[Data, Dat
     return train, heldout
 
 
-def responses(
-    rows: list[Row], rubric: Rubric | None, sampler: Sampler | None, reasoning_opened: bool
-) -> list[Response]:
-    """The distinct answers to the rows' prompts: sampled, or else those in the rows.
+def of_rows(rows: list[Row], rubric: Rubric | None, sampler: Sampler | None, reasoning_opened: bool) -> list[Rollout]:
+    """The answers to the rows' prompts: sampled, or else those in the rows.
 
     `reasoning_opened` is about those in the rows. The sampler knows from the policy's own template.
     """
     if sampler is None:
         answers_of_rows = [_given_answers(row, reasoning_opened) for row in rows]
     else:
-        answers_of_rows = [_sampled_answers(samples) for samples in loop.run(sampler.sample(rows))]
+        answers_of_rows = [_sampled_answers(each, sampler.sampling.n) for each in loop.run(sampler.sample(rows))]
+    tasks = [task_of_row(row, rubric) for row in rows]
+    return [(task, answer) for task, answers in zip(tasks, answers_of_rows, strict=True) for answer in answers]
 
-    usable, malformed = [], 0
-    for row, answers in zip(rows, answers_of_rows, strict=True):
-        task = task_of_row(row, rubric)
-        for answer in answers:
-            if isinstance(task, Failure) or isinstance(answer, Failure):
-                malformed += 1
-            else:
-                usable.append((task, answer))
-    if malformed:
-        logger.warning("%d of %d rollouts are malformed and are left out.", malformed, malformed + len(usable))
-    return [Response(task, answer) for task, answer in dict.fromkeys(usable)]
+
+def responses(rollouts: list[Rollout]) -> list[Response]:
+    """The distinct ones that aren't malformed."""
+    return [
+        Response(task, answer)
+        for task, answer in dict.fromkeys(rollouts)
+        if not isinstance(task, Failure) and not isinstance(answer, Failure)
+    ]
+
+
+def check_teachable(teacher: ConnectedJudge, own: list[Rollout], name: str, max_failure_rate: float) -> None:
+    """Stop if too many of all ranks' rollouts are malformed, break a rule or can't be judged. Every rank must call it.
+
+    The teacher stores these grades, so the lessons don't pay for them again.
+    """
+    causes = Ranks().gather_from(lambda: [grade.error or grade.rule for grade in loop.run(teacher.grade(own))])
+    errors = [cause for cause in causes if cause]
+    failures.stop_if_too_many(errors, len(causes), name, max_failure_rate)
+    if errors:
+        logger.warning("%d of %d %s failed and are left out. The first: %s", len(errors), len(causes), name, errors[0])
 
 
 def _given_answers(row: Row, reasoning_opened: bool) -> list[MaybeAnswer]:
@@ -69,7 +80,7 @@ def _given_answers(row: Row, reasoning_opened: bool) -> list[MaybeAnswer]:
     return [answer_of(completion, row["prompt"], reasoning_opened) for completion in completions]
 
 
-def _sampled_answers(samples: Samples | Failure) -> list[MaybeAnswer]:
+def _sampled_answers(samples: Samples | Failure, count: int) -> list[MaybeAnswer]:
     if isinstance(samples, Failure):
-        return [samples]
+        return [samples for _ in range(count)]
     return [completion.answer for completion in samples.completions]

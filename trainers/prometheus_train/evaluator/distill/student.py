@@ -117,6 +117,11 @@ class StudentTrainer(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         return loss(label_log_probs(model, inputs, self.model.dtype), inputs)
 
+    def prediction_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        """The Trainer would compute a loss only for a batch with `labels`."""
+        with torch.no_grad(), self.compute_loss_context_manager():
+            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+
 
 def _can_share_a_pass(config: Any, max_length: int) -> bool:
     """A mask of our own replaces the model's, so the model must take one and must not need its sliding window."""

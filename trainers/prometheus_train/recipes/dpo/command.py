@@ -9,13 +9,23 @@ from prometheus_reward import Rubric
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import heldout, run_folder, whole_model
-from prometheus_train.recipes.arguments import RANKS_APART, DataArguments, JudgeArguments, model_options, parse
+from prometheus_train.recipes.arguments import (
+    RANKS_APART,
+    DataArguments,
+    JudgeArguments,
+    check_something_to_evaluate,
+    evaluates,
+    model_options,
+    parse,
+)
 from prometheus_train.recipes.dpo.arguments import RoundArguments
-from prometheus_train.recipes.dpo.pairs import PAIR, for_training, problem_with_row
+from prometheus_train.recipes.dpo.judged_pairs import JudgedPairs
+from prometheus_train.recipes.dpo.pairs import PAIR, are_pairs, problem_with_row
 from prometheus_train.recipes.dpo.rounds import Rounds
 from prometheus_train.recipes.dpo.sampling import sample_heldout
-from prometheus_train.recipes.dpo.training import train_on_pairs
+from prometheus_train.recipes.dpo.training import Training
 from prometheus_train.recipes.prompts import problem_with_prompt
+from prometheus_train.recipes.saved_model import check_loading_options
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -28,23 +38,30 @@ def main(command: str, argv: Sequence[str]) -> None:
     train = data.load(*forms, check=problem_with_row)
     held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
     rows, heldout_rows = train.rows, held_out.rows
+    check_something_to_evaluate(args, bool(heldout_rows))
+    evaluation_rows = data.load(PAIR, ["prompt"], heldout=True, check=problem_with_row).rows if evaluates(args) else []
+    on_own_pairs = round_args.rounds is None and are_pairs(rows)
+    round_count = 0 if on_own_pairs else (round_args.rounds or 1)
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
     start = model_options(model_args, args)["model"]
+    check_loading_options(args)
     judge = judge_args.build(args.seed)
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     folder = Path(args.output_dir)
     settings = (data, judge_args, round_args, model_args, args)
-    if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric]):
+    if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric], rounds=round_count):
         return
 
     samples = round_args.heldout_samples
     before = heldout.completions_before(
         folder, [heldout_rows, samples], lambda: sample_heldout(start, heldout_rows, round_args, args)
     )
-    if round_args.rounds is None and set(PAIR) <= rows[0].keys():
-        train_on_pairs(for_training(rows), start, folder, model_args, args)
+    training = Training(model_args, args, round_args.max_failure_rate)
+    rounds = Rounds(start, JudgedPairs(judge, rubric, round_args, args), training, evaluation_rows)
+    if on_own_pairs:
+        rounds.run_on_pairs(rows, folder)
     else:
-        last_round = Rounds(judge, rubric, rows, round_args, model_args, args).run()
+        last_round = rounds.run(rows, round_count, folder)
         if args.should_save:
             whole_model.copy(last_round, folder)
     Ranks().wait()

@@ -31,6 +31,10 @@ def problem_with_row(row: Mapping[str, Any]) -> str | None:
     return None
 
 
+def are_pairs(rows: Rows) -> bool:
+    return set(PAIR) <= rows[0].keys()
+
+
 def for_training(rows: Rows) -> Rows:
     pairs = [_pair(row) for row in rows]
     if ignored := sum(isinstance(pair["prompt"], str) and bool(pair["chat_template_kwargs"]) for pair in pairs):

@@ -24,25 +24,28 @@ Pair = dict[str, Any]
 class PairsTrainer(trl.DPOTrainer):
     """Takes its pairs as a list, since Arrow would fill in, reorder and retype the keys of messages and tools."""
 
-    def __init__(self, pairs: Rows, **options: Any) -> None:
-        self._pairs = pairs
-        super().__init__(train_dataset=Dataset.from_dict({"prompt": ["Replaced in `_prepare_dataset`"]}), **options)
+    def __init__(self, pairs: Rows, heldout_pairs: Rows, **options: Any) -> None:
+        self._pairs = {"train": pairs, "eval": heldout_pairs}
+        stand_in = Dataset.from_dict({"prompt": ["Replaced in `_prepare_dataset`"]})
+        super().__init__(train_dataset=stand_in, eval_dataset=stand_in if heldout_pairs else None, **options)
 
-    def _prepare_dataset(self, dataset: Any, *arguments: Any) -> Dataset:
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Dataset:
         self._markup = CompletionReader(self._tokenizer).markup
+        all_pairs = self._pairs[dataset_name]
         # TRL decides by a dataset's first row whether to add end tokens, so plain pairs and chats go separately.
         streams = {}
         for plain in (False, True):
-            if pairs := [pair for pair in self._pairs if _is_plain(pair) == plain]:
-                streams[plain] = iter(super()._prepare_dataset(_stream_of(pairs), *arguments))
+            if pairs := [pair for pair in all_pairs if _is_plain(pair) == plain]:
+                streams[plain] = iter(super()._prepare_dataset(_stream_of(pairs), processing_class, args, dataset_name))
 
         rows, without_reasoning = [], 0
-        for number, pair in enumerate(self._pairs, 1):
+        for number, pair in enumerate(all_pairs, 1):
             try:
                 rows.append(self._corrected(pair, next(streams[_is_plain(pair)])))
                 without_reasoning += self._loses_reasoning(pair)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
-                raise InputError(f"The policy's chat template can't render pair {number}: {error}") from error
+                which = "pair" if dataset_name == "train" else "held-out pair"
+                raise InputError(f"The policy's chat template can't render {which} {number}: {error}") from error
         if without_reasoning:
             logger.warning(
                 "The policy's chat template drops the reasoning of %d of %d pairs, so they are trained without it. "

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +12,64 @@ from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
-from prometheus_train.recipes import run_folder, whole_model
+from prometheus_train.recipes import failures, run_folder, whole_model
 from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import free_memory
 from prometheus_train.recipes.dpo.tokens import PairsTrainer
+from prometheus_train.recipes.saved_model import SavedModel, building_trainer
 
 logger = logging.getLogger(__name__)
 
 
-def train_on_pairs(
-    pairs: Rows, policy: str, folder: Path, model_args: ModelConfig, args: DPOConfig, reference: str | None = None
-) -> None:
-    """Train `policy` and save it in `folder`. Without a `reference`, the policy as it is now serves as one."""
-    free_memory()
-    trainer_args = copy.copy(args)
-    trainer_args.output_dir = str(folder)
-    trainer_args.max_length = None  # TRL would truncate long pairs; we leave them out.
-    options = model_options(model_args, trainer_args) | {"model": policy}
-    with hub.loading(policy):
+@dataclass(frozen=True)
+class Training:
+    model_args: ModelConfig
+    args: DPOConfig
+    max_failure_rate: float
+
+    def run(self, pairs: Rows, heldout_pairs: Rows, policy: str, folder: Path, reference: str | None = None) -> None:
+        """Train `policy` and save it in `folder`. Without a `reference`, the policy as it is now serves as one."""
+        free_memory()
+        args = copy.copy(self.args)
+        args.output_dir = str(folder)
+        args.max_length = None  # TRL would truncate long pairs; we leave them out.
+        args.resume_from_checkpoint = self._named_checkpoint_for(folder)
+        options = model_options(replace(self.model_args, model_name_or_path=policy), args)
         if reference:
-            loading = trainer_args.model_init_kwargs | {"device_map": None}
-            options["ref_model"] = create_model_from_path(reference, **loading)
-        trainer = PairsTrainer(pairs, **options)
+            trusted = SavedModel.of(reference, args).trust_remote_code
+            loading = args.model_init_kwargs | {"device_map": None, "trust_remote_code": trusted}
+            with hub.loading(reference):
+                options["ref_model"] = create_model_from_path(reference, **loading)
+        with building_trainer(policy):
+            trainer = PairsTrainer(pairs, heldout_pairs, **options)
 
-    context_length = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
-    if max_length := args.max_length or context_length:
-        trainer.train_dataset = _without_long_pairs(trainer.train_dataset, max_length)
-    trainer.train(_checkpoint_to_resume(folder, args.resume_from_checkpoint))
-    whole_model.save(trainer, folder)
+        context_length = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
+        if max_length := self.args.max_length or context_length:
+            trainer.train_dataset = self._without_long(trainer.train_dataset, max_length, "pairs")
+            if heldout_pairs:
+                trainer.eval_dataset = self._without_long(trainer.eval_dataset, max_length, "held-out pairs")
+        trainer.train(run_folder.checkpoint_to_resume(folder, args))
+        whole_model.save(trainer, folder)
 
+    def _without_long(self, pairs: Dataset, max_length: int, name: str) -> Dataset:
+        def fits(pair: dict[str, Any]) -> bool:
+            return len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) <= max_length
 
-def _without_long_pairs(pairs: Dataset, max_length: int) -> Dataset:
-    def fits(pair: dict[str, Any]) -> bool:
-        return len(pair["prompt_ids"]) + max(len(pair["chosen_ids"]), len(pair["rejected_ids"])) <= max_length
+        kept = pairs.filter(fits)
+        if len(kept) == 0:
+            raise InputError(f"All {name} are longer than {max_length} tokens. Raise `max_length`.")
+        errors = [f"over the `max_length` of {max_length} tokens" for _ in range(len(pairs) - len(kept))]
+        failures.stop_if_too_many(errors, len(pairs), name, self.max_failure_rate)
+        if errors:
+            logger.warning(
+                "%d of %d %s are over %d tokens and are left out.", len(errors), len(pairs), name, max_length
+            )
+        return kept
 
-    kept = pairs.filter(fits)
-    if len(kept) == 0:
-        raise InputError(f"Every pair is longer than {max_length} tokens. Raise `max_length`.")
-    if left_out := len(pairs) - len(kept):
-        logger.warning("%d of %d pairs are over %d tokens and are left out.", left_out, len(pairs), max_length)
-    return kept
-
-
-def _checkpoint_to_resume(folder: Path, named: str | None) -> str | None:
-    """A checkpoint that the recipe names counts only for the round in whose folder it lies."""
-    if named and Path(named).parent.samefile(folder):
+    def _named_checkpoint_for(self, folder: Path) -> str | None:
+        """In rounds, a checkpoint that the recipe names counts only for the round in whose folder it lies."""
+        named = self.args.resume_from_checkpoint
+        is_round = folder != Path(self.args.output_dir)
+        if named and is_round and not Path(named).parent.samefile(folder):
+            return None
         return named
-    return run_folder.last_checkpoint(folder)
