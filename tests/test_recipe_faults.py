@@ -280,3 +280,12 @@ def test_a_stopped_run_may_be_shortened_but_not_below_its_last_checkpoint(train,
     assert "overwrite" in train("dpo", status=2, max_steps=1, **settings)
     train("dpo", max_steps=3, **settings)
     assert read_json(tmp_path / "out/checkpoint-3/trainer_state.json")["max_steps"] == 3
+
+
+@pytest.mark.parametrize("command", ["dpo", "sft", "distill"])
+def test_a_step_added_to_a_finished_run_learns(train, file_of, tmp_path, command):
+    settings = {"dataset_name": file_of("pairs", [PAIR])} if command == "dpo" else {}
+    for steps in (1, 2):
+        train(command, max_steps=steps, logging_steps=1, **settings)
+    log = read_json(tmp_path / "out/checkpoint-2/trainer_state.json")["log_history"]
+    assert [line["learning_rate"] for line in log if "learning_rate" in line] == pytest.approx([0.01, 0.005])

@@ -104,7 +104,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         trainer = SFTTrainer(
             train_dataset=dataset, eval_dataset=heldout, processing_class=tokenizer.pretrained, **options
         )
-    trainer.train(run_folder.checkpoint_to_resume(folder, args))
+    run_folder.train(trainer)
     whole_model.save(trainer, folder)
     if args.should_save:
         write_defaults(folder, settings)

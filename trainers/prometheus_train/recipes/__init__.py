@@ -7,7 +7,6 @@ from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
     check_something_to_evaluate,
-    evaluates,
     model_options,
     parse,
 )
@@ -22,7 +21,6 @@ __all__ = [
     "building_trainer",
     "check_loading_options",
     "check_something_to_evaluate",
-    "evaluates",
     "failures",
     "model_options",
     "parse",

@@ -15,6 +15,7 @@ from prometheus_reward import InputError, Judge
 from prometheus_reward.judging import JudgeOptions
 from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.recipes.saved_model import SavedModel
+from prometheus_train.safeguards import will_evaluate
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -130,13 +131,8 @@ def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
     }
 
 
-def evaluates(args: Any) -> bool:
-    """Whether the trainer evaluates while it trains."""
-    return args.eval_strategy != "no" or args.eval_on_start
-
-
 def check_something_to_evaluate(args: Any, has_heldout_rows: bool, keys: str = "`heldout_dataset_name`") -> None:
-    if evaluates(args) and not has_heldout_rows:
+    if will_evaluate(args) and not has_heldout_rows:
         raise InputError(f"`eval_strategy` and `eval_on_start` need rows to evaluate on. Name them in {keys}.")
 
 

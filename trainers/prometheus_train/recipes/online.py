@@ -92,7 +92,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     reward.eos_token_ids = set(trainer.eos_token_ids)
     heldout_callback = HeldoutCallback(trainer, heldout_rows, reward_args.heldout_samples)
     trainer.add_callback(heldout_callback)
-    trainer.train(run_folder.checkpoint_to_resume(folder, args))
+    run_folder.train(trainer)
     trainer.save_model()
 
     if heldout_rows and args.process_index == 0:

@@ -11,6 +11,7 @@ from prometheus_reward.runtime import Ranks, digest, write_json
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import run_length
 from prometheus_train.recipes.run_length import Length, last_checkpoint
+from prometheus_train.schedule import ScheduleCallback
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +46,10 @@ def finish(folder: Path) -> None:
         (folder / _FINISHED_FILE).touch()
 
 
-def checkpoint_to_resume(folder: Path, args: Any) -> str | None:
-    return args.resume_from_checkpoint or last_checkpoint(folder)
+def train(trainer: Any) -> None:
+    """From the checkpoint that the recipe names, or else from the last one in the trainer's folder."""
+    trainer.add_callback(ScheduleCallback)
+    trainer.train(trainer.args.resume_from_checkpoint or last_checkpoint(Path(trainer.args.output_dir)))
 
 
 def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]:

@@ -28,13 +28,13 @@ from prometheus_train.recipes import (
     SavedModel,
     building_trainer,
     check_loading_options,
-    evaluates,
     failures,
     model_options,
     parse,
     run_folder,
     whole_model,
 )
+from prometheus_train.safeguards import will_evaluate
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         logger.info("The teacher judges %d rollouts.", len(train_rollouts))
         lessons = _lessons(teacher, train_rollouts, "rollouts", distill, args.seed)
         heldout_lessons = None
-        if evaluates(args):
+        if will_evaluate(args):
             heldout_lessons = _lessons(teacher, test_rollouts, "held-out rollouts", distill, args.seed)
         _train(start, lessons, heldout_lessons, student_settings, options, distill)
 
@@ -146,7 +146,7 @@ def _train(
             processing_class=tokenizer.pretrained,
         )
     trainer.model_accepts_loss_kwargs = False  # Or the Trainer wouldn't average over accumulated packs.
-    trainer.train(run_folder.checkpoint_to_resume(folder, args))
+    run_folder.train(trainer)
     whole_model.save(trainer, folder)
 
 

@@ -14,7 +14,6 @@ from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
     check_something_to_evaluate,
-    evaluates,
     model_options,
     parse,
 )
@@ -26,6 +25,7 @@ from prometheus_train.recipes.dpo.sampling import sample_heldout
 from prometheus_train.recipes.dpo.training import Training
 from prometheus_train.recipes.prompts import problem_with_prompt
 from prometheus_train.recipes.saved_model import check_loading_options
+from prometheus_train.safeguards import will_evaluate
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -39,7 +39,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
     rows, heldout_rows = train.rows, held_out.rows
     check_something_to_evaluate(args, bool(heldout_rows))
-    evaluation_rows = data.load(PAIR, ["prompt"], heldout=True, check=problem_with_row).rows if evaluates(args) else []
+    evaluation_rows = []
+    if will_evaluate(args):  # Pairs, if the held-out rows have them.
+        evaluation_rows = data.load(PAIR, ["prompt"], heldout=True, check=problem_with_row).rows
     on_own_pairs = round_args.rounds is None and are_pairs(rows)
     round_count = 0 if on_own_pairs else (round_args.rounds or 1)
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.

@@ -48,7 +48,7 @@ class Training:
             trainer.train_dataset = self._without_long(trainer.train_dataset, max_length, "pairs")
             if heldout_pairs:
                 trainer.eval_dataset = self._without_long(trainer.eval_dataset, max_length, "held-out pairs")
-        trainer.train(run_folder.checkpoint_to_resume(folder, args))
+        run_folder.train(trainer)
         whole_model.save(trainer, folder)
 
     def _without_long(self, pairs: Dataset, max_length: int, name: str) -> Dataset:
