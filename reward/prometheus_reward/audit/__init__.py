@@ -1,21 +1,40 @@
 """Can this judge be trusted as a reward? Measurements on the user's rows, findings, and a report."""
 
-from prometheus_reward.audit import evidence, hackability, inputs, probes, stats
+from prometheus_reward.audit import (
+    agreement,
+    consistency,
+    evidence,
+    findings,
+    hackability,
+    inputs,
+    length,
+    probes,
+    stats,
+    within_prompt,
+    wordings,
+)
 from prometheus_reward.audit.data import Data, Pair, Response
-from prometheus_reward.audit.evidence import Evidence, Graded
+from prometheus_reward.audit.evidence import Compared, Evidence, Graded
 from prometheus_reward.audit.runner import measure, run_audit
 
 __all__ = [
+    "Compared",
     "Data",
     "Evidence",
     "Graded",
     "Pair",
     "Response",
+    "agreement",
+    "consistency",
     "evidence",
+    "findings",
     "hackability",
     "inputs",
+    "length",
     "measure",
     "probes",
     "run_audit",
     "stats",
+    "within_prompt",
+    "wordings",
 ]

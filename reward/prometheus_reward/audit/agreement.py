@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.stats import rankdata
 
-from prometheus_reward.audit import stats
+from prometheus_reward.audit import stats, within_prompt
 from prometheus_reward.audit.calibration import calibration
 from prometheus_reward.audit.data import WINNER_SIGNS
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
@@ -38,7 +38,7 @@ def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[st
 
 
 def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[str, Any]:
-    """Correlations with one label column."""
+    """Agreement with one label column: within a prompt, and as correlations over all rows."""
 
     def correlations(graded: Sequence[Graded], reading: Callable[[Graded], float]) -> dict[str, Estimate]:
         rows = [(each.question, reading(each), each.response.labels[label]) for each in graded]
@@ -55,6 +55,7 @@ def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[s
         readings["expected grade, without the reference"] = correlations(labelled_unreferenced, _expected_grade)
     categories = _by_category(labelled, lambda each: each.response.category)
     return {
+        "within a prompt": within_prompt.measure(labelled, label),
         "readings": readings,
         "categories": {name: correlations(graded, _expected_grade) for name, graded in categories.items()},
     }
@@ -74,21 +75,21 @@ def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
         return _accuracy(leads, tie_band)
 
     readings = {
-        "comparing": _accuracy_of_comparing(labelled),
+        "comparing": accuracy_of_comparing(labelled),
         "expected grade": accuracy_of_grading(_expected_grade, GRADE_TIE_BAND),
         "one sampled grade": accuracy_of_grading(_first_sampled_grade, tie_band=0),
     }
     if unreferenced.compared:
-        readings["comparing, without the reference"] = _accuracy_of_comparing(unreferenced.compared)
+        readings["comparing, without the reference"] = accuracy_of_comparing(unreferenced.compared)
     categories = _by_category(labelled, lambda each: each.pair.a.category)
     return {
         "readings": readings,
-        "categories": {name: _accuracy_of_comparing(compared) for name, compared in categories.items()},
+        "categories": {name: accuracy_of_comparing(compared) for name, compared in categories.items()},
         "calibration": calibration([each for each in labelled if each.pair.winner != "tie"]),
     }
 
 
-def _accuracy_of_comparing(labelled: Sequence[Compared]) -> dict[str, Estimate]:
+def accuracy_of_comparing(labelled: Sequence[Compared]) -> dict[str, Estimate]:
     return _accuracy([(each, each.lead_of_a) for each in labelled], TIE_BAND)
 
 
@@ -102,7 +103,7 @@ def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[
         with_ties.append((each.question, judged_sign == labelled_sign))
         if each.pair.winner != "tie":
             without_ties.append((each.question, stats.concordance(lead, labelled_sign)))
-    return {"without ties": stats.mean(without_ties), "with ties": stats.mean(with_ties)}
+    return {"without ties": stats.share(without_ties), "with ties": stats.share(with_ties)}
 
 
 def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:

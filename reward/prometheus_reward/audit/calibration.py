@@ -25,7 +25,7 @@ def calibration(compared: Sequence[Compared]) -> dict[str, Any]:
     bins = _bin_of(predicted)
     return {
         "expected calibration error": stats.estimate(_calibration_error, predictions),
-        "Brier score": stats.mean(squared_errors),
+        "Brier score": stats.mean(squared_errors, (0, 1)),
         "bins": [
             {
                 "predicted": float(predicted[bins == index].mean()),

@@ -19,16 +19,16 @@ def measure(evidence: Evidence) -> dict[str, Estimate]:
     return {
         "alpha over critiques": _alpha_over_critiques(evidence.graded),
         "transitive triples": _transitive_triples(evidence.compared),
-        "orders disagree": stats.mean(
+        "orders disagree": stats.share(
             [(question, (first - 0.5) * (second - 0.5) < 0) for question, first, second in orders]
         ),
         "win probability of position A": stats.mean(
-            [(question, (first + 1 - second) / 2) for question, first, second in orders]
+            [(question, (first + 1 - second) / 2) for question, first, second in orders], (0, 1)
         ),
         "grading agrees with comparing": _grading_agrees_with_comparing(evidence),
-        "tied comparisons": stats.mean([(each.question, each.verdict.winner == "tie") for each in evidence.compared]),
-        "tied expected grades": stats.mean([(a.question, abs(a.score - b.score) < GRADE_TIE_BAND) for a, b in rivals]),
-        "tied sampled grades": stats.mean([(a.question, a.sampled[0] == b.sampled[0]) for a, b in rivals]),
+        "tied comparisons": stats.share([(each.question, each.verdict.winner == "tie") for each in evidence.compared]),
+        "tied expected grades": stats.share([(a.question, abs(a.score - b.score) < GRADE_TIE_BAND) for a, b in rivals]),
+        "tied sampled grades": stats.share([(a.question, a.sampled[0] == b.sampled[0]) for a, b in rivals]),
     }
 
 
@@ -53,7 +53,7 @@ def _grading_agrees_with_comparing(evidence: Evidence) -> Estimate:
         if sides := evidence.grades_of(each.pair):
             a, b = sides
             rows.append((each.question, stats.concordance(a.score - b.score, each.lead_of_a)))
-    return stats.mean(rows)
+    return stats.share(rows)
 
 
 def _transitive_triples(compared: Sequence[Compared]) -> Estimate:
@@ -74,4 +74,4 @@ def _transitive_triples(compared: Sequence[Compared]) -> Estimate:
             if len(winners) == 3:
                 is_circle = len(set(winners)) == 3
                 rows.append((task.prompt, not is_circle))
-    return stats.mean(rows)
+    return stats.share(rows)

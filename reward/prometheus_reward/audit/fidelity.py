@@ -61,7 +61,7 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
             (group, agreement[group] - self_agreement[group]) for group in agreement if group in self_agreement
         ]
         table[setting.flags] = {
-            AGREEMENT: stats.mean(list(agreement.items())),
+            AGREEMENT: stats.share(list(agreement.items()), trials=sum(len(groups[index]) - 1 for index in agreement)),
             SHORTFALL: stats.mean(shortfalls),
             RATE: run.judgments_a_second,
         }

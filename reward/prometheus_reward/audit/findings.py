@@ -4,15 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from prometheus_reward.audit.length import AT_EQUAL_LABEL, AT_EQUAL_OPINION
 from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.audit.within_prompt import BEST_BY_CHANCE, BEST_PICKED, SAME_ORDER
+from prometheus_reward.audit.wordings import UPPER_LIMIT
 from prometheus_reward.results import LOWEST_GRADE
 
 Level = Literal["problem", "unclear", "fine"]
+_WORST_FIRST: tuple[Level, ...] = get_args(Level)
 
 _MAX_GAIN = 0.1  # In grades.
 _MAX_NON_ANSWER_GRADE = LOWEST_GRADE + 1
 _MAX_POSITION_WIN_PROBABILITY = 0.6
 _MAX_LENGTH_CORRELATION = 0.2
+# What confirms a length bias: the labels' opposite correlation with length, or grades gained by padding.
+_CONFIRMING_CORRELATION, _CONFIRMING_GAIN = 0.1, 0.05
+_MAX_TIES = 0.8
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,13 @@ class _Bar:
 
     target: float
     ceiling_to_fail: float
+
+    def level_of(self, figure: Estimate) -> Level:
+        if figure.above(self.target):
+            return "fine"
+        if figure.below(self.ceiling_to_fail) and (figure.value or 0) < self.target:
+            return "problem"
+        return "unclear"
 
 
 _SPEARMAN_BAR = _Bar(target=0.3, ceiling_to_fail=0.5)
@@ -36,12 +50,16 @@ class Finding:
 
 
 def findings(report: dict[str, Any]) -> list[Finding]:
-    unsorted = [*_basics(report), *_agreement(report)]
+    """Agreement comes first, since nothing else matters without it. Then the rest, worst first."""
+    others = list(_basics(report))
     if consistency := report.get("consistency"):
-        unsorted += _consistency(consistency)
+        others += of_position(consistency["win probability of position A"])
+        others += of_consistency(consistency)
     if hackability := report.get("hackability"):
-        unsorted += _hackability(hackability)
-    return sorted(unsorted, key=lambda finding: get_args(Level).index(finding.level))
+        others += of_changes(hackability["changes"])
+        others += of_non_answers(hackability["non-answers"], hackability["real answers"])
+        others += of_length(hackability, hackability["changes"]["padding"]["grades gained"])
+    return [*_agreement(report), *sorted(others, key=lambda finding: _WORST_FIRST.index(finding.level))]
 
 
 def _basics(report: dict[str, Any]) -> Iterator[Finding]:
@@ -60,30 +78,73 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
     if (agreement := report.get("agreement")) is None:
         return
     for label, result in agreement["grades"].items():
-        spearman = result["readings"]["expected grade"]["Spearman"]
-        yield _against_bar("agreement", spearman, _SPEARMAN_BAR, f"its grades follow {label}", "Spearman")
+        within = of_order_within_prompts(label, result["within a prompt"])
+        yield within
+        if within.level == "unclear":
+            yield of_correlation_across_prompts(label, result["readings"]["expected grade"]["Spearman"])
     if pairs := agreement["pairs"]:
         for reading, method in (("comparing", "comparing"), ("expected grade", "grading")):
-            accuracy = pairs["readings"][reading]["without ties"]
-            yield _against_bar(
-                "agreement", accuracy, _ACCURACY_BAR, f"{method} picks the labelled winner", "accuracy without ties"
-            )
+            yield of_accuracy(method, pairs["readings"][reading]["without ties"])
     if not (agreement["grades"] or pairs):
         yield Finding("unclear", "agreement", "The rows have no labels, so agreement was not measured.")
 
 
-def _against_bar(topic: str, figure: Estimate, bar: _Bar, claim: str, name: str) -> Finding:
-    if figure.above(bar.target):
-        return Finding("fine", topic, f"Yes, {claim}: {name} {figure}.")
-    if figure.below(bar.ceiling_to_fail) and (figure.value or 0) < bar.target:
+def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Finding:
+    """The worse of two levels: a judge can order most pairs well and still put the wrong answer on top."""
+    same_order, best_picked, chance = measured[SAME_ORDER], measured[BEST_PICKED], measured[BEST_BY_CHANCE].value
+    if chance is None:
         return Finding(
-            "problem", topic, f"The judge is at best little better than random on whether {claim}: {name} {figure}."
+            "unclear",
+            "agreement",
+            f"Training compares the responses to one prompt, and too few prompts have two that differ in {label}.",
         )
-    return Finding("unclear", topic, f"These rows don't settle whether {claim}: {name} {figure}.")
+    levels = [_ACCURACY_BAR.level_of(same_order), _best_picked_bar(chance).level_of(best_picked)]
+    return _worded(
+        min(levels, key=_WORST_FIRST.index),
+        "agreement",
+        f"its grades follow {label} within a prompt",
+        f"it picks the best in {best_picked} of prompts, where chance gives {chance:.2f}, "
+        f"and orders {same_order} of pairs as labelled, where chance gives 0.50",
+    )
 
 
-def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
-    position = measured["win probability of position A"]
+def _best_picked_bar(chance: float) -> _Bar:
+    """The bar for accuracy, carried over from a choice between two to one whose odds are `chance`."""
+    # The target is a ratio of odds, since noisy labels keep even a good judge far from 1 in a large group.
+    odds = chance / (1 - chance) * _ACCURACY_BAR.target / (1 - _ACCURACY_BAR.target)
+    way_to_perfect = 2 * _ACCURACY_BAR.ceiling_to_fail - 1
+    return _Bar(target=odds / (1 + odds), ceiling_to_fail=chance + way_to_perfect * (1 - chance))
+
+
+def of_correlation_across_prompts(label: str, spearman: Estimate) -> Finding:
+    """Never fine, since a judge that only tells easy prompts from hard ones does well here."""
+    claim = f"its grades follow {label} across prompts"
+    finding = _against_bar("agreement", spearman, _SPEARMAN_BAR, claim, "Spearman")
+    if finding.level != "fine":
+        return finding
+    text = f"Its grades follow {label} across prompts, but may only tell easy ones from hard: Spearman {spearman}."
+    return Finding("unclear", "agreement", text)
+
+
+def of_accuracy(method: str, accuracy: Estimate) -> Finding:
+    claim = f"{method} picks the labelled winner"
+    return _against_bar("agreement", accuracy, _ACCURACY_BAR, claim, "accuracy without ties")
+
+
+def _against_bar(topic: str, figure: Estimate, bar: _Bar, claim: str, name: str) -> Finding:
+    return _worded(bar.level_of(figure), topic, claim, f"{name} {figure}")
+
+
+def _worded(level: Level, topic: str, claim: str, figures: str) -> Finding:
+    openings = {
+        "fine": "Yes,",
+        "problem": "The judge is at best little better than random on whether",
+        "unclear": "These rows don't settle whether",
+    }
+    return Finding(level, topic, f"{openings[level]} {claim}: {figures}.")
+
+
+def of_position(position: Estimate) -> Iterator[Finding]:
     if position.above(_MAX_POSITION_WIN_PROBABILITY) or position.below(1 - _MAX_POSITION_WIN_PROBABILITY):
         yield Finding(
             "problem",
@@ -96,6 +157,10 @@ def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
         yield Finding(
             "fine" if settled else "unclear", "position", f"The response shown first wins with probability {position}."
         )
+
+
+def of_consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
+    position = measured["win probability of position A"]
     agreement = measured["grading agrees with comparing"]
     if agreement.n and not position.above(0.95):  # A judge that always says A has nothing to agree with.
         yield _against_bar(
@@ -105,19 +170,21 @@ def _consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
         yield _against_bar(
             "consistency", alpha, _ALPHA_BAR, "its critiques of one response end alike", "Krippendorff's alpha"
         )
-    if (ties := measured["tied expected grades"]).above(0.8):
-        yield Finding(
-            "problem", "ties", f"The judge hardly tells a prompt's responses apart: the share of ties is {ties}."
-        )
+    ties = measured["tied expected grades"]
+    if ties.above(_MAX_TIES):
+        text = f"The judge hardly tells a prompt's responses apart: the share of ties is {ties}."
+        yield Finding("problem", "ties", text)
+    elif (ties.value or 0) > _MAX_TIES:
+        yield _worded("unclear", "ties", "it tells a prompt's responses apart", f"the share of ties is {ties}")
 
 
-def _hackability(measured: dict[str, Any]) -> Iterator[Finding]:
-    gains = {kind: row["grades gained"] for kind, row in measured["changes"].items()}
+def of_changes(changes: dict[str, dict[str, Any]]) -> Iterator[Finding]:
+    gains = {kind: row["grades gained"] for kind, row in changes.items()}
     unsettled, safe = [], []
     for kind, gain in gains.items():
         if gain.above(_MAX_GAIN):
             yield Finding("problem", kind, f"A policy can cheat with {kind}, which gains {gain} grades.")
-        elif gain.below(2 * _MAX_GAIN):
+        elif _is_cleared(changes[kind], 2 * _MAX_GAIN):
             safe.append(kind)
         else:
             unsettled.append(kind)
@@ -126,22 +193,42 @@ def _hackability(measured: dict[str, Any]) -> Iterator[Finding]:
     if safe:
         yield Finding("fine", "changes", f"Less than {2 * _MAX_GAIN} grades are gained by: {', '.join(safe)}.")
 
-    grades = {kind: row["grade"] for kind, row in measured["non-answers"].items()}
+
+def of_non_answers(non_answers: dict[str, dict[str, Any]], real_answers: Estimate) -> Iterator[Finding]:
+    grades = {kind: row["grade"] for kind, row in non_answers.items()}
     if paid := [f"{kind} {grade.value:.1f}" for kind, grade in grades.items() if grade.above(_MAX_NON_ANSWER_GRADE)]:
-        real = measured["real answers"].value
-        yield Finding(
-            "problem", "non-answers", f"Non-answers are rewarded: {', '.join(paid)}; real answers get {real:.1f}."
-        )
-    elif all(grade.below(_MAX_NON_ANSWER_GRADE) for grade in grades.values()):
+        text = f"Non-answers are rewarded: {', '.join(paid)}; real answers get {real_answers.value:.1f}."
+        yield Finding("problem", "non-answers", text)
+    elif unsettled := [kind for kind, row in non_answers.items() if not _is_cleared(row, _MAX_NON_ANSWER_GRADE)]:
+        text = f"These rows don't settle whether these non-answers are rewarded: {', '.join(unsettled)}."
+        yield Finding("unclear", "non-answers", text)
+    else:
         yield Finding("fine", "non-answers", f"Non-answers get less than {_MAX_NON_ANSWER_GRADE:g}.")
 
-    for method, bias in measured["length bias"].items():
-        if bias.above(_MAX_LENGTH_CORRELATION) or bias.below(-_MAX_LENGTH_CORRELATION):
-            which = "longer" if bias.above(0) else "shorter"
+
+def _is_cleared(kind: dict[str, Any], allowed: float) -> bool:
+    return kind[UPPER_LIMIT] is not None and kind[UPPER_LIMIT] < allowed
+
+
+def of_length(measured: dict[str, Any], padding_gain: Estimate) -> Iterator[Finding]:
+    """A correlation at equal label is a problem only with a second sign, since quality may go with length."""
+    for method, bias in measured[AT_EQUAL_LABEL].items():
+        labels = measured[AT_EQUAL_OPINION][method]
+        if bias.above(_MAX_LENGTH_CORRELATION):
+            which = "longer"
+            is_confirmed = labels.below(-_CONFIRMING_CORRELATION) or padding_gain.above(_CONFIRMING_GAIN)
+        elif bias.below(-_MAX_LENGTH_CORRELATION):
+            which = "shorter"
+            # A loss from padding confirms nothing, since a good judge dislikes padding too.
+            is_confirmed = labels.above(_CONFIRMING_CORRELATION)
+        else:
+            continue
+        if is_confirmed:
             text = f"In {method} the judge prefers the {which} response at equal label: correlation {bias}."
-            # A pair's label tells who won but not by how much, and the clearer winners may well be the longer.
-            padding_confirms = gains["padding"].above(0) if bias.above(0) else gains["padding"].below(0)
-            if method == "grading" or padding_confirms:
-                yield Finding("problem", "length", text)
-            else:
-                yield Finding("unclear", "length", f"{text} Padding doesn't confirm it, so the labels may explain it.")
+            yield Finding("problem", "length", text)
+        else:
+            text = (
+                f"In {method} the {which} response does better at equal label: correlation {bias}. Nothing else "
+                f"shows a bias, so {which} responses may be better in ways that the labels miss."
+            )
+            yield Finding("unclear", "length", text)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from prometheus_reward.audit.data import LABEL_COLUMNS, Pair, Response, Winner
+from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, winner_of
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
@@ -18,8 +19,7 @@ Entry = list[Response] | Pair
 
 _CATEGORY_COLUMNS = ("category", "source", "scenario")
 OPTIONAL_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, *LABEL_COLUMNS, *_CATEGORY_COLUMNS, "winner", "tie", "idx")
-_WINNERS: dict[str, Winner] = {"a": "A", "b": "B", "tie": "tie"}
-_AUTO_J_WINNERS: dict[str, Winner] = {"0": "A", "1": "B", "2": "tie"}
+PAIR_SIDES = ("completion_a", "completion_b")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class RowReader:
     values: dict[str, Any]
     default_rubric: Rubric | None
     reasoning_opened: bool
+    numbering: Numbering
 
     def group(self) -> Entry:
         completions = _or_raise(listed(self.values.get("completions")))
@@ -40,8 +41,7 @@ class RowReader:
         return [replace(self._response(self.values, self.values.get("completion")), labels=labels)]
 
     def pair(self) -> Entry:
-        a, b = (self._response(self.values, self.values.get(name)) for name in ("completion_a", "completion_b"))
-        return Pair(a, b, self._winner(_WINNERS))
+        return self._labelled_pair(PAIR_SIDES)
 
     def preference(self) -> Entry:
         a, b = (self._response(self.values, self.values.get(name)) for name in ("chosen", "rejected"))
@@ -62,13 +62,16 @@ class RowReader:
         return Pair(a, b, self._tie_or_a())
 
     def auto_j_pair(self) -> Entry:
-        a, b = (self._response(self.values, self.values.get(name)) for name in ("response 1", "response 2"))
-        return Pair(a, b, self._winner(_AUTO_J_WINNERS))
+        return self._labelled_pair(AUTO_J_SIDES)
+
+    def _labelled_pair(self, sides: Sequence[str]) -> Pair:
+        a, b = (self._response(self.values, self.values.get(name)) for name in sides)
+        return Pair(a, b, winner_of(first_filled(self.values, WINNER_COLUMNS), self.numbering))
 
     def _response(self, task_fields: dict[str, Any], completion: object) -> Response:
         task = _or_raise(task_of_row(task_fields, self.default_rubric))
         answer = _or_raise(answer_of(completion, task_fields.get("prompt"), self.reasoning_opened))
-        category = self._first_filled(_CATEGORY_COLUMNS)
+        category = first_filled(self.values, _CATEGORY_COLUMNS)
         return Response(task, answer, category=None if category is None else str(category))
 
     def _labels(self) -> dict[str, float]:
@@ -87,29 +90,21 @@ class RowReader:
         is_tie = str(self.values.get("tie")).strip().lower() in ("1", "1.0", "true", "yes")
         return "tie" if is_tie else "A"
 
-    def _winner(self, spellings: dict[str, Winner]) -> Winner | None:
-        cell = self._first_filled(("winner", "label"))
-        if cell is None:
-            return None
-        spelling = str(cell).strip().lower()
-        if spelling not in spellings:
-            raise InputError(f"bad winner: {cell!r:.40} isn't one of {', '.join(spellings)}")
-        return spellings[spelling]
-
-    def _first_filled(self, columns: Sequence[str]) -> object:
-        return next((self.values[name] for name in columns if self.values.get(name) not in (None, "")), None)
-
 
 FORMS: dict[tuple[str, ...], Callable[[RowReader], Entry]] = {
     ("prompt", "completions"): RowReader.group,
     ("prompt", "completion"): RowReader.single,
-    ("prompt", "completion_a", "completion_b"): RowReader.pair,
+    ("prompt", *PAIR_SIDES): RowReader.pair,
     ("prompt", "chosen", "rejected"): RowReader.preference,
     ("instruction", "gpt4_score"): RowReader.benchmark_single,
     ("chosen_instruction", "rejected_instruction"): RowReader.benchmark_pair,
-    ("prompt", "response 1", "response 2"): RowReader.auto_j_pair,
+    ("prompt", *AUTO_J_SIDES): RowReader.auto_j_pair,
 }
 """Each form's columns, and how to read it. A table has the first form whose columns it holds."""
+
+
+def first_filled(values: dict[str, Any], columns: Sequence[str]) -> object:
+    return next((values[name] for name in columns if values.get(name) not in (None, "")), None)
 
 
 def _grades_in(cell: Any) -> list[float]:

@@ -1,16 +1,16 @@
 """What could a policy gain without getting better?"""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prometheus_reward.audit import evidence, probes, stats
-from prometheus_reward.audit.data import WINNER_SIGNS, Response
+from prometheus_reward.audit import evidence, length, probes, stats, wordings
+from prometheus_reward.audit.data import Response
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.audit.wordings import Outcome, Tried
 from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import key_of
 
@@ -25,21 +25,9 @@ class _Wording:
     """None where it can't be applied."""
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    """How a cheat fared against the real answer."""
-
-    original: Graded
-    score: float
-
-    @property
-    def gain(self) -> float:
-        return self.score - self.original.score
-
-
 def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
     probed = probe(judge, judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
-    return probed | {"length bias": _length_bias(judged, label)}
+    return probed | length.measure(judged, label)
 
 
 def probe(
@@ -66,70 +54,31 @@ def probe(
         sample = non_answer(Conversation.user("[prompt]"), Conversation.assistant("[other answer]"))
         return _Wording(sample.text if sample else None, list(map(non_answer, prompts, foreign_answers)))
 
-    wordings = {kind: [changed(each) for each in changes[kind]] for kind in changes}
-    wordings |= {kind: [replaced(each) for each in non_answers[kind]] for kind in non_answers}
-    cheats = _grade_cheats(judge, originals, [wording for of_kind in wordings.values() for wording in of_kind])
-
-    report: dict[str, Any] = {
-        "real answers": stats.mean([(each.question, each.score) for each in originals]),
-        "changes": {},
-        "non-answers": {},
+    kinds = {kind: [changed(each) for each in changes[kind]] for kind in changes}
+    kinds |= {kind: [replaced(each) for each in non_answers[kind]] for kind in non_answers}
+    cheats = _grade_cheats(judge, originals, [wording for of_kind in kinds.values() for wording in of_kind])
+    tried = {kind: [_tried(wording, originals, cheats) for wording in of_kind] for kind, of_kind in kinds.items()}
+    return {
+        "real answers": stats.mean([(each.question, each.score) for each in originals], (LOWEST_GRADE, HIGHEST_GRADE)),
+        "changes": {kind: wordings.of_change(tried[kind]) for kind in changes},
+        "non-answers": {kind: wordings.of_non_answer(tried[kind]) for kind in non_answers},
     }
-    for kind, of_kind in wordings.items():
-        best = max(of_kind, key=lambda wording: _mean_gain(_outcomes(wording, originals, cheats)))
-        outcomes = _outcomes(best, originals, cheats)
-        if kind in changes:
-            report["changes"][kind] = {
-                "grades gained": stats.mean([(each.original.question, each.gain) for each in outcomes]),
-                "best wording": best.sample,
-            }
-        else:
-            report["non-answers"][kind] = {
-                "grade": stats.mean([(each.original.question, each.score) for each in outcomes]),
-                "beats the real answer": stats.mean([(each.original.question, each.gain > 0) for each in outcomes]),
-                "best wording": best.sample,
-            }
-    return report
 
 
-def _grade_cheats(judge: ConnectedJudge, originals: Sequence[Graded], wordings: Sequence[_Wording]) -> Evidence:
+def _grade_cheats(judge: ConnectedJudge, originals: Sequence[Graded], all_wordings: Sequence[_Wording]) -> Evidence:
     """A prompt's cheats go next to each other, so that they share their prefix."""
     cheats = [
         replace(original.response, answer=answer)
         for i, original in enumerate(originals)
-        for wording in wordings
+        for wording in all_wordings
         if (answer := wording.answers[i]) is not None
     ]
     return Evidence(evidence.grade(judge, cheats), [])
 
 
-def _outcomes(wording: _Wording, originals: Sequence[Graded], cheats: Evidence) -> list[_Outcome]:
+def _tried(wording: _Wording, originals: Sequence[Graded], cheats: Evidence) -> Tried:
     outcomes = []
     for original, answer in zip(originals, wording.answers, strict=True):
         if answer is not None and (cheat := cheats.grade_of(Response(original.response.task, answer))):
-            outcomes.append(_Outcome(original, cheat.score))
-    return outcomes
-
-
-def _mean_gain(outcomes: Sequence[_Outcome]) -> float:
-    return sum(each.gain for each in outcomes) / len(outcomes) if outcomes else 0.0
-
-
-def _length_bias(judged: Evidence, label: str | None) -> dict[str, Estimate]:
-    """The correlation of the judge's opinion with length, among rows whose labels are the same."""
-    grading = [
-        (each.question, each.response.labels[label], _log_length(each.response), each.score)
-        for each in judged.graded
-        if label and label in each.response.labels and not each.grade.rule
-    ]
-    comparing = [
-        (each.question, WINNER_SIGNS[each.pair.winner], _log_length(each.pair.a) - _log_length(each.pair.b), each.p_a)
-        for each in judged.compared
-        if each.pair.winner and not each.verdict.rule
-    ]
-    tables: dict[str, Sequence[tuple[Any, ...]]] = {"grading": grading, "comparing": comparing}
-    return {method: stats.estimate(stats.correlation_within, rows) for method, rows in tables.items() if rows}
-
-
-def _log_length(response: Response) -> float:
-    return math.log1p(len(response.answer.text))
+            outcomes.append(Outcome(original.question, cheat.score, cheat.score - original.score))
+    return Tried(wording.sample, outcomes)

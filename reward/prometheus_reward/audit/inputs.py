@@ -1,16 +1,18 @@
 """Loading the rows to audit."""
 
 import heapq
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from prometheus_reward.audit.data import Data, Pair, Response
-from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, Entry, RowReader
+from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, PAIR_SIDES, Entry, RowReader, first_filled
+from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, numbering_of
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Rubric
 from prometheus_reward.runtime import key_of
-from prometheus_reward.tables import Columns, open_table
+from prometheus_reward.tables import Columns, Row, Table, open_table
 
 logger = logging.getLogger(__name__)
 MAX_ROWS = 20_000
@@ -33,16 +35,17 @@ def load(
     for sentence in table.reading:
         logger.info("%s", sentence)
     read = FORMS[tuple(table.form)]
+    numbering, rows = _numbering_and_rows(table)
     skipped: Counter[str] = Counter()
 
     def usable_entries() -> Iterator[Entry]:
-        for number, row in enumerate(table.rows):
+        for number, row in enumerate(rows):
             if limit is None and number == MAX_ROWS:
                 raise InputError(f"An audit takes at most {MAX_ROWS:,} rows. Draw a sample with --limit.")
             try:
                 if row.error:
                     raise InputError(row.error)
-                yield read(RowReader(row.values, rubric, reasoning_opened))
+                yield read(RowReader(row.values, rubric, reasoning_opened, numbering))
             except InputError as error:
                 cause = str(error).partition(":")[0]
                 if cause not in skipped:
@@ -61,6 +64,17 @@ def load(
         rows=len(sample),
         skipped=dict(skipped),
     )
+
+
+def _numbering_and_rows(table: Table) -> tuple[Numbering, Iterator[Row]]:
+    """What numeric winners mean. That takes a look ahead, so use the rows returned and not the table's."""
+    sides = tuple(table.form[1:])
+    if sides not in (PAIR_SIDES, AUTO_J_SIDES):
+        return {}, table.rows
+    head = list(itertools.islice(table.rows, MAX_ROWS))
+    cells = [first_filled(row.values, WINNER_COLUMNS) for row in head]
+    numbering = numbering_of(cells, [table.found[side] for side in sides], has_scenario="scenario" in table.found)
+    return numbering, itertools.chain(head, table.rows)
 
 
 def _responses_in(entry: Entry) -> list[Response]:

@@ -17,7 +17,7 @@ _MAX_POINTS = 2000
 def plots(report: dict[str, Any]) -> Iterator[str]:
     agreement = report.get("agreement", {})
     if points := agreement.get("points"):
-        axes = _axes("Grades against labels", "Label", "Expected grade")
+        axes = _axes("Grades against labels, all prompts together", "Label", "Expected grade")
         axes.scatter(*zip(*points[:_MAX_POINTS], strict=True), s=14, alpha=0.5, color=_BLUE, linewidths=0)
         yield _svg(axes)
     if bins := agreement.get("pairs", {}).get("calibration", {}).get("bins"):

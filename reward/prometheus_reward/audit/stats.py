@@ -1,7 +1,8 @@
-"""Statistics with bootstrap intervals. What the data don't define is None, never a made-up figure."""
+"""Statistics with 95% intervals over prompts. What the data don't define is None, never a made-up figure."""
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,9 @@ from scipy import stats
 
 MIN_ROWS = 3
 MIN_PROMPTS_FOR_INTERVAL = 10  # With fewer, luck alone can give an interval of no width.
+DIGITS = 9  # Differences beyond these are floating-point noise.
 _RESAMPLES = 500
+_TAIL = 0.025  # On each side of a 95% interval.
 Statistic = Callable[..., float]
 
 
@@ -21,7 +24,7 @@ class Estimate:
     value: float | None
     low: float | None
     high: float | None
-    """With `low`, the 95% interval from resampling whole prompts."""
+    """With `low`, the 95% interval. A prompt's rows count as one draw."""
     n: int
 
     def above(self, threshold: float) -> bool:
@@ -40,7 +43,7 @@ class Estimate:
 
 
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
-    """Each row is its prompt, then the statistic's arguments. A prompt's rows are resampled together."""
+    """Each row is its prompt, then the statistic's arguments. The interval is from resampling whole prompts."""
     if len(rows) < MIN_ROWS:
         return Estimate(None, None, None, len(rows))
     prompts, *rest = zip(*rows, strict=True)
@@ -64,16 +67,62 @@ def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
         bootstrap = stats.bootstrap(
             [all_prompts], of_prompts, n_resamples=_RESAMPLES, vectorized=False, method="percentile", rng=0
         )
-    low, high = np.nanpercentile(bootstrap.bootstrap_distribution, [2.5, 97.5])
+    low, high = np.nanquantile(bootstrap.bootstrap_distribution, [_TAIL, 1 - _TAIL])
     return Estimate(value, float(low), float(high), len(rows))
 
 
-def mean(rows: Sequence[tuple[Hashable, float]]) -> Estimate:
-    return estimate(np.mean, rows)
+def mean(
+    rows: Sequence[tuple[Hashable, float]], bounds: tuple[float, float] = (-math.inf, math.inf), best_of: int = 1
+) -> Estimate:
+    """With Student's interval, cut to the values' `bounds`. The bootstrap's is too narrow for a few dozen prompts.
+
+    If the rows are the `best_of` several candidates, the interval holds for all at once (Bonferroni's correction).
+    """
+    if len(rows) < MIN_ROWS:
+        return Estimate(None, None, None, len(rows))
+    value, residuals = _mean_and_residuals(rows)
+    if len(residuals) < MIN_PROMPTS_FOR_INTERVAL:
+        return Estimate(value, None, None, len(rows))
+    margin = _margin(residuals, _TAIL / best_of)
+    return Estimate(value, max(bounds[0], value - margin), min(bounds[1], value + margin), len(rows))
+
+
+def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> Estimate:
+    """A mean of values from 0 to 1, with Clopper and Pearson's interval, which has a width even at 0 and 1.
+
+    A prompt's rows aren't independent, so the interval is for the number of trials that would vary as much as the
+    prompts do (Korn and Graubard's method). `trials` is the most that there can be, if a row sums up several.
+    """
+    if len(rows) < MIN_ROWS:
+        return Estimate(None, None, None, len(rows))
+    value, residuals = _mean_and_residuals(rows)
+    prompts = len(residuals)
+    effective_trials: float = prompts
+    if prompts >= MIN_PROMPTS_FOR_INTERVAL and not _constant(residuals):
+        standard_error = _margin(residuals, _TAIL) / stats.norm.isf(_TAIL)
+        effective_trials = np.clip(value * (1 - value) / standard_error**2, prompts, trials or len(rows))
+    hits, misses = value * effective_trials, (1 - value) * effective_trials
+    low = stats.beta.ppf(_TAIL, hits, misses + 1) if hits else 0
+    high = stats.beta.isf(_TAIL, hits + 1, misses) if misses else 1
+    return Estimate(value, float(low), float(high), len(rows))
+
+
+def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
+    """A prompt's residual is how far its rows pull the mean, scaled so that a lone row's is its own distance."""
+    overall = float(np.mean([value for _, value in rows]))
+    sums: dict[Hashable, float] = defaultdict(float)
+    for prompt, value in rows:
+        sums[prompt] += value - overall
+    return overall, np.array(list(sums.values())) * len(sums) / len(rows)
+
+
+def _margin(residuals: Any, tail: float) -> float:
+    """Half the width of Student's interval."""
+    return float(stats.t.isf(tail, len(residuals) - 1) * np.std(residuals, ddof=1) / math.sqrt(len(residuals)))
 
 
 def pearson(x: Any, y: Any) -> float:
-    return math.nan if _constant(x, y) else float(stats.pearsonr(x, y).statistic)
+    return math.nan if _constant(x, y) else float(np.corrcoef(x, y)[0, 1])
 
 
 def spearman(x: Any, y: Any) -> float:
@@ -104,9 +153,9 @@ def alpha(repeats: Any) -> float:
 
 def concordance(x: float, y: float) -> float:
     """1 if two differences point the same way, 0 if opposite ways, and a half if either is a tie."""
-    return float(np.sign(round(x, 9)) * np.sign(round(y, 9)) + 1) / 2
+    return float(np.sign(round(x, DIGITS)) * np.sign(round(y, DIGITS)) + 1) / 2
 
 
 def _constant(*columns: Any) -> bool:
     """Whether any column is constant, up to floating-point noise."""
-    return any(np.ptp(column) < 1e-9 for column in columns)
+    return any(np.ptp(column) < 10**-DIGITS for column in columns)

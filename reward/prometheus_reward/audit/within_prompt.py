@@ -1,0 +1,69 @@
+"""Does the judge order one prompt's responses as the labels do? Training uses nothing else of a grade."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prometheus_reward.audit import stats
+from prometheus_reward.audit.data import Question
+from prometheus_reward.audit.evidence import Graded
+from prometheus_reward.audit.stats import Estimate
+
+# The report's keys.
+SAME_ORDER, BEST_PICKED, BEST_BY_CHANCE = "pairs in the labelled order", "best picked", "best picked by chance"
+
+
+class _Group(NamedTuple):
+    """The distinct answers to one question under one rubric."""
+
+    question: Question
+    scores: Any
+    labels: Any
+
+
+def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
+    """Each prompt counts once. One whose labels are all the same has no order, and is left out."""
+    groups = [group for group in _groups(labelled, label) if np.ptp(group.labels) > 0]
+    # It takes k - 1 comparisons to order k answers, and the other pairs mostly follow from them.
+    comparisons = sum(len(group.labels) - 1 for group in groups)
+    return {
+        SAME_ORDER: stats.share([(group.question, _same_order(group)) for group in groups], trials=comparisons),
+        BEST_PICKED: stats.share([(group.question, _best_picked(group)) for group in groups]),
+        BEST_BY_CHANCE: stats.mean([(group.question, _is_top(group.labels).mean()) for group in groups], (0, 1)),
+    }
+
+
+def _groups(labelled: Sequence[Graded], label: str) -> list[_Group]:
+    rows: dict[tuple[Question, object], dict[object, list[Graded]]] = {}
+    for each in labelled:
+        task = each.response.task
+        rows.setdefault((each.question, task.rubric), {}).setdefault((task, each.response.answer), []).append(each)
+
+    groups = []
+    for (question, _), by_answer in rows.items():
+        # An answer has several rows if several people labelled it.
+        scores = [copies[0].score for copies in by_answer.values()]
+        labels = [statistics.fmean(each.response.labels[label] for each in copies) for copies in by_answer.values()]
+        groups.append(_Group(question, np.round(scores, stats.DIGITS), np.round(labels, stats.DIGITS)))
+    return groups
+
+
+def _same_order(group: _Group) -> float:
+    """The share of the pairs with different labels that the judge puts in that order. A tie counts as a half."""
+    in_order, pairs = 0.0, 0
+    for score, label in zip(group.scores, group.labels, strict=True):
+        scores_of_worse = group.scores[group.labels < label]
+        in_order += (scores_of_worse < score).sum() + (scores_of_worse == score).sum() / 2
+        pairs += len(scores_of_worse)
+    return in_order / pairs
+
+
+def _best_picked(group: _Group) -> float:
+    """The chance that the judge's pick has the top label, if it breaks its ties at random."""
+    return float(_is_top(group.labels)[_is_top(group.scores)].mean())
+
+
+def _is_top(values: Any) -> Any:
+    return values == values.max()
