@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging.candidates import Match, Method, distinct, failures_in
+from prometheus_reward.judging.candidates import MAX_CANDIDATES, Match, Method, distinct, failures_in, without_winner
 from prometheus_reward.judging.connected_judge import ConnectedJudge
+from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.tournament import Tournament
+from prometheus_reward.prompts import Layout
 from prometheus_reward.results import RULES, Verdict
 from prometheus_reward.rows import Group
 
@@ -43,7 +45,8 @@ async def find_preferences(
     judge: ConnectedJudge, groups: Sequence[Group], method: Method, every_pair: bool, min_gap: float
 ) -> list[Preferences]:
     """Each group's best against its worst, or every pair, where the gap is at least `min_gap`."""
-    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, method, every_pair))}
+    limit = MAX_FOR_EVERY_PAIR[method] if every_pair else MAX_CANDIDATES
+    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, judge.layout, limit))}
     contested = [i for i in range(len(groups)) if i not in results]
     judge_groups = _by_grades if method == "absolute" else _by_comparisons
     judged = await judge_groups(judge, [groups[i] for i in contested], every_pair)
@@ -52,19 +55,21 @@ async def find_preferences(
     return [results[i] for i in range(len(groups))]
 
 
-def _without_judging(group: Group, method: Method, every_pair: bool) -> Preferences | None:
+def _without_judging(group: Group, layout: Layout, limit: int) -> Preferences | None:
     """The result for a group that can have no pair, whatever the judge says."""
     task, answers = group
     if isinstance(task, Failure):
         return Preferences(error=task.message)
-    count, limit = len(distinct(answers)), MAX_FOR_EVERY_PAIR[method]
-    if every_pair and count > limit:
-        return Preferences(error=f"too many completions: all pairs by the {method} method take at most {limit:,}")
+    count = len(distinct(answers))
+    if count > limit:
+        return Preferences(error=f"too many completions: with these options a prompt has at most {limit:,}")
     if count >= 2:
         return None
     for answer in answers:
         if isinstance(answer, Failure):
             return Preferences(error=answer.message)
+        if rule := broken_rule(answer, task.prompt, layout):  # A policy that has collapsed must count as failing.
+            return Preferences(error=without_winner({0: rule}).error)
     return Preferences(dropped="fewer than two distinct completions")
 
 

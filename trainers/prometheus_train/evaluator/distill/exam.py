@@ -55,7 +55,7 @@ class Exam:
         # There is one pair for each task.
         teacher_leads = {each.pair.a.task: each.lead_of_a for each in self._teacher_compared}
         compared = evidence.compare(student, [each.pair for each in self._teacher_compared])
-        return stats.mean(
+        return stats.share(
             [(each.question, stats.concordance(teacher_leads[each.pair.a.task], each.lead_of_a)) for each in compared]
         )
 
