@@ -16,6 +16,8 @@ from typing import Any, Self
 import orjson
 from aiohttp import web
 
+Probs = Callable[[Sequence[int], Sequence[int]], list[float]]
+
 FAULTS = ("reset", "hang", "429", "500", "503", "cut_off", "missing_label", "nan", "shuffled", "missing_choice")
 
 
@@ -30,7 +32,7 @@ def hashed_probs(prompt: Sequence[int], labels: Sequence[int]) -> list[float]:
 class MockVLLM:
     model: str
     """A folder or hub name with a tokenizer."""
-    probs: Callable[[Sequence[int], Sequence[int]], list[float]] = hashed_probs
+    probs: Probs = hashed_probs
     write: Callable[[Sequence[int], int], str] = lambda prompt, seed: f"Text {seed % 1000}. [RESULT] 3"
     port: int = 0
     fingerprint: str | None = None
@@ -42,14 +44,19 @@ class MockVLLM:
     faults: Sequence[str] = FAULTS
     delay: float = 0
     prompts_seen: int = 0
+    probes_seen: int = 0
+    """The client's checks of the weights, which count neither in `prompts_seen` nor in `log`."""
+    refuses: Callable[[Sequence[int]], int | None] = lambda prompt: None
+    """The HTTP status, if any, that a prompt causes."""
     faults_made: Counter[str] = field(default_factory=Counter)
     log: list[tuple[str | None, dict[str, Any]]] | None = None
     """If given, it gets each completion request's rank header and body."""
 
     def __post_init__(self) -> None:
-        from prometheus_reward.engines import Tokenizer
+        from prometheus_reward.engines import Probe, Tokenizer
 
         self.tokenizer, self._random = Tokenizer(self.model), random.Random(0)
+        self._probe = [request.tokens.tolist() for request in Probe(self.tokenizer).requests]
 
     @property
     def url(self) -> str:
@@ -84,7 +91,7 @@ class MockVLLM:
         if fault == "hang":
             await asyncio.sleep(60)
         if fault.isdecimal():
-            return _json({"error": {"message": "planted fault"}}, int(fault))
+            return _refusal(int(fault))
         response = await self._route(request, fault)
         if fault == "cut_off" and request.path != "/metrics":
             response.body = response.text[:-9].encode() if response.text else b""
@@ -104,6 +111,11 @@ class MockVLLM:
             return _json({"error": {"message": "no such model or route"}}, 404)
         if request.path == "/tokenize":
             return _json({"tokens": self.tokenizer.encode(body["prompt"]).tolist()})
+        if status := next(filter(None, map(self.refuses, body["prompt"])), None):
+            return _refusal(status)
+        if body["prompt"] == self._probe:
+            self.probes_seen += 1
+            return _json({"choices": _spoiled(self._probe_choices(body), fault)})
         if self.log is not None:
             self.log.append((request.headers.get("X-data-parallel-rank"), body))
         if max(map(len, body["prompt"])) >= self.context:
@@ -112,12 +124,15 @@ class MockVLLM:
         self.prompts_seen += len(body["prompt"])
         return _json({"choices": _spoiled(self._choices(body), fault)})
 
+    def _probe_choices(self, body: dict[str, Any]) -> list[dict[str, Any]]:
+        try:
+            return _read_choices(body, self.probs)
+        except Exception:  # A test's `probs` need only know that test's prompts and labels.
+            return _read_choices(body, hashed_probs)
+
     def _choices(self, body: dict[str, Any]) -> list[dict[str, Any]]:
-        if labels := body.get("logprob_token_ids"):
-            keys = [f"token_id:{label}" for label in labels]
-            log_probs = ([math.log(p) if p else -9999 for p in self.probs(each, labels)] for each in body["prompt"])
-            choices = [{"logprobs": {"top_logprobs": [dict(zip(keys, each, strict=True))]}} for each in log_probs]
-            return [{"index": index, **choice} for index, choice in enumerate(choices)]
+        if body.get("logprob_token_ids"):
+            return _read_choices(body, self.probs)
         texts = [self.write(prompt, body["seed"] + i) for prompt in body["prompt"] for i in range(body["n"])]
         limit, end = body["max_tokens"], self.tokenizer.pretrained.eos_token_id
         samples = [[*self.tokenizer.encode(text).tolist(), end] for text in texts]
@@ -127,6 +142,14 @@ class MockVLLM:
         ]
 
 
+def _read_choices(body: dict[str, Any], probs: Probs) -> list[dict[str, Any]]:
+    labels = body["logprob_token_ids"]
+    keys = [f"token_id:{label}" for label in labels]
+    log_probs = ([math.log(p) if p else -9999 for p in probs(each, labels)] for each in body["prompt"])
+    choices = [{"logprobs": {"top_logprobs": [dict(zip(keys, each, strict=True))]}} for each in log_probs]
+    return [{"index": index, **choice} for index, choice in enumerate(choices)]
+
+
 def _spoiled(choices: list[dict[str, Any]], fault: str) -> list[dict[str, Any]]:
     top = choices[-1].get("logprobs", {}).get("top_logprobs", [{}])[0]
     if fault == "missing_label" and top:
@@ -134,6 +157,13 @@ def _spoiled(choices: list[dict[str, Any]], fault: str) -> list[dict[str, Any]]:
     if fault == "nan" and top:
         top[next(iter(top))] = math.nan
     return choices[::-1] if fault == "shuffled" else choices[1:] if fault == "missing_choice" else choices
+
+
+def _refusal(status: int) -> web.Response:
+    response = _json({"error": {"message": "planted fault"}}, status)
+    if 300 <= status < 400:
+        response.headers["Location"] = "/login"
+    return response
 
 
 def _json(content: object, status: int = 200) -> web.Response:

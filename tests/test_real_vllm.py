@@ -15,6 +15,8 @@ from conftest import read_rows, write_rows
 from prometheus_reward import Judge, JudgeReward
 from prometheus_reward.engines import Request
 from prometheus_reward.engines.tokenizer import as_tokens
+from prometheus_reward.engines.vllm import weights
+from prometheus_reward.engines.vllm.server import ServedModel
 from prometheus_reward.judging import connect
 from prometheus_reward.prompts import Case
 from prometheus_reward.rows import Conversation, tasks_of
@@ -64,6 +66,13 @@ def test_the_engines_agree(servers):
     np.testing.assert_allclose(*grades, atol=1e-3)
     verdicts = [judge.compare(["Hi"], ["Hello!"], ["Go away."])[0].orders for judge in (served, local)]
     np.testing.assert_allclose(*verdicts, atol=1e-3)
+
+
+def test_the_probe_takes_busy_servers_with_the_same_weights_for_the_same(servers, monkeypatch):
+    monkeypatch.setattr(ServedModel, "fingerprint", None)  # As if they had been started by hand.
+    monkeypatch.setattr(weights, "_TRIES", 1)
+    judge = Judge(url=[server.url for server in servers], max_feedback_tokens=4)
+    assert [grade.error for grade in judge.grade(*groups("Probe", 2, 2))] == [None] * 4
 
 
 def test_critiques_repeat(servers):

@@ -11,7 +11,7 @@ from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.data import Response
 from prometheus_reward.judging import ConnectedJudge, Settings, model_defaults
 from prometheus_reward.prompts import LAYOUTS
-from prometheus_reward.runtime import key_of
+from prometheus_reward.runtime import fits, key_of
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +96,8 @@ def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: S
     settings = replace(judge.settings, feedbacks=setting.feedbacks, layout=setting.layout)
     responses = [response for group in groups for response in group]
     key = key_of(["timed grades", settings, seed, list(map(_in_cache_key, responses))])
-    if stored := judge.cache.get([key]).get(key):
+    shape = ((int | float | None,) * len(responses), float)
+    if stored := judge.cache.get([key], lambda value: fits(value, shape)).get(key):
         return _Run(*stored)
 
     logger.info("Timing %s", setting.flags)

@@ -3,6 +3,7 @@
 import typer
 
 from prometheus_reward.cli.audit import audit
+from prometheus_reward.cli.command import StrictCommand
 from prometheus_reward.cli.serve import serve
 from prometheus_reward.cli.tables import best_of_n, compare, pairs, score
 from prometheus_reward.runtime import console
@@ -14,12 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(score)
-app.command()(compare)
-app.command()(best_of_n)
-app.command()(pairs)
-app.command()(audit)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
+for command in (score, compare, best_of_n, pairs, audit):
+    app.command(cls=StrictCommand)(command)
+app.command(cls=StrictCommand, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 
 
 def main() -> None:

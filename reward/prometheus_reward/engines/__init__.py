@@ -2,7 +2,7 @@
 
 from prometheus_reward.engines import hub
 from prometheus_reward.engines.completions import CompletionReader, PolicyPrompt
-from prometheus_reward.engines.identity import open_cache
+from prometheus_reward.engines.identity import Probe, open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sample, Sampling
 from prometheus_reward.engines.sampler import POLICY_KEY_VARIABLE, Policy, Sampler, Samples
 from prometheus_reward.engines.scheduler import Scheduler
@@ -16,6 +16,7 @@ __all__ = [
     "Engine",
     "Policy",
     "PolicyPrompt",
+    "Probe",
     "Request",
     "Sample",
     "Sampler",

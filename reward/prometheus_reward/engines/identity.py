@@ -7,13 +7,27 @@ from typing import Any
 import numpy as np
 
 from prometheus_reward.engines.interface import Engine, Request
+from prometheus_reward.engines.tokenizer import Tokenizer
 from prometheus_reward.errors import Failure, JudgeError
-from prometheus_reward.runtime import Cache, Store, key_of
+from prometheus_reward.runtime import Cache, Store, fits, key_of
 
 logger = logging.getLogger(__name__)
 
 _PROBE = "The quick brown fox, asked to grade 17 answers from 1 to 5, wrote"
 _PROBE_TOLERANCE = 0.15  # Nats: above the noise of 16-bit weights.
+
+
+class Probe:
+    """Short prompts whose log-probabilities tell weights apart. Jobs store the results, so the prompts must stay."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tokens = tokenizer.encode(_PROBE)
+        self.requests = [Request(tokens[:end]) for end in (4, 8, len(tokens))]
+        self.labels: list[int] = tokens[:5].tolist()
+
+    @staticmethod
+    def agree(log_probs: Any, others: Any) -> bool:
+        return np.allclose(log_probs, others, rtol=0, atol=_PROBE_TOLERANCE)
 
 
 async def open_cache(engine: Engine, job: Store | None, shared: Store | None) -> Cache:
@@ -31,14 +45,15 @@ async def open_cache(engine: Engine, job: Store | None, shared: Store | None) ->
 
 async def _identity_by_probe(engine: Engine, job: Store) -> str:
     """A name for unidentified weights. The job uses it again for as long as they answer a probe the same way."""
-    tokens = engine.tokenizer.encode(_PROBE)
-    log_probs = await engine.read([Request(tokens[:end]) for end in (4, 8, len(tokens))], tokens[:5].tolist())
+    probe = Probe(engine.tokenizer)
+    log_probs = await engine.read(probe.requests, probe.labels)
     if any(isinstance(each, Failure) for each in log_probs):
         raise JudgeError(f"The server fails on a short test prompt: {log_probs}. Check its log.")
     key = key_of(["weights seen", engine.model])
-    seen: list[tuple[str, Any]] = job.get([key]).get(key, [])
+    results_shape = ((float,) * len(probe.labels),) * len(probe.requests)
+    seen = job.get([key], lambda stored: fits(stored, [(str, results_shape)])).get(key, [])
     for identity, earlier in seen:
-        if np.allclose(np.array(log_probs), earlier, rtol=0, atol=_PROBE_TOLERANCE):
+        if Probe.agree(log_probs, earlier):
             return identity
     if seen:
         logger.warning("The server's weights have changed since this job began, so its earlier work is not used.")

@@ -15,7 +15,7 @@ from prometheus_reward.engines.source import Source
 from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows import checked, read_prompt
-from prometheus_reward.runtime import Store, loop, short_digest
+from prometheus_reward.runtime import Store, fits, loop, short_digest
 
 POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
 
@@ -74,11 +74,14 @@ class Sampler:
         settings = ["samples", self.sampling, attempt, *kept_controls]
         sampled_tokens = self.sampling.n * self.sampling.max_tokens
         compute = functools.partial(self._compute, kept_controls)
-        [stored] = await self._scheduler.run([request], settings, sampled_tokens, compute)
+        [stored] = await self._scheduler.run([request], settings, sampled_tokens, compute, self._is_samples)
         if isinstance(stored, Failure):
             return stored
         read = functools.partial(self._reader.read, prompt, request.tokens.tolist())
         return Samples(prompt, list(map(read, stored["texts"], stored["finished"])))
+
+    def _is_samples(self, stored: Any) -> bool:
+        return fits(stored, {"texts": (str,) * self.sampling.n, "finished": (bool,) * self.sampling.n})
 
     def _prompt(self, row: Mapping[str, Any]) -> PolicyPrompt:
         prompt = PolicyPrompt.of_row(row)

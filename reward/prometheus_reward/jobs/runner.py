@@ -2,8 +2,9 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,8 +60,8 @@ def run_job(
         context = Context(
             connect(judge, space.store), rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened
         )
-        output = records(operation, context, table.rows, table.length)
-        write_rows(output, space.draft, files.output, _column_types(table, added_columns))
+        with closing(records(operation, context, table.rows, table.length)) as output:
+            write_rows(output, space.draft, files.output, _column_types(table, added_columns))
         logger.info("\n".join(table.reading))
         report(context, rubric_name or _default_rubric_in_words(table))
     summary = context.summary
@@ -69,7 +70,9 @@ def run_job(
         raise JudgeError(f"{summary.failed:,} of the {summary.rows:,} rows have an error. The causes are above.")
 
 
-def records(operation: Operation, context: Context, rows: Iterator[Row], length: int | None) -> Iterator[OutputRow]:
+def records(
+    operation: Operation, context: Context, rows: Iterator[Row], length: int | None
+) -> Generator[OutputRow, None, None]:
     """The output rows, in input order, holding only a few batches at a time."""
     concurrency = context.judge.engine.concurrency
     if context.sampler:

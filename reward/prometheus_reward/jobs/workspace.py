@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.runtime import SHARED_BYTES, Store, atomic_write, default_path, digest_of_files, key_of
+from prometheus_reward.runtime import SHARED_BYTES, Store, atomic_write, default_path, digest_of_files, key_of, loop
 
 _WORK = "work.sqlite"
 
@@ -42,8 +42,11 @@ def work_folder(folder: Path) -> Iterator[Store]:
         with closing(Store(folder / _WORK)) as store:
             try:
                 yield store
-            except BaseException:
-                if store.is_empty():
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt):
+                    loop.finish_shielded_work()
+                # After a closed pipe, as with `| head`, nobody wants the rest.
+                if isinstance(error, BrokenPipeError) or store.is_empty():
                     shutil.rmtree(folder, ignore_errors=True)
                 raise
         shutil.rmtree(folder, ignore_errors=True)
@@ -51,26 +54,26 @@ def work_folder(folder: Path) -> Iterator[Store]:
 
 @contextmanager
 def workspace(
-    source: str, output: str, settings: object, overwrite: bool, receipts: str | Path | None
+    source: str, output: str, settings: object, overwrite: bool, cache: str | Path | None
 ) -> Iterator[Workspace]:
     """The output appears under its name only when the block has ended well.
 
-    `settings` is whatever decides the output beside the input. `receipts` is a cache in which to note that this job
-    wrote this output, which lets the same job, and no other, write it again.
+    `settings` is whatever decides the output beside the input. A note in `cache` that this job wrote this output
+    lets the same job, and no other, write it again.
     """
     origin = Path(source).expanduser()
     job = [settings, str(origin.resolve())]
     if origin.is_file():
         job += [origin.stat().st_size, origin.stat().st_mtime_ns]
     if output == "-":
-        with _first_free_folder(default_path().parent / "jobs", key_of(job).hex()) as store:
+        with _folder_beside(cache, key_of(job).hex()) as store:
             yield Workspace(store, None)
         return
 
     path = Path(output).expanduser()
     receipt_store = None
-    if receipts is not None and source != "-":
-        receipt_store = Store(Path(receipts).expanduser(), SHARED_BYTES)
+    if cache is not None and source != "-":
+        receipt_store = Store(Path(cache).expanduser(), SHARED_BYTES)
 
     def check_may_write() -> None:
         if path.is_dir():
@@ -92,14 +95,27 @@ def workspace(
 
 
 @contextmanager
-def _first_free_folder(parent: Path, name: str) -> Iterator[Store]:
-    """Equal pipelines may run side by side, so each takes the first numbered folder that no other has."""
+def _folder_beside(cache: str | Path | None, name: str) -> Iterator[Store]:
+    """The work folder of a job that writes to standard output."""
+    parent = default_path().parent / "jobs"
+    was_begun_there = (parent / f"{name}-0").exists()
+    if cache is not None and not was_begun_there:
+        parent = Path(cache).expanduser().parent / "jobs"
+    to_tidy = [parent, *(folder for folder in parent.parents if not folder.exists())]
     with ExitStack() as stack:
+        stack.callback(_remove_if_empty, to_tidy)
+        # Equal pipelines may run side by side, so each takes the first numbered folder that no other has.
         for number in itertools.count():
             with suppress(InUse):
                 store = stack.enter_context(work_folder(parent / f"{name}-{number}"))
                 break
         yield store
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _receipt(job: object, path: Path) -> bytes:

@@ -10,9 +10,11 @@ from prometheus_reward.engines import Engine, Request, Sampling, Scheduler
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case, Format, Misfit, Template
 from prometheus_reward.rows import Task
+from prometheus_reward.runtime import fits
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3
+_MAX_LABEL_MASS = 1.01  # Rounding may take it a little over 1.
 
 Judgment = dict[str, Any]
 """What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`."""
@@ -61,7 +63,8 @@ class TokenReader:
         prompts = template.prompts(cases)
         requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
         settings = ["judgment", template.cue_ids.tolist(), template.label_ids, sampling if sampling.n else None]
-        judgments = await self._scheduler.run(requests, settings, sampling.n * sampling.max_tokens, self._judge)
+        sampled_tokens = sampling.n * sampling.max_tokens
+        judgments = await self._scheduler.run(requests, settings, sampled_tokens, self._judge, self._is_judgment)
         readings = map(_reading, judgments)
         return [prompt if isinstance(prompt, Misfit) else next(readings) for prompt in prompts]
 
@@ -70,6 +73,14 @@ class TokenReader:
 
     def room_for_answer(self, task: Task) -> int | Failure:
         return self._template.room_for_answer(task)
+
+    def _is_judgment(self, stored: Any) -> bool:
+        critiques = self._sampling.n
+        one_read = (float,) * len(self._template.label_ids)
+        if not fits(stored, {"feedback": (str,) * critiques, "label_probs": (one_read,) * max(1, critiques)}):
+            return False
+        reads = stored["label_probs"]
+        return min(map(min, reads)) >= 0 and MIN_LABEL_MASS <= max(map(sum, reads)) <= _MAX_LABEL_MASS
 
     async def _judge(self, requests: list[Request]) -> list[Judgment | Failure]:
         all_critiques = await self._critiques(requests)

@@ -3,8 +3,8 @@
 from prometheus_reward.runtime import console, loop
 from prometheus_reward.runtime.batcher import Batcher, Item
 from prometheus_reward.runtime.batching import by_budget, in_batches
-from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, Store, default_path
-from prometheus_reward.runtime.console import stderr
+from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, IsSound, Store, default_path, fits
+from prometheus_reward.runtime.console import printable, stderr
 from prometheus_reward.runtime.digests import digest, digest_of_files, key_of, short_digest
 from prometheus_reward.runtime.files import atomic_write, write_json
 from prometheus_reward.runtime.ranks import Ranks
@@ -13,6 +13,7 @@ __all__ = [
     "SHARED_BYTES",
     "Batcher",
     "Cache",
+    "IsSound",
     "Item",
     "Ranks",
     "Store",
@@ -22,9 +23,11 @@ __all__ = [
     "default_path",
     "digest",
     "digest_of_files",
+    "fits",
     "in_batches",
     "key_of",
     "loop",
+    "printable",
     "short_digest",
     "stderr",
     "write_json",

@@ -3,8 +3,8 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,30 @@ FORMAT_VERSION = 1
 SHARED_BYTES = 2 * 2**30
 _KEYS_A_QUERY = 500
 
+IsSound = Callable[[Any], bool]
+"""Whether a stored value is one that its reader could have written."""
+
 
 def default_path() -> Path:
     named = os.environ.get("PROMETHEUS_REWARD_CACHE")
     return Path(named) if named else platformdirs.user_cache_path("prometheus-reward") / "cache.sqlite"
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """Whether JSON data has a shape: a type, `[shape]` for any list, a tuple for a fixed list, or a dict of shapes."""
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(fits(value.get(name), each) for name, each in shape.items())
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(fits(each, shape[0]) for each in value)
+    if isinstance(shape, tuple):
+        return isinstance(value, list) and len(value) == len(shape) and all(map(fits, value, shape))
+    if shape is float:
+        return type(value) in (int, float)
+    return isinstance(value, shape)
+
+
+def _anything(value: Any) -> bool:
+    return True
 
 
 class Store:
@@ -47,13 +67,16 @@ class Store:
                 """
             )
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
+    def get(self, keys: Sequence[bytes], is_sound: IsSound = _anything) -> dict[bytes, Any]:
+        """A damaged value counts as missing, so that it is computed again and replaced."""
         found: dict[bytes, Any] = {}
         with self._locked():
             for some in in_batches(keys, _KEYS_A_QUERY):
-                rows = self._db.execute(f"SELECT * FROM entries WHERE key IN ({','.join('?' * len(some))})", some)
-                found.update((key, orjson.loads(value)) for key, value in rows)
-        return found
+                query = f"SELECT key, CAST(value AS BLOB) FROM entries WHERE key IN ({','.join('?' * len(some))})"
+                for key, text in self._db.execute(query, some):
+                    with suppress(orjson.JSONDecodeError):
+                        found[key] = orjson.loads(text)
+        return {key: value for key, value in found.items() if is_sound(value)}
 
     def put(self, entries: Mapping[bytes, Any]) -> None:
         if not entries:
@@ -105,12 +128,13 @@ class Cache:
         self._prefix = key_of(identity)
         self._job = job
         self._shared = shared
+        self.stores_work = job is not None or shared is not None
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
+    def get(self, keys: Sequence[bytes], is_sound: IsSound = _anything) -> dict[bytes, Any]:
         stored_keys = [self._prefix + key for key in keys]
-        found = self._job.get(stored_keys) if self._job else {}
+        found = self._job.get(stored_keys, is_sound) if self._job else {}
         if self._shared:
-            from_other_jobs = self._shared.get([key for key in stored_keys if key not in found])
+            from_other_jobs = self._shared.get([key for key in stored_keys if key not in found], is_sound)
             if self._job:  # The job keeps its own copy, which eviction can't reach.
                 self._job.put(from_other_jobs)
             found |= from_other_jobs

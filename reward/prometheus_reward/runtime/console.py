@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +14,18 @@ from prometheus_reward.errors import InputError, JudgeError
 
 # Users' text is never markup.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+# Control characters but tab and newline, those that reorder text, and surrogates, which can't be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with escapes such as `\\x1b` in place of the characters that a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(record.getMessage())
+        stderr.print(printable(record.getMessage()))
 
 
 @contextmanager
@@ -36,7 +44,7 @@ def command() -> Iterator[None]:
     except (InputError, JudgeError, OSError) as error:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         mend = ". The disk is full: free some space and run the same command again. Finished work is kept."
-        stderr.print(f"Error: {error}{mend if full else ''}")
+        stderr.print(f"Error: {printable(str(error))}{mend if full else ''}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         stderr.print("Interrupted. The same command carries on from here.")

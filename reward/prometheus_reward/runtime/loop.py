@@ -6,15 +6,18 @@ scripts, notebooks, threads and other loops all share them.
 
 import asyncio
 import functools
+import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 P = ParamSpec("P")
 _starting = threading.Lock()
+_shielded: set[asyncio.Task[Any]] = set()
 
 
 @functools.cache
@@ -54,6 +57,25 @@ def in_background(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, 
         return await asyncio.wrap_future(submit(work))
 
     return from_any_loop
+
+
+async def shielded(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end, even if the caller is cancelled."""
+    task = asyncio.create_task(work)
+    _shielded.add(task)
+    task.add_done_callback(_shielded.discard)
+    return await asyncio.shield(task)
+
+
+def finish_shielded_work() -> None:
+    """After Ctrl-C, block until it has ended."""
+
+    async def wait() -> None:
+        await asyncio.gather(*map(asyncio.shield, _shielded), return_exceptions=True)
+
+    if _shielded:
+        logger.warning("Finishing the running batch, so that it is kept. Press Ctrl-C again to drop it.")
+        run(wait())
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -2,29 +2,20 @@
 
 import functools
 import itertools
-import math
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source
+from prometheus_reward.engines.vllm.queries import Query, read_query, sample_query
 from prometheus_reward.engines.vllm.replicas import Replica, Replicas
-from prometheus_reward.engines.vllm.server import BadResponse, RequestRejected
+from prometheus_reward.engines.vllm.retries import retry_times
+from prometheus_reward.engines.vllm.server import BadResponse, PromptsFailed
 from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import loop
 
 T = TypeVar("T")
-Parse = Callable[[dict[str, Any]], T]
 
-# Every field is given, since the model's generation_config.json would fill in those left out.
-_PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
-_READ_LABELS = {
-    **_PLAIN_SAMPLING,
-    "max_tokens": 1,
-    "temperature": 0.0,
-    "logprobs": 0,
-    "return_tokens_as_token_ids": True,
-}
 _MAX_PROMPTS = 1024
 # Bad responses to one request, from a server that otherwise works, before a batch is halved or a lone prompt given up.
 _TRIES_FOR_BATCH = 3
@@ -56,10 +47,9 @@ class VLLMEngine:
         self._salt = {"cache_salt": uuid.uuid4().hex}
 
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
-        body = {**_READ_LABELS, **self._salt, "logprob_token_ids": list(labels)}
-        parse = functools.partial(_parse_log_probs, [f"token_id:{label}" for label in labels])
+        query = read_query(labels).with_fields(**self._salt)
         batches = self._batches_by_replica(requests)
-        outcomes = await loop.gather(self._complete([requests[i] for i in batch], body, parse) for batch in batches)
+        outcomes = await loop.gather(self._complete([requests[i] for i in batch], query) for batch in batches)
         log_probs: dict[int, list[float] | Failure] = {}
         for index, choices in zip(itertools.chain(*batches), itertools.chain(*outcomes), strict=True):
             log_probs[index] = choices if isinstance(choices, Failure) else choices[0]
@@ -67,9 +57,9 @@ class VLLMEngine:
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
         # A request has one seed, so each prompt goes alone. Its samples share the prefill through the prefix cache.
-        body = {**_PLAIN_SAMPLING, **self._salt, **vars(sampling), "return_token_ids": True}
+        query = sample_query(sampling).with_fields(**self._salt)
         outcomes = await loop.gather(
-            self._complete([request], {**body, "seed": request.seed}, _parse_sample) for request in requests
+            self._complete([request], query.with_fields(seed=request.seed)) for request in requests
         )
         return list(itertools.chain(*outcomes))
 
@@ -86,73 +76,31 @@ class VLLMEngine:
             for start in range(0, len(indexes), _MAX_PROMPTS)
         ]
 
-    async def _complete(
-        self, requests: list[Request], body: dict[str, Any], parse: Parse[T]
-    ) -> list[list[T] | Failure]:
+    async def _complete(self, requests: list[Request], query: Query[T]) -> list[list[T] | Failure]:
         """Each prompt's parsed choices. vLLM fails a whole request for one bad prompt, so halving finds it."""
+        post = functools.partial(_post, requests, query)
+        send = functools.partial(self._replicas.send, requests[0].group, _count_tokens(requests), post)
+        tries = _TRIES_FOR_PROMPT if len(requests) == 1 else _TRIES_FOR_BATCH
         try:
-            return list(await self._post_with_retries(requests, body, parse))
-        except RequestRejected as error:
+            return list(await retry_times(functools.partial(self._replicas.retry, send), PromptsFailed, tries))
+        except PromptsFailed as error:
             if len(requests) == 1:
-                return [Failure(f"refused by the server: {error}")]
+                return [Failure(f"refused by the server: {error}", engines_fault=True)]
         middle = len(requests) // 2
         halves = (requests[:middle], requests[middle:])
-        first, second = await loop.gather(self._complete(half, body, parse) for half in halves)
+        first, second = await loop.gather(self._complete(half, query) for half in halves)
         return first + second
-
-    async def _post_with_retries(self, requests: list[Request], body: dict[str, Any], parse: Parse[T]) -> list[list[T]]:
-        """Raises `RequestRejected` if a prompt is at fault, and `JudgeUnavailable` if the server is."""
-        tries_left = _TRIES_FOR_PROMPT if len(requests) == 1 else _TRIES_FOR_BATCH
-
-        async def post(replica: Replica) -> list[list[T]]:
-            nonlocal tries_left
-            try:
-                return await _post(replica, requests, body, parse)
-            except BadResponse as error:
-                tries_left -= 1
-                if tries_left > 0:
-                    raise
-                # Blame the prompts only if the server can do a trivial one. If not, this raises and retries go on.
-                trivial = Request(requests[0].tokens[:2])
-                await _post(replica, [trivial], {**body, "max_tokens": 1}, parse)
-                raise RequestRejected(str(error)) from error
-
-        attempt = functools.partial(self._replicas.send, requests[0].group, _count_tokens(requests), post)
-        return await self._replicas.retry(attempt)
 
 
 def _count_tokens(requests: Iterable[Request]) -> int:
     return sum(len(request.tokens) for request in requests)
 
 
-async def _post(replica: Replica, requests: list[Request], body: dict[str, Any], parse: Parse[T]) -> list[list[T]]:
-    prompts = [request.tokens for request in requests]
-    response = await replica.server.call(
-        "/v1/completions", {**body, "model": replica.name, "prompt": prompts}, replica.rank
-    )
-    per_prompt = body.get("n", 1)
+async def _post(requests: list[Request], query: Query[T], replica: Replica) -> list[list[T]]:
     try:
-        choices = sorted(response["choices"], key=lambda choice: choice["index"])
-        if [choice["index"] for choice in choices] != list(range(len(prompts) * per_prompt)):
-            raise ValueError("choices are missing or doubled")
-        parsed = [parse(choice) for choice in choices]
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
-        raise BadResponse(f"{replica.server.url} sent an unusable answer ({error!r})") from error
-    return [parsed[start : start + per_prompt] for start in range(0, len(parsed), per_prompt)]
-
-
-def _parse_log_probs(labels: list[str], choice: dict[str, Any]) -> list[float]:
-    top = choice["logprobs"]["top_logprobs"][0]
-    log_probs = [top[label] for label in labels]
-    total = sum(map(math.exp, log_probs))
-    if math.isnan(total) or total > 1.01:
-        raise ValueError("these are not log-probabilities; is --logprobs-mode set?")
-    return log_probs
-
-
-def _parse_sample(choice: dict[str, Any]) -> Sample:
-    finished = {"stop": True, "length": False}[choice["finish_reason"]]
-    tokens = [int(token) for token in choice["token_ids"]]
-    if finished:
-        tokens = tokens[:-1]  # vLLM includes the stop token.
-    return Sample(tokens, finished)
+        return await query.post(replica.server, replica.name, requests, replica.rank)
+    except BadResponse as error:
+        # Suspect the prompts only if the server can do a trivial one. If it can't, this raises the server's error.
+        trivial = Request(requests[0].tokens[:2])
+        await query.with_fields(max_tokens=1).post(replica.server, replica.name, [trivial], replica.rank)
+        raise PromptsFailed(str(error)) from error

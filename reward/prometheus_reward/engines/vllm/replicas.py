@@ -13,13 +13,16 @@ from prometheus_reward.engines import Source, Tokenizer
 from prometheus_reward.engines.vllm.retries import retry_until_deadline
 from prometheus_reward.engines.vllm.server import (
     BadResponse,
-    RequestRejected,
+    ModelUnknown,
+    PromptsFailed,
+    Refused,
     ServedModel,
     Server,
     ServerBusy,
     ServerDown,
     TransientError,
 )
+from prometheus_reward.engines.vllm.weights import OtherWeights, WeightsWatch
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.runtime import short_digest
 
@@ -52,6 +55,7 @@ class Replica:
 class Replicas:
     model: ServedModel
     tokenizer: Tokenizer
+    _weights: WeightsWatch
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -71,6 +75,7 @@ class Replicas:
             self.tokenizer = await asyncio.to_thread(Tokenizer, source, self._source.chat_template)
         except InputError as error:
             raise InputError(f"{error} The client needs the served model's tokenizer: pass `tokenizer`.") from error
+        self._weights = WeightsWatch(self.tokenizer)
         self._checks = {server: asyncio.create_task(self._admit_when_ready(server)) for server in self._servers}
         await asyncio.wait(self._checks.values(), timeout=3)
         await self.retry(self._require_a_server)
@@ -103,16 +108,23 @@ class Replicas:
         try:
             async with replica.slots:
                 if not self._is_up(replica):  # It failed while this request waited its turn.
-                    raise ServerDown(str(self._last_error))
-                return await request(replica)
+                    raise self._outage()
+                answer = await request(replica)
+            await self._confirm_weights(replica.server, replica.name)
+            return answer
+        except OtherWeights:
+            self._up.pop(replica.server, None)
+            raise
         except ServerDown as error:
             self._last_error = error
             if self._is_up(replica):
                 del self._up[replica.server]
                 logger.warning("%s. %s", error, "The others take its work." if self._up else self._retry_notice)
             raise
-        except (ServerBusy, BadResponse):
+        except (ServerBusy, BadResponse, PromptsFailed) as error:
             replica.avoid_until = time.monotonic() + _RECHECK_SECONDS
+            if isinstance(error, ModelUnknown):
+                await self._verify(replica.server, await replica.server.describe(self._source.model))
             raise
         finally:
             replica.load -= tokens
@@ -171,12 +183,17 @@ class Replicas:
         return replica in self._up.get(replica.server, ())
 
     async def _require_a_server(self) -> None:
-        """Raise what a background check found, once, or `ServerDown` if no server is up."""
+        """Raise what a background check found, once, or the latest error if no server is up."""
         if self._fatal_error is not None:
             fatal, self._fatal_error = self._fatal_error, None
             raise fatal
         if not self._up:
-            raise ServerDown(str(self._last_error or "no server is ready"))
+            raise self._outage()
+
+    def _outage(self) -> TransientError:
+        """The error for a request that finds its server out of use."""
+        error_type = Refused if isinstance(self._last_error, Refused) else ServerDown
+        return error_type(str(self._last_error or "no server is ready"))
 
     async def _admit_when_ready(self, server: Server) -> None:
         """Poll until the server answers with this job's model, or until no request has come for a whole deadline."""
@@ -209,14 +226,19 @@ class Replicas:
             )
         body = {"model": model.names[0], "prompt": _TOKENIZER_PROBE, "add_special_tokens": False}
         try:
-            tokens = (await server.call("/tokenize", body))["tokens"]
-        except (RequestRejected, LookupError) as error:
+            tokens = (await server.ask("/tokenize", body))["tokens"]
+        except (Refused, LookupError) as error:
             raise JudgeError(f"Can't check the tokenizer of {server.url}: {error}. Leave /tokenize open.") from error
         if tokens != self.tokenizer.encode(_TOKENIZER_PROBE).tolist():
             raise InputError(
                 f"The tokenizer of {self.tokenizer.source} disagrees with that of {server.url}, so its grades would be "
                 "wrong. Pass the served model's as `tokenizer`."
             )
+        await self._confirm_weights(server, model.names[0])
+
+    async def _confirm_weights(self, server: Server, name: str) -> None:
+        if self.model.fingerprint is None:  # With one, every request names the weights.
+            await self._weights.confirm(server, name)
 
 
 def _replicas_of(server: Server, model: ServedModel) -> list[Replica]:

@@ -10,15 +10,18 @@ from typing import Any
 
 import httpx
 import orjson
+import tenacity
 from packaging.version import Version
 
 from prometheus_reward.engines import Source
 from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.runtime import printable
 
 MIN_VERSION = Version("0.26")
 WEIGHTS_PREFIX = "weights-"
 """`prometheus-reward serve` also serves the model under this prefix and its weights' fingerprint."""
 _NO_LIMIT = 2**30  # For entries that state no context length, such as adapters.
+_TRIES_FOR_CHECK = 12
 
 
 class TransientError(Exception):
@@ -41,8 +44,20 @@ class BadResponse(TransientError):
     """The server failed or answered nonsense, through its own fault or the request's."""
 
 
-class RequestRejected(Exception):
-    """The server will never take this request."""
+class Refused(BadResponse):
+    """A redirect, or a status that calls the request wrong. A proxy or a passing state may give one too."""
+
+
+class KeyRefused(Refused):
+    """The API key is missing or wrong."""
+
+
+class ModelUnknown(Refused):
+    """The server doesn't know the model's name. It may have restarted with other weights."""
+
+
+class PromptsFailed(Exception):
+    """A bad response from a server that can do other prompts."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,13 @@ class Server:
         self._clients: dict[int | None, httpx.AsyncClient] = {}
 
     async def call(self, route: str, body: dict[str, Any] | None = None, rank: int | None = None) -> Any:
-        response = await self._send(route, body, rank)
+        return self._json(await self._send(route, body, rank))
+
+    async def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """A call that checks the server. It raises `Refused` only if that isn't by chance."""
+        return self._json(await self._insist(route, body))
+
+    def _json(self, response: httpx.Response) -> Any:
         try:
             return orjson.loads(response.content)
         except orjson.JSONDecodeError as error:
@@ -76,12 +97,14 @@ class Server:
     async def describe(self, model: str | None) -> ServedModel:
         """What the server says about `model`, or about its only model."""
         try:
-            listed = (await self.call("/v1/models"))["data"]
-            version = Version((await self.call("/version"))["version"])
+            listed = (await self.ask("/v1/models"))["data"]
+            version = Version((await self.ask("/version"))["version"])
             roots = {entry["root"] for entry in listed if model is None or _is_entry_for(entry, model)}
             entries = [entry for entry in listed if entry["root"] in roots]
             context = min(entry["max_model_len"] or _NO_LIMIT for entry in listed)
-        except (RequestRejected, LookupError, TypeError, ValueError) as error:
+        except InputError:
+            raise
+        except (Refused, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{self.url} doesn't answer as vLLM does ({error}). Check the address.") from error
         if version < MIN_VERSION:
             raise JudgeError(f"{self.url} runs vLLM {version}. Exact label probabilities need {MIN_VERSION} or later.")
@@ -89,17 +112,29 @@ class Server:
             served = ", ".join(entry["id"] for entry in listed if not entry["id"].startswith(WEIGHTS_PREFIX))
             if model:
                 served += f", not {model}"
-            raise InputError(f"{self.url} serves {served}. Name one that it serves.")
+            raise InputError(f"{self.url} serves {printable(served)}. Name one that it serves.")
         return ServedModel(tuple(entry["id"] for entry in entries), roots.pop(), context, await self._count_ranks())
 
     async def _count_ranks(self) -> int:
         """The number of data-parallel ranks, which only the metrics tell."""
         try:
-            metrics = (await self._send("/metrics")).text
-        except RequestRejected:
+            metrics = (await self._insist("/metrics")).text
+        except Refused:
             return 1
         ranks = set(re.findall(r'^vllm:num_requests_running\{[^}]*engine="(\d+)"', metrics, re.MULTILINE))
         return max(1, len(ranks))
+
+    async def _insist(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Refused),
+            wait=tenacity.wait_fixed(0.03),
+            stop=tenacity.stop_after_attempt(_TRIES_FOR_CHECK),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._send, route, body)
+        except KeyRefused as error:
+            raise InputError(f"{error}.") from error
 
     async def _send(self, route: str, body: dict[str, Any] | None = None, rank: int | None = None) -> httpx.Response:
         content = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -117,21 +152,21 @@ class Server:
     def _error_for(self, route: str, response: httpx.Response) -> Exception:
         status = response.status_code
         if status in (401, 403):
-            return InputError(
-                f"{self.url} refuses the request (HTTP {status}). Set its key in {self._source.key_variable}."
+            return KeyRefused(
+                f"{self.url} refuses the request (HTTP {status}). Set its key in {self._source.key_variable}"
             )
-        message = f"{self.url} answered HTTP {status}: {response.text:.300}"
+        detail = f"a redirect to {response.headers['location']}" if response.has_redirect_location else response.text
+        message = f"{self.url} answered HTTP {status}: {printable(detail[:300])}"
         if status in (429, 503):
             wait = response.headers.get("retry-after", "")
             return ServerBusy(message, float(wait) if wait.isdecimal() else 0)
         if status in (408, 502, 504):
             return ServerDown(message)
         if status == 404 and route == "/v1/completions":
-            # It may have restarted with other weights. A server that was down is verified before it is used again.
-            return ServerDown(message)
+            return ModelUnknown(message)
         if status >= 500:
             return BadResponse(message)
-        return RequestRejected(message)
+        return Refused(message)
 
     def _client(self, rank: int | None) -> httpx.AsyncClient:
         if rank not in self._clients:
