@@ -127,6 +127,8 @@ def test_a_revision_gives_what_its_files_give_in_a_folder(train, pinned, file_of
     config = read_json(by_name / adapter / "adapter_config.json")
     assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", "v1")
     assert read_json(by_name / "recipe.json")["model_name_or_path"] == "acme/tiny"
+    loaded_again = [Judge(each / adapter, feedbacks=0).grade(["Q"], ["A"])[0].probs for each in (by_name, by_folder)]
+    assert loaded_again[0] == pytest.approx(loaded_again[1])
     if "heldout_dataset_name" in settings:
         assert read_heldout(by_name) == read_heldout(by_folder)
     if command == "dpo":

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.runtime import digest_of_files
@@ -53,10 +54,19 @@ def fingerprint(model: str, revision: str | None = None) -> str:
         if path.suffix in (".safetensors", ".bin", ".pt") or path.name.endswith("config.json")
     ]
     base = base_of(model)
-    return digest_of_files(files, suffix=fingerprint(base).encode() if base else b"").hex()
+    return digest_of_files(files, suffix=fingerprint(base, base_revision(model)).encode() if base else b"").hex()
 
 
 def base_of(model: str) -> str | None:
     """The model that a LoRA adapter belongs to. None for whole weights."""
+    return _adapter_config(model).get("base_model_name_or_path")
+
+
+def base_revision(model: str) -> str | None:
+    """The revision of the base that a LoRA adapter was trained on, if it names one."""
+    return _adapter_config(model).get("revision")
+
+
+def _adapter_config(model: str) -> dict[str, Any]:
     config = model_file(model, "adapter_config.json")
-    return None if config is None else str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    return {} if config is None else json.loads(config.read_bytes())

@@ -48,8 +48,11 @@ class LocalEngine:
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"Can't use the device {source.device!r}: {error}") from error
         dtype = source.dtype or ("float32" if device.type == "cpu" else "bfloat16")
+        # For an adapter, transformers applies the revision to its base, but doesn't look it up by itself.
+        revision = hub.base_revision(source.model)
+        pinned = {"revision": revision, "adapter_kwargs": {"revision": "main"}} if revision else {}
         with hub.loading(source.model):
-            model = AutoModelForCausalLM.from_pretrained(source.model, dtype=dtype, device_map={"": device})
+            model = AutoModelForCausalLM.from_pretrained(source.model, dtype=dtype, device_map={"": device}, **pinned)
         return LocalEngine(source.model, model.eval(), tokenizer)
 
     @property
