@@ -58,8 +58,8 @@ FORMULAS = {
     "slerp": lambda b, d, p: slerp(d, p, 1 - ALPHA),
     "task-arithmetic --scale 2": lambda b, d, p: b + 2 * (ALPHA * (d - b) + (1 - ALPHA) * (p - b)),
     "ties --density 0.5": lambda b, d, p: b + ties(d - b, p - b),
-    "dare-ties --density 1": lambda b, d, p: b + 1.95 * sum(elect(ALPHA * (d - b), (1 - ALPHA) * (p - b))),
-    "dare-linear --density 1": lambda b, d, p: b + 1.95 * (ALPHA * (d - b) + (1 - ALPHA) * (p - b)),
+    "dare-ties --density 1": lambda b, d, p: b + sum(elect(ALPHA * (d - b), (1 - ALPHA) * (p - b))),
+    "dare-linear --density 1 --scale 2": lambda b, d, p: b + 2 * (ALPHA * (d - b) + (1 - ALPHA) * (p - b)),
 }
 
 
@@ -85,7 +85,20 @@ def test_dare_drops_a_tenth_and_rescales_the_rest(merge, models, tmp_path, metho
     change = weight(tmp_path / "merged") - base
     kept = change.abs() > 1e-7
     assert kept.float().mean() == pytest.approx(0.9, abs=0.02)
-    assert_close(change[kept], (1.95 / 0.9 * (direct - base))[kept], rtol=0.02, atol=1e-6)
+    assert_close(change[kept], ((direct - base) / 0.9)[kept], rtol=0.02, atol=1e-6)
+
+
+def test_the_default_merge_moves_as_far_as_the_mean_of_the_experts(merge, models, tmp_path):
+    assert merge("--base", models[0]).status == 0
+    base, direct, pairwise = map(weight, models)
+    change, mean_change = weight(tmp_path / "merged") - base, (direct + pairwise) / 2 - base
+    length_along_the_mean = (change * mean_change).sum() / mean_change.square().sum()
+    assert length_along_the_mean == pytest.approx(1, abs=0.02)
+
+    # Each weight has half of each expert's change, rescaled, unless that was dropped.
+    halves = [(expert - base) / 2 / 0.9 for expert in (direct, pairwise)]
+    possible = torch.stack([sum(halves), *halves, torch.zeros_like(base)])
+    assert (possible - change).abs().amin(0).max() < 0.005
 
 
 def test_lora_experts(merge, models, tmp_path):

@@ -25,8 +25,7 @@ logger = logging.getLogger(__name__)
 METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")
 # The other methods work on the experts' changes from their base.
 _METHODS_WITHOUT_BASE = ("linear", "slerp")
-# The released 8x7B used DARE with these.
-_DARE_SCALE, _DENSITY = 1.95, 0.9
+_DEFAULT_DENSITY = 0.9
 _DEFAULT_SWEEP = [0.1, 0.3, 0.5, 0.7, 0.9]
 _RECORDED_ARGUMENTS = ("direct", "pairwise", "base", "method", "scale", "density", "seed")
 _CONFIG_KEYS_THAT_MAY_DIFFER = (
@@ -92,11 +91,9 @@ def _arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--alpha", type=float, nargs="+", help="the grading expert's weight (default 0.5); several with --sweep"
     )
+    parser.add_argument("--scale", type=float, help="of the summed change from the base (default 1)")
     parser.add_argument(
-        "--scale", type=float, help=f"of the summed change from the base (default {_DARE_SCALE} for DARE, else 1)"
-    )
-    parser.add_argument(
-        "--density", type=float, default=_DENSITY, help="the share of each change that TIES and DARE keep"
+        "--density", type=float, default=_DEFAULT_DENSITY, help="the share of each change that TIES and DARE keep"
     )
     parser.add_argument(
         "--sweep", nargs="+", metavar="FILE", help="labelled rows, as for audit; keeps the alpha that agrees best"
@@ -117,7 +114,8 @@ def _arguments(argv: Sequence[str]) -> argparse.Namespace:
     if len(args.alpha) > 1 and not args.sweep:
         parser.error("choosing among several values of --alpha needs --sweep")
     if args.scale is None:
-        args.scale = _DARE_SCALE if args.method.startswith("dare") else 1.0
+        # For DARE too: it rescales what it keeps by itself, so that each change keeps its expected size.
+        args.scale = 1.0
     return args
 
 
