@@ -6,7 +6,9 @@ dataset_train_split: train
 output_dir: runs/direct
 
 max_length: 4096
+# The batch is 64: 4 rows on each GPU, and GPUs x gradient_accumulation_steps = 16. With 8 GPUs, set it to 2.
 per_device_train_batch_size: 4
+gradient_accumulation_steps: 16
 num_train_epochs: 1
 learning_rate: 1.0e-5
 lr_scheduler_type: cosine
