@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.data import Response
-from prometheus_reward.judging import ConnectedJudge, Settings, model_defaults
-from prometheus_reward.prompts import LAYOUTS
+from prometheus_reward.judging import ConnectedJudge, default_settings
 from prometheus_reward.runtime import fits, key_of
 
 logger = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ class _Run(NamedTuple):
     judgments_a_second: float
 
 
-SETTINGS = [Setting(feedbacks, layout) for feedbacks in (3, 1, 0) for layout in LAYOUTS]
+SETTINGS = [Setting(feedbacks, layout) for feedbacks in (3, 1, 0) for layout in ("published", "response-last")]
 MIN_PROMPTS = 20
 # A setting is supported if its agreement with the default is surely within this of the default's with itself.
 MARGIN = 0.05
@@ -46,12 +45,14 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
     if not groups:
         return {"settings": {}} | _no_advice("No prompt has two responses, so there is no order to compare.")
     groups = [group[:_MAX_GROUP] for group in groups]
-    model_settings = Settings(**model_defaults(judge.engine.tokenizer.source))
+    model_settings = default_settings(judge.engine.model, judge.engine.tokenizer, judge.engine.context)
     default = Setting(model_settings.feedbacks, model_settings.layout)
 
     # The default runs again on the other seed, which shows how far it agrees with itself.
     baseline = _run(judge, groups, default, seed)
-    runs = {setting: _run(judge, groups, setting, seed + 1) for setting in dict.fromkeys([default, *SETTINGS])}
+    in_own_layout = [setting._replace(layout=default.layout) for setting in SETTINGS]
+    tried = dict.fromkeys([default, *SETTINGS, *in_own_layout])
+    runs = {setting: _run(judge, groups, setting, seed + 1) for setting in tried}
     self_agreement = _agreement_by_group(groups, baseline, runs[default])
 
     table = {}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from prometheus_reward.judging import DEFAULT_JUDGE, Settings, model_defaults
+from prometheus_reward.judging import DEFAULT_JUDGE, default_settings
 
 
 def serve(
@@ -33,7 +33,7 @@ def serve(
     """Run the judge under vLLM. Other flags are passed on to `vllm serve`."""
     from prometheus_reward.engines.vllm import Serving, process
 
-    budget = Settings(**model_defaults(judge)).max_length
+    budget = default_settings(judge).max_length
     serving = Serving(
         judge, budget, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args
     )

@@ -6,7 +6,7 @@ from prometheus_reward.judging.connection import connect, connected
 from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
 from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
 from prometheus_reward.judging.rules import broken_rule
-from prometheus_reward.judging.settings import Settings, model_defaults, write_defaults
+from prometheus_reward.judging.settings import Settings, default_settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
 
@@ -26,6 +26,7 @@ __all__ = [
     "check_method",
     "connect",
     "connected",
+    "default_settings",
     "find_preferences",
     "model_defaults",
     "options_that_affect_results",

@@ -11,7 +11,7 @@ from prometheus_reward.engines import Engine, Scheduler, open_cache
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.options import JudgeOptions, given_settings, source_of
-from prometheus_reward.judging.settings import Settings, model_defaults
+from prometheus_reward.judging.settings import Settings, default_settings, model_defaults
 from prometheus_reward.runtime import SHARED_BYTES, Store, loop
 
 logger = logging.getLogger(__name__)
@@ -54,13 +54,13 @@ async def _on_engine(options: JudgeOptions, engine: Engine, job: Store | None) -
 
 def _settings(options: JudgeOptions, engine: Engine) -> Settings:
     chosen = model_defaults(engine.tokenizer.source) | given_settings(options)
-    settings = Settings(**chosen)
-    if settings.max_length <= engine.context:
-        return settings
-    if "max_length" in chosen:
+    settings = replace(default_settings(engine.model, engine.tokenizer, engine.context), **chosen)
+    if "max_length" not in chosen and engine.context < Settings.max_length:
+        logger.warning("The judge's context is only %d tokens, which is now the length budget.", engine.context)
+        return replace(settings, max_length=engine.context)
+    if settings.max_length > engine.context:
         raise InputError(
             f"max_length is {settings.max_length}, but {engine.model} runs with a context of {engine.context} "
             "tokens. Lower max_length, or serve the judge with a longer context."
         )
-    logger.warning("The judge's context is only %d tokens, which is now the length budget.", engine.context)
-    return replace(settings, max_length=engine.context)
+    return settings

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_reward.engines import Source
-from prometheus_reward.judging.settings import Settings
+from prometheus_reward.judging.settings import MAX_DEFAULT_LENGTH, Settings
 from prometheus_reward.prompts import LAYOUTS
 
 DEFAULT_JUDGE = "prometheus-eval/prometheus-7b-v2.0"
@@ -37,7 +37,10 @@ class JudgeOptions:
         None, str, f"The judge's prompt: {' or '.join(LAYOUTS)}. Default: the model's own, or {Settings.layout}."
     )
     max_length: int | None = _option(
-        None, int, f"The judge's length budget in tokens. Default: the model's own, or {Settings.max_length}."
+        None,
+        int,
+        f"The judge's length budget in tokens. Default: the model's own, or {Settings.max_length} for a Prometheus, "
+        f"or the model's context up to {MAX_DEFAULT_LENGTH}.",
     )
     max_feedback_tokens: int | None = _option(
         None, int, f"The longest critique. Default: the model's own, or {Settings.max_feedback_tokens}."

@@ -1,17 +1,20 @@
-"""The settings that decide a judgment, and a model's own defaults for them in `judge.json`."""
+"""The settings that decide a judgment, and a model's own defaults for them."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from prometheus_reward.engines import Sampling, Tokenizer, hub
 from prometheus_reward.errors import InputError
+from prometheus_reward.judging.lineage import Lineage, lineage_of
 from prometheus_reward.prompts import LAYOUTS, Kind, Template
 from prometheus_reward.runtime import write_json
 
 FORMAT_VERSION = 1
 MAX_FEEDBACKS = 64
+# For a judge that is no Prometheus. One row can take this many tokens of memory, and a server must have room for it.
+MAX_DEFAULT_LENGTH = 32768
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,31 @@ class Settings:
     def template(self, tokenizer: Tokenizer, kind: Kind) -> Template:
         critique_tokens = self.max_feedback_tokens if self.feedbacks else 0
         return Template(tokenizer, LAYOUTS[self.layout], kind, self.max_length, critique_tokens)
+
+
+def default_settings(model: str, tokenizer: Tokenizer | None = None, context: int | None = None) -> Settings:
+    """What the model judges with if no option is given: its `judge.json`, and for the rest what suits its lineage.
+
+    Give `tokenizer` and `context` for a model that is running. Otherwise its own files are read.
+    """
+    lineage = lineage_of(model, tokenizer)
+    settings = Settings()
+    if lineage is Lineage.PROMETHEUS_1:
+        settings = Settings(layout="prometheus-1")
+    elif lineage is Lineage.NOT_PROMETHEUS:
+        context = context or _context_in_config(model) or Settings.max_length
+        settings = Settings(max_length=min(context, MAX_DEFAULT_LENGTH))
+    return replace(settings, **model_defaults(model if tokenizer is None else tokenizer.source))
+
+
+def _context_in_config(model: str) -> int | None:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except ValueError:  # vLLM can serve architectures that this transformers doesn't know.
+        return None
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def model_defaults(model: str) -> dict[str, Any]:

@@ -52,6 +52,20 @@ def _answers_last(format_: Format) -> Format:
     return replace(format_, sections=tuple(sorted(format_.sections, key=lambda section: order.index(section.field))))
 
 
+def _for_prometheus_1(format_: Format) -> Format:
+    """Its system text, which Llama 2 takes in the user's turn, and its task text, which differs by one word."""
+
+    def reworded(opening: str) -> str:
+        return opening.replace('"(write a feedback', '"Feedback: (write a feedback')
+
+    return replace(
+        format_,
+        system="<<SYS>>\nYou are a fair evaluator language model.\n<</SYS>>",
+        opening=reworded(format_.opening),
+        opening_with_reference=reworded(format_.opening_with_reference),
+    )
+
+
 _SCORE_LINES = "".join(f"\nScore {grade}: {{scores[{i}]}}" for i, grade in enumerate(GRADES))
 _GRADING = _format(
     "absolute", prompts.ABS_SYSTEM_PROMPT, {str(grade): grade for grade in GRADES}, "[{criteria}]" + _SCORE_LINES
@@ -108,7 +122,9 @@ PUBLISHED = Layout(
     structure=re.compile("|".join(_STRUCTURES)),
 )
 RESPONSE_LAST = replace(PUBLISHED, grading=_answers_last(_GRADING), comparing=_answers_last(_COMPARING))
-LAYOUTS = {"published": PUBLISHED, "response-last": RESPONSE_LAST}
+# Prometheus 1 was never trained to compare. It is asked as Prometheus 2 is, in the frame that it knows.
+PROMETHEUS_1 = replace(PUBLISHED, grading=_for_prometheus_1(_GRADING), comparing=_for_prometheus_1(_COMPARING))
+LAYOUTS = {"published": PUBLISHED, "response-last": RESPONSE_LAST, "prometheus-1": PROMETHEUS_1}
 
 
 def published_prompt(kind: Kind, task: Task, answers: Sequence[Conversation]) -> str:

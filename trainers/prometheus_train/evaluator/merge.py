@@ -17,7 +17,14 @@ from transformers import AutoConfig, AutoTokenizer
 from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import Data, Pair, Response, evidence, inputs, stats
 from prometheus_reward.engines import hub
-from prometheus_reward.judging import ConnectedJudge, Settings, connect, model_defaults, write_defaults
+from prometheus_reward.judging import (
+    ConnectedJudge,
+    Settings,
+    connect,
+    default_settings,
+    model_defaults,
+    write_defaults,
+)
 from prometheus_reward.runtime import default_path, write_json
 from prometheus_train.recipes import whole_model
 
@@ -176,10 +183,9 @@ def _check_alike(models: list[str]) -> None:
 
 
 def _shared_settings(direct: str, pairwise: str) -> Settings | None:
-    stored = [model_defaults(model) for model in (direct, pairwise)]
-    if not any(stored):
+    if not model_defaults(direct) and not model_defaults(pairwise):
         return None
-    first, second = (Settings(**each) for each in stored)
+    first, second = default_settings(direct), default_settings(pairwise)
     if (first.layout, bool(first.feedbacks)) != (second.layout, bool(second.feedbacks)):
         raise InputError(f"The experts were trained for different prompts: {first} and {second}. Train both alike.")
     return first
