@@ -394,3 +394,10 @@ def test_distillation_gives_a_fast_judge_that_follows_its_teacher(run, tiny_mode
     if recipe == "cpu":
         low, high = judge.grade(["New"] * 2, ["quality 1", "quality 5"], "configs/rubrics/warmth.yaml")
         assert high.score > low.score + 2
+
+
+def test_a_checkpoint_judges_with_the_prompt_that_it_was_trained_on(run, tiny_model, tmp_path):
+    flags = f"--model_name_or_path {tiny_model} --output_dir {tmp_path}/out --max_steps 1 --report_to none"
+    source = write_rows(tmp_path / "rows.jsonl", [ROW])
+    run("prometheus-train", "sft", "--feedback_dataset", source, "--layout", "response-last", *flags.split())
+    assert Judge(tmp_path / "out/checkpoint-1").settings.layout == "response-last"

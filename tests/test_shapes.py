@@ -381,7 +381,7 @@ def test_pairs_write_trls_columns_and_pass_only_the_others_through(judged, row, 
 def test_best_of_n_picks_an_objects_response(judged):
     row = {"instruction": "Q", "completions": [{"model": "a", "response": text} for text in (BAD, GOOD)]}
     _, [out] = judged("best-of-n", [row])
-    assert out == row | {"completion": GOOD, "best": 1, "rewards": pytest.approx([0, 1]), "error": None}
+    assert out == row | {"completion": GOOD, "best": 1, "rewards": pytest.approx([0, 1]), "unread": [], "error": None}
 
 
 @pytest.fixture
@@ -394,7 +394,13 @@ def long_table(tmp_path):
 def test_best_of_n_on_a_long_table(judged, long_table):
     summary, (first, second, bad) = judged("best-of-n", long_table)
     gathered = {"prompt": "Q", "completions": [BAD, GOOD], "model": ["a", "b"], "topic": "maths"}
-    assert first == gathered | {"completion": GOOD, "best": 1, "rewards": pytest.approx([0, 1]), "error": None}
+    assert first == gathered | {
+        "completion": GOOD,
+        "best": 1,
+        "rewards": pytest.approx([0, 1]),
+        "unread": [],
+        "error": None,
+    }
     assert (second["model"], second["best"]) == (["a", "c"], 0)
     assert bad["error"].startswith("line 4: bad row")
     assert "a value for each completion: model." in summary

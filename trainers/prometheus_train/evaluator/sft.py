@@ -18,6 +18,7 @@ from prometheus_reward.judging import Settings, write_defaults
 from prometheus_reward.prompts import Case, Kind, Misfit, Template
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
+from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.examples import OPTIONAL_COLUMNS, Example, example_of, required_columns
 from prometheus_train.recipes import (
     SavedModel,
@@ -104,6 +105,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         trainer = SFTTrainer(
             train_dataset=dataset, eval_dataset=heldout, processing_class=tokenizer.pretrained, **options
         )
+    trainer.add_callback(DefaultsCallback(settings))
     run_folder.train(trainer)
     whole_model.save(trainer, folder)
     if args.should_save:

@@ -17,6 +17,7 @@ from prometheus_reward import InputError, Rubric
 from prometheus_reward.engines import Sampler, Scheduler, hub
 from prometheus_reward.judging import ConnectedJudge, Settings, connect, write_defaults
 from prometheus_reward.runtime import Cache, Ranks, Store, loop
+from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.arguments import DistillArguments, StudentConfig
 from prometheus_train.evaluator.distill.exam import Exam, results_table
@@ -146,6 +147,7 @@ def _train(
             processing_class=tokenizer.pretrained,
         )
     trainer.model_accepts_loss_kwargs = False  # Or the Trainer wouldn't average over accumulated packs.
+    trainer.add_callback(DefaultsCallback(settings))
     run_folder.train(trainer)
     whole_model.save(trainer, folder)
 
