@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling
-from prometheus_reward.engines.local import LocalEngine
+from prometheus_reward.engines.local import LocalEngine, attention
 from prometheus_reward.engines.local.decoding import draw
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
@@ -67,6 +67,13 @@ def test_samples_ignore_their_batch_and_leave_a_cache_that_reads_right(tiny_mode
     assert [loop.run(engine.sample(requests([prompt]), sampling))[0] for prompt in PROMPTS] == together
     engine.runner.resize(70)  # Room for one sample at a time.
     assert loop.run(engine.sample(requests(PROMPTS), sampling)) == together
+
+
+@pytest.mark.parametrize("shape", ["llama", "mistral-window"])
+def test_a_long_prompt_attends_in_blocks_with_the_same_result(tiny_model, monkeypatch, shape):
+    monkeypatch.setattr(attention, "QUERIES_A_CALL", 7)
+    read = loop.run(engine_of(tiny_model, shape).read(requests(PROMPTS), LABELS))
+    np.testing.assert_allclose(read, plain(tiny.model(shape), PROMPTS), atol=1e-4)
 
 
 @pytest.fixture(scope="module")

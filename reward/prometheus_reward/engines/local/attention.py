@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "prometheus_pooled"
+QUERIES_A_CALL = 2048  # A mask for all of a long prompt's queries would grow with the square of its length.
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,25 @@ class Run:
 
     def attend(self, query: Tensor, pool: Tensor, window: int | None, scale: float) -> Tensor:
         keys, values = pool.index_select(0, self.slots).permute(1, 2, 0, 3)[:, None]
-        total = len(self.slots)
-        mask: Tensor = causal_lower_right(self.length, total)
-        if window is not None and total > window:
-            offset = total - self.length
-            mask = query.new_ones(self.length, total, dtype=torch.bool).tril(offset).triu(offset - window + 1)
-        own = query[:, :, self.start : self.start + self.length]
-        return scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+        outputs = []
+        seen = len(self.slots) - self.length
+        for block in query[:, :, self.start : self.start + self.length].split(QUERIES_A_CALL, dim=2):
+            seen += block.size(2)
+            mask = _causal_mask(block, seen, window)
+            output = scaled_dot_product_attention(
+                block, keys[:, :, :seen], values[:, :, :seen], mask, scale=scale, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1))
+        return torch.cat(outputs)
+
+
+def _causal_mask(query: Tensor, keys: int, window: int | None) -> Tensor:
+    """For queries that stand at the last of `keys` positions."""
+    queries = query.size(2)
+    if window is None or keys <= window:
+        return causal_lower_right(queries, keys)
+    earlier = keys - queries
+    return query.new_ones(queries, keys, dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from prometheus_reward.engines.local.decoding import Steps
 
@@ -26,9 +27,14 @@ class PlainRunner:
         while True:
             going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
             outputs = {
-                index: self._forward([token], use_cache=True, cache=outputs[index].cache)
+                index: self._forward([token], use_cache=True, **_cache_of(outputs[index]))
                 for index, token in going.items()
             }
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
         return self._model(torch.tensor([tokens], device=self._model.device), logits_to_keep=1, **options)
+
+
+def _cache_of(output: Any) -> dict[str, Cache]:
+    """A model takes its cache under the name that it returns it by, which differs among releases of transformers."""
+    return {name: value for name, value in output.items() if isinstance(value, Cache)}
