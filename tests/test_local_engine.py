@@ -19,7 +19,7 @@ from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case
-from prometheus_reward.rows import tasks_of
+from prometheus_reward.rows import Conversation, tasks_of
 from prometheus_reward.runtime import loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -131,7 +131,10 @@ def test_a_real_model_matches_its_plain_forward_pass():
     grades = judge.grade(["What is France's capital?"] * 3, answers)
     template = judge.settings.template(Tokenizer(name), "grading")
     [task] = tasks_of(["What is France's capital?"], None, None)
-    prompts = [template.up_to_label(p.tokens).tolist() for p in template.prompts([Case(task, (a,)) for a in answers])]
+    prompts = [
+        template.up_to_label(p.tokens).tolist()
+        for p in template.prompts([Case(task, (Conversation.assistant(a),)) for a in answers])
+    ]
     expected = np.exp(
         plain(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompts, template.label_ids)
     )

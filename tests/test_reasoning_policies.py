@@ -257,7 +257,7 @@ def test_a_resumed_run_has_the_answers_from_before(scripted, train, tmp_path):
     for steps in (1, 2):
         train("ppo", policy, rows_for(["finished", "cut in reasoning"]), max_steps=steps, max_failure_rate=1)
         rows = json.loads((tmp_path / "out/heldout.json").read_text())["rows"]
-        assert [row["before_grade"] for row in rows] == pytest.approx([4, 4, 1, 1], abs=1e-4)
+        assert [row["before_grade"] for row in rows] == pytest.approx([4, 1], abs=1e-4)
 
 
 @pytest.mark.parametrize("command", ["pairs", "ppo", "grpo", "rloo"])

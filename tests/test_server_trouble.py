@@ -220,6 +220,15 @@ def test_a_closed_pipe_leaves_no_folder(known_server, source, tmp_path):
     assert folders_in(tmp_path) == ["cache"]
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background process with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("feedbacks", [0, 1])
 def test_ctrl_c_keeps_the_batch_of_a_judge_in_this_process(run, tiny_model, source, tmp_path, monkeypatch, feedbacks):
     async def interrupted_read(engine, *arguments):
