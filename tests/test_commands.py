@@ -161,6 +161,19 @@ def test_a_forged_verdict_is_rejected_and_an_unreadable_completion_is_in_no_pair
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [user("Q")], "completions": [[], [assistant("quality 4")]]},
+        {"prompt": "Q", "completions": ["quality 4", []]},
+        {"prompt": [user("Q")], "chosen": [], "rejected": [assistant("quality 4")]},
+    ],
+)
+def test_a_side_without_messages_is_written_as_an_empty_reply(judged, row):
+    _, [pair] = judged("pairs", [row])
+    assert (pair["chosen"], pair["rejected"]) == ([assistant("quality 4")], [assistant("")])
+
+
+@pytest.mark.parametrize(
     ("prompt", "better", "others"),
     [
         ([user("Q")], "quality 4", {}),

@@ -13,4 +13,5 @@ def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tup
     prompt, completions = text_of(prompt), [text_of(completion) for completion in completions]
     if not has_tools and all(isinstance(text, str) for text in (prompt, *completions)):
         return prompt, completions
-    return messages_of(prompt, "user"), [messages_of(completion, "assistant") for completion in completions]
+    # A completion without messages is an empty reply, since trainers need a turn to render.
+    return messages_of(prompt, "user"), [messages_of(completion or "", "assistant") for completion in completions]
