@@ -173,6 +173,20 @@ def test_a_side_without_messages_is_written_as_an_empty_reply(judged, row):
     assert (pair["chosen"], pair["rejected"]) == ([assistant("quality 4")], [assistant("")])
 
 
+@pytest.mark.parametrize("method", ["absolute", "pairwise"])
+@pytest.mark.parametrize(
+    "best", [[assistant("quality 5") | {"reasoning_content": "\ud800"}], "<think>\ud800</think>quality 5"]
+)
+def test_a_lone_surrogate_in_reasoning_costs_only_its_candidate_or_its_prompt(judged, method, best):
+    others = ["quality 2", "quality 4"]
+    chat = [user("Q"), assistant("A") | {"thinking": "\ud800"}, user("And?")]
+    rows = [{"prompt": "Q", "completions": [best, *others]}, {"prompt": chat, "completions": others}]
+    ran, [pair] = judged("pairs", rows, "--method", method)
+    assert (pair["chosen"], pair["rejected"]) == ("quality 4", "quality 2")
+    assert "Candidates that failed, bad completion: 1" in ran.err
+    assert "line 2: bad prompt: it isn't valid Unicode" in ran.err
+
+
 @pytest.mark.parametrize(
     ("prompt", "better", "others"),
     [

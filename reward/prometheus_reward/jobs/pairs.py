@@ -8,7 +8,15 @@ from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.candidates import Candidates, candidates_of
 from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
 from prometheus_reward.judging import Method, Preference, Preferences, find_preferences
-from prometheus_reward.rows import TrlText, checked, in_one_form, template_options_of, tools_of
+from prometheus_reward.rows import (
+    Group,
+    TrlText,
+    checked,
+    in_one_form,
+    require_trainable,
+    template_options_of,
+    tools_of,
+)
 from prometheus_reward.tables import Row, normalized
 
 CUT_OFF = "cut_off"
@@ -45,7 +53,7 @@ class Pairs:
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         all_candidates = await candidates_of(context, rows)
-        groups = [candidates.group for candidates in all_candidates]
+        groups = [_trainable_group(candidates) for candidates in all_candidates]
         all_preferences = await find_preferences(context.judge, groups, self.method, self.every_pair, self.min_gap)
         return [self._result(context, *each) for each in zip(rows, all_candidates, all_preferences, strict=True)]
 
@@ -104,6 +112,16 @@ def _after_reversal(context: Context, row: Row, others: OutputRow) -> OutputRow:
         if name not in twins and ("chosen" in name.lower() or "rejected" in name.lower()):
             context.summary.counts[f"Reversed pairs whose {name!r} has no twin, and still describes the old label"] += 1
     return swapped
+
+
+def _trainable_group(candidates: Candidates) -> Group:
+    """What a trainer couldn't tokenize fails before it is judged, so that the others still make a pair."""
+    task, answers = candidates.group
+    if isinstance(task, Failure):
+        return task, answers
+    bad_prompt = checked("prompt", require_trainable, candidates.prompt)
+    bad_completions = [checked("completion", require_trainable, each) for each in candidates.completions]
+    return bad_prompt or task, [bad or answer for bad, answer in zip(bad_completions, answers, strict=True)]
 
 
 def _is_relabelling(form: Form) -> bool:

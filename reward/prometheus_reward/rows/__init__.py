@@ -34,7 +34,7 @@ from prometheus_reward.rows.tasks import (
     task_of_row,
     tasks_of,
 )
-from prometheus_reward.rows.trl_form import TrlText, in_one_form
+from prometheus_reward.rows.trl_form import TrlText, in_one_form, require_trainable
 from prometheus_reward.rows.weighting import WeightedRubrics
 
 __all__ = [
@@ -76,6 +76,7 @@ __all__ = [
     "messages_of",
     "parse_json",
     "read_prompt",
+    "require_trainable",
     "split_last_reply",
     "split_prompt",
     "split_shared_words",

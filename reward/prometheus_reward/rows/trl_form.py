@@ -1,9 +1,10 @@
 """A prompt and its completions in the one form that TRL's trainers take."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
-from prometheus_reward.rows.messages import Message, messages_of, text_of
+from prometheus_reward.rows.messages import Message, messages_of, require_unicode, text_of
 
 TrlText = str | list[Message]
 
@@ -15,3 +16,8 @@ def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tup
         return prompt, completions
     # A completion without messages is an empty reply, since trainers need a turn to render.
     return messages_of(prompt, "user"), [messages_of(completion or "", "assistant") for completion in completions]
+
+
+def require_trainable(text: Any) -> None:
+    """A trainer tokenizes all of a prompt or a completion, also the reasoning that the judge never sees."""
+    require_unicode(json.dumps(text_of(text), ensure_ascii=False, default=str))
