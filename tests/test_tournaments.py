@@ -66,6 +66,14 @@ def test_a_consistent_judge_gives_the_exact_order_however_certain(qualities, sha
     assert len({frozenset(match) for match in tournament.verdicts}) == len(tournament.verdicts) <= 4 * len(qualities)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_judge_that_is_always_equally_sure_gives_the_best_and_the_worst(seed):
+    qualities = random.Random(seed).sample(range(1000), 32)
+    rates = played_out(qualities, lambda a, b: 0.999 if a > b else 0.001).win_rates()
+    order = [qualities[i] for i in sorted(rates, key=rates.get)]
+    assert (order[0], order[-1]) == (min(qualities), max(qualities))
+
+
 def test_equal_answers_play_once_and_count_for_each_copy(tiny_model):
     qualities = [2] * 10 + [3] * 5 + [5]
     with known.server(tiny_model) as server:

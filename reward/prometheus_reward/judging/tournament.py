@@ -86,10 +86,22 @@ class Tournament:
         if self._rounds_played == _ROUNDS:
             return []
         standings = [players[seat] for seat in np.argsort(-self._win_probabilities().sum(axis=1), kind="stable")]
-        closest_first = (
-            match for distance in range(1, len(players)) for match in zip(standings, standings[distance:], strict=False)
-        )
-        return list(itertools.islice(self._unplayed(closest_first), len(players)))
+        playoffs = self._playoffs(standings)
+        others = (match for match in _closest_first(standings) if match not in playoffs)
+        return list(itertools.islice(self._unplayed(itertools.chain(playoffs, others)), len(players)))
+
+    def _playoffs(self, standings: list[int]) -> list[Match]:
+        """Among the unbeaten, and among the winless. If all verdicts are equally sure, no fit can order those."""
+        winners, losers = set(), set()
+        for (a, b), verdict in self.verdicts.items():
+            if verdict.p_a is not None:
+                winner, loser = (a, b) if verdict.p_a >= 0.5 else (b, a)
+                winners.add(winner)
+                losers.add(loser)
+        unbeaten = [player for player in standings if player not in losers]
+        winless = [player for player in standings if player not in winners and player in losers]
+        limit = len(standings) // 4  # For each of the two, so that half of a round is left for the others.
+        return [match for few in (unbeaten, winless) for match in itertools.islice(_closest_first(few), limit)]
 
     def _unplayed(self, matches: Iterator[Match]) -> Iterator[Match]:
         return ((a, b) for a, b in matches if (a, b) not in self.verdicts and (b, a) not in self.verdicts)
@@ -105,3 +117,9 @@ class Tournament:
 
     def _win_probabilities(self) -> NDArray[np.float64]:
         return bradley_terry.win_probabilities(len(self.players), self._results())
+
+
+def _closest_first(standings: list[int]) -> Iterator[Match]:
+    """Every pair, starting with neighbours."""
+    for distance in range(1, len(standings)):
+        yield from zip(standings, standings[distance:], strict=False)
