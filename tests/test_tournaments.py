@@ -59,7 +59,7 @@ def hashed_reward(tiny_model):
 
 
 @given(st.lists(st.integers(100, 500), min_size=2, max_size=40, unique=True), st.sampled_from([1, 5]))
-def test_a_consistent_judge_gives_the_exact_order_however_certain(qualities, sharpness):
+def test_a_judge_whose_probabilities_follow_the_lead_gives_the_exact_order(qualities, sharpness):
     tournament = played_out(qualities, lambda a, b: sigmoid(sharpness * (a - b) / 100))
     rates = tournament.win_rates()
     assert sorted(rates, key=rates.get) == sorted(rates, key=qualities.__getitem__)
