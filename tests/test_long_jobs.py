@@ -23,6 +23,7 @@ from prometheus_reward.runtime.cache import Cache, Store
 from prometheus_reward.runtime.digests import key_of
 
 COUNT = 4000
+IN_FLIGHT = 7 * 128  # The most rows that a job holds at once with one replica: its batches, and the rows in each.
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint)
         assert not output.exists()
         server.delay = 0
         assert run("prometheus-reward", *score(source, output, server)).status == 0
-        assert server.prompts_seen <= COUNT + 12 * 64, "only the requests in flight may be judged twice"
+        assert server.prompts_seen <= COUNT + IN_FLIGHT, "only the requests in flight may be judged twice"
         run("prometheus-reward", *score(source, tmp_path / "whole.jsonl", server, "--no-cache"))
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
     assert not list(tmp_path.glob("*.partial"))
@@ -74,7 +75,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
         assert (ran.status, output.exists()) == (1, False)
         assert "free some space" in ran.err
         assert ", 0 cache hits" not in run("prometheus-reward", *score(source, output, server)).err
-        assert server.prompts_seen <= COUNT + 12 * 64
+        assert server.prompts_seen <= COUNT + IN_FLIGHT
     assert len(read_rows(output)) == COUNT
 
 

@@ -90,7 +90,8 @@ def test_critiques_of_long_prompts_leave_the_server_alive(servers):
 
 def test_a_prompt_that_vllm_refuses_fails_alone(servers):
     engine = connect(Judge(url=servers[0].url)).engine
-    good, bad = loop.run(engine.read([Request(as_tokens([5] * length)) for length in (4, 5000)], [6, 7]))
+    lengths = (4, engine.context + 1)
+    good, bad = loop.run(engine.read([Request(as_tokens([5] * length)) for length in lengths], [6, 7]))
     assert len(good) == 2
     assert "refused by the server" in bad.message
 
@@ -139,7 +140,9 @@ def test_commands_with_a_served_policy(run, servers, tmp_path, monkeypatch, comm
         flags += " --min-gap 0"
     run("prometheus-reward", command, source, "-o", tmp_path / "out.jsonl", *flags.split())
     rows = read_rows(tmp_path / "out.jsonl")
-    assert [row["prompt"] for row in rows] == ["Name a colour.", "Say hello."]
+    prompts = ["Name a colour.", "Say hello."]
+    as_sampled = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    assert [row["prompt"] for row in rows] == (as_sampled if command == "pairs" else prompts)
 
     def rewards(prompt, completions):
         grades = Judge(url=servers[0].url, **FAST).grade([prompt] * len(completions), completions)
