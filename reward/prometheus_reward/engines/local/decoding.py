@@ -50,18 +50,18 @@ def decode(
             logits = torch.where(seen[live], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         tokens = draw(logits, [streams[index] for index in live], sampling)
         seen[live, tokens] = True
-        going = {}
-        for index, token, lost in zip(live, tokens, overflowed.tolist(), strict=True):
-            if lost:
+        next_tokens = {}
+        for index, token, is_broken in zip(live, tokens, overflowed.tolist(), strict=True):
+            if is_broken:
                 broken.add(index // n)
             elif token in ends and not sampling.ignore_eos:
                 finished.add(index)
             else:
                 written[index].append(token)
-                going[index] = token
-        if not going or not remaining:
+                next_tokens[index] = token
+        if not next_tokens or not remaining:
             break
-        logits, live = steps.send(going), list(going)
+        logits, live = steps.send(next_tokens), list(next_tokens)
     steps.close()
     samples = [Sample(tokens, index in finished) for index, tokens in enumerate(written)]
     return [None if i in broken else samples[i * n : (i + 1) * n] for i in range(len(requests))]

@@ -85,7 +85,11 @@ class LocalEngine:
             for wave in _waves([len(request.tokens) for request in requests], part, capacity):
                 decoded = await self._run(decode, self.runner, [requests[i] for i in wave], part, self._ends, first)
                 for i, new in zip(wave, decoded, strict=True):
-                    samples[i] = _NOT_A_NUMBER if new is None or isinstance(old := samples[i], Failure) else old + new
+                    earlier = samples[i]
+                    if new is None or isinstance(earlier, Failure):
+                        samples[i] = _NOT_A_NUMBER
+                    else:
+                        samples[i] = earlier + new
         return list(samples.values())
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:

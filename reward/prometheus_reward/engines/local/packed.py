@@ -82,6 +82,8 @@ class PackedRunner:
             sequences = [self._enter(prompt) for prompt in prompts]
             logits = torch.cat(list(self._prefill(sequences))).repeat_interleave(n, dim=0)
             nodes = [sequence.node for sequence in sequences for _ in range(n)]
+
+            # Each prompt has a row of keys: its own slots, then at every step one more column for each of its samples.
             # Padding repeats the prompt's own first slot. Any other might hold a NaN, which spreads even if masked.
             width = max(map(len, prompts))
             slots = torch.stack([self._tensor(s.slots + s.slots[:1] * (width - len(s.slots))) for s in sequences])
@@ -90,23 +92,29 @@ class PackedRunner:
             key_positions = torch.where(columns < position, columns, _HIDDEN).expand(-1, n, -1)
             own = torch.eye(n, dtype=torch.bool, device=slots.device)
             live = list(range(len(prompts)))
+
             while True:
-                going = yield logits
-                rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(index // n for index in going))}
+                next_tokens = yield logits
+                rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(index // n for index in next_tokens))}
                 if len(rows) < len(live):  # Finished prompts leave the batch.
                     kept = self._tensor([row for row, prompt in enumerate(live) if prompt in rows])
                     slots, key_positions, position, live = slots[kept], key_positions[kept], position[kept], list(rows)
+
+                # The new tokens enter the tree, so that a read after the samples needn't compute them again.
                 fresh = []
-                for index, token in going.items():
+                for index, token in next_tokens.items():
                     nodes[index], [slot], _ = self._tree.extend(nodes[index], [token])
                     fresh.append(slot)
                 new_slots = self._tensor(fresh)
-                places = self._tensor([rows[index // n] * n + index % n for index in going])
+
+                # A finished sample's column gets padding, and each sample sees only its own column.
+                places = self._tensor([rows[index // n] * n + index % n for index in next_tokens])
                 column = slots[:, 0].repeat_interleave(n).index_copy_(0, places, new_slots)
                 slots = torch.cat([slots, column.view(-1, n)], dim=1)
                 key_positions = torch.cat([key_positions, torch.where(own, position, _HIDDEN)], dim=2)
+
                 plan = Plan(self._pool, new_slots, [Branches(slots, position - key_positions, places)])
-                logits = self._forward(list(going.values()), position.flatten()[places // n], plan, 0)
+                logits = self._forward(list(next_tokens.values()), position.flatten()[places // n], plan, 0)
                 position = position + 1
 
     @contextmanager

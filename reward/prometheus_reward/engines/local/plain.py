@@ -25,10 +25,10 @@ class PlainRunner:
         prefills = [self._forward(prompt, use_cache=True) for prompt in prompts]
         outputs = dict(enumerate(copy.deepcopy(prefill) for prefill in prefills for _ in range(n)))
         while True:
-            going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
+            next_tokens = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
             outputs = {
                 index: self._forward([token], use_cache=True, **_cache_of(outputs[index]))
-                for index, token in going.items()
+                for index, token in next_tokens.items()
             }
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
