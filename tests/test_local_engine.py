@@ -1,35 +1,40 @@
 """The in-process engine against transformers' own forward pass on the CPU. The engine uses a GPU if there is one."""
 
+import copy
 import math
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling
-from prometheus_reward.engines.local import LocalEngine, attention
+from prometheus_reward.engines.local import LocalEngine, can_pack, flash, graphs, sdpa
+from prometheus_reward.engines.local.attention import Plan
 from prometheus_reward.engines.local.decoding import draw
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case
-from prometheus_reward.rows import Conversation, tasks_of
+from prometheus_reward.rows import answer_of, tasks_of
 from prometheus_reward.runtime import loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+PACKED_SHAPES = [shape for shape in tiny.SHAPES if shape not in ("gemma2", "gpt2")]
 LABELS = [7, 8, 9]
 STEM = list(range(10, 40))
 PROMPTS = [[*STEM, 50, 51], [*STEM, 50, 60, 61], STEM[:5], [*STEM, 50, 51], [99], [*STEM[:20], *range(70, 95)]]
 
 
-def engine_of(tiny_model, shape="llama", **options):
-    return LocalEngine("tiny", tiny.model(shape, **options).to(DEVICE), Tokenizer(tiny_model))
+def engine_of(tiny_model, shape="llama", dtype=torch.float32, **options):
+    return LocalEngine("tiny", tiny.model(shape, **options).to(DEVICE, dtype), Tokenizer(tiny_model))
 
 
 def requests(prompts):
@@ -44,7 +49,7 @@ def plain(model, prompts, labels=LABELS):
 @pytest.mark.parametrize("shape", tiny.SHAPES)
 def test_reads_and_greedy_samples_match_the_plain_model(tiny_model, shape):
     engine, model = engine_of(tiny_model, shape), tiny.model(shape)
-    assert isinstance(engine.runner, PackedRunner) == (shape not in ("gemma2", "gpt2"))
+    assert isinstance(engine.runner, PackedRunner) == (shape in PACKED_SHAPES)
     for _ in ("cold", "from the kept prefixes"):
         np.testing.assert_allclose(loop.run(engine.read(requests(PROMPTS), LABELS)), plain(model, PROMPTS), atol=1e-4)
     greedy = Sampling(2, 16, temperature=0, repetition_penalty=1.3)
@@ -69,11 +74,90 @@ def test_samples_ignore_their_batch_and_leave_a_cache_that_reads_right(tiny_mode
     assert loop.run(engine.sample(requests(PROMPTS), sampling)) == together
 
 
-@pytest.mark.parametrize("shape", ["llama", "mistral-window"])
-def test_a_long_prompt_attends_in_blocks_with_the_same_result(tiny_model, monkeypatch, shape):
-    monkeypatch.setattr(attention, "QUERIES_A_CALL", 7)
-    read = loop.run(engine_of(tiny_model, shape).read(requests(PROMPTS), LABELS))
-    np.testing.assert_allclose(read, plain(tiny.model(shape), PROMPTS), atol=1e-4)
+def flash_by_definition(query, keys, values, query_starts, key_starts, most_queries, most_keys, **options):
+    """What the FlashAttention operator computes, for machines that can't run it."""
+    keys, values = (each.repeat_interleave(query.size(1) // each.size(1), dim=1) for each in (keys, values))
+    visible = torch.zeros(len(query), len(keys), dtype=torch.bool)
+    spans = zip(query_starts, query_starts[1:], key_starts, options["seqused_k"], strict=False)
+    for start, end, key_start, count in spans:
+        assert end - start <= most_queries
+        assert count <= most_keys
+        span = torch.ones(end - start, count, dtype=torch.bool)
+        if options["is_causal"]:
+            span = span.tril(count - len(span))
+        if options["window_size_left"] is not None:
+            span = span.triu(count - len(span) - options["window_size_left"])
+        visible[start:end, key_start : key_start + count] = span
+    scores = (torch.einsum("qhd,khd->hqk", query, keys) * options["scale"]).masked_fill(~visible, -math.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values), scores.logsumexp(-1)
+
+
+@torch.inference_mode()
+def worst_error(runner, model):
+    """Against the plain model, over prefills and 16 steps of samples that end at different times."""
+    long = [[*STEM, *range(100 + i, 400)] for i in range(2)]
+    assert sum(map(len, long)) > graphs.MAX_TOKENS
+    pairs = []
+    for prompts in (PROMPTS, PROMPTS, long):
+        pairs += zip(prompts, torch.cat(list(runner.next_logits(prompts))), strict=True)
+    texts = dict(enumerate(prompt for prompt in PROMPTS for _ in range(3)))
+    steps = runner.steps(PROMPTS, 3, 17)
+    next(steps)
+    for step in range(16):
+        tokens = {sample: 100 + 20 * sample + step for sample in texts if (sample + 12) % 18 >= step}
+        texts = {sample: texts[sample] + [token] for sample, token in tokens.items()}
+        pairs += list(zip(texts.values(), steps.send(tokens), strict=True))[step % 3 :: 3]
+    expected = torch.stack([model(torch.tensor([text])).logits[0, -1] for text, _ in pairs])
+    errors = torch.stack([logits for _, logits in pairs]).cpu() - expected
+    return (errors.norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+@pytest.mark.parametrize("shape", ["llama", "qwen2-window", "phi"])
+@pytest.mark.parametrize("kernels", ["sdpa", "flash"])
+def test_every_step_has_the_plain_models_logits(shape, kernels, monkeypatch):
+    if kernels == "flash":
+        monkeypatch.setattr(flash, "supports", lambda *_: True)
+        monkeypatch.setattr(torch.ops.aten._flash_attention_forward, "default", flash_by_definition)
+    assert worst_error(PackedRunner(tiny.model(shape)), tiny.model(shape)) < 1e-5
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", PACKED_SHAPES)
+@pytest.mark.parametrize(("dtype", "noise"), [(torch.bfloat16, 0.05), (torch.float16, 0.006)])
+def test_16_bit_kernels_have_the_plain_models_logits(shape, dtype, noise):
+    # With every expert chosen, rounding can't change the choice.
+    options = {"num_experts_per_tok": 4} if shape in ("mixtral", "qwen3-moe") else {}
+    model = tiny.model(shape, **options)
+    for name, weight in model.named_parameters():
+        if "norm" in name:  # They start out all alike, which would hide a norm that lost its weights.
+            weight.data += 0.1 * torch.randn_like(weight)
+    on_gpu = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=dtype).eval()
+    on_gpu.load_state_dict(model.state_dict())
+    assert worst_error(PackedRunner(on_gpu.cuda()), model) < noise
+
+
+@needs_gpu
+def test_a_policy_can_use_the_gpu_meanwhile(tiny_model):
+    engine, sampling = engine_of(tiny_model, dtype=torch.bfloat16), Sampling(3, 40, top_p=0.9)
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as thread:
+        sampled, draws = thread.submit(loop.run, engine.sample(requests(PROMPTS), sampling)), []
+        while not sampled.done():
+            draws.append(torch.rand(1, device=DEVICE))
+            torch.cuda.synchronize()
+    torch.manual_seed(1)
+    assert draws == [torch.rand(1, device=DEVICE) for _ in draws]
+    engine.forget()
+    assert sampled.result() == loop.run(engine.sample(requests(PROMPTS), sampling))
+
+
+def test_models_whose_results_packing_would_change_are_not_packed():
+    growing = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    assert not can_pack(AutoConfig.for_model("llama", rope_parameters=growing))
+    assert not can_pack(AutoConfig.for_model("gemma3_text", use_bidirectional_attention=True))
+    by_layer = AutoConfig.for_model("gemma3_text")
+    by_layer.rope_parameters["full_attention"] = growing
+    assert not can_pack(by_layer)
 
 
 @pytest.fixture(scope="module")
@@ -96,19 +180,19 @@ def test_a_shared_prefix_is_computed_once_across_calls(tiny_model):
     assert engine.runner.computed_tokens == len(STEM) + 4
 
 
-def test_a_failed_pass_leaves_nothing_half_computed(tiny_model):
-    engine = engine_of(tiny_model)
-    hook = engine.runner._model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+def test_a_failed_pass_leaves_nothing_half_computed(tiny_model, monkeypatch):
+    engine, attend = engine_of(tiny_model), Plan.store_and_attend
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Plan, "store_and_attend", lambda *call: 1 / 0 if call[1].number else attend(*call))
         loop.run(engine.read(requests(PROMPTS), LABELS))
-    hook.remove()
     np.testing.assert_allclose(
         loop.run(engine.read(requests(PROMPTS), LABELS)), plain(tiny.model(), PROMPTS), atol=1e-4
     )
 
 
-def test_overflow_fails_only_its_own_row(tiny_model):
-    engine = engine_of(tiny_model, tie_word_embeddings=False)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_overflow_fails_only_its_own_row(tiny_model, dtype):
+    engine = engine_of(tiny_model, dtype=dtype, tie_word_embeddings=False)
     engine.runner._model.model.embed_tokens.weight.data[99] = math.nan
     for call in (
         engine.read(requests([[99], STEM]), LABELS),
@@ -131,11 +215,16 @@ def test_a_real_model_matches_its_plain_forward_pass():
     grades = judge.grade(["What is France's capital?"] * 3, answers)
     template = judge.settings.template(Tokenizer(name), "grading")
     [task] = tasks_of(["What is France's capital?"], None, None)
-    prompts = [
-        template.up_to_label(p.tokens).tolist()
-        for p in template.prompts([Case(task, (Conversation.assistant(a),)) for a in answers])
-    ]
+    cases = [Case(task, (answer_of(answer, None),)) for answer in answers]
+    prompts = [template.up_to_label(prompt.tokens).tolist() for prompt in template.prompts(cases)]
     expected = np.exp(
         plain(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompts, template.label_ids)
     )
     np.testing.assert_allclose([g.probs for g in grades], expected / expected.sum(1, keepdims=True), atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", ["llama", "mistral-window"])
+def test_a_long_prompt_attends_in_blocks_with_the_same_result(tiny_model, monkeypatch, shape):
+    monkeypatch.setattr(sdpa, "QUERIES_A_CALL", 7)
+    read = loop.run(engine_of(tiny_model, shape).read(requests(PROMPTS), LABELS))
+    np.testing.assert_allclose(read, plain(tiny.model(shape), PROMPTS), atol=1e-4)

@@ -10,6 +10,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_MIXED_LAYERS = ["sliding_attention", "full_attention"]
 SHAPES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": None}),
@@ -18,6 +19,17 @@ SHAPES = {
     "qwen2": ("qwen2", {}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "smollm3-window": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 12}),
+    "gemma": ("gemma", {"head_dim": 8}),
+    "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 12, "layer_types": _MIXED_LAYERS}),
+    "granite": ("granite", {"attention_multiplier": 0.4, "residual_multiplier": 0.5, "logits_scaling": 2.0}),
+    "olmo": ("olmo", {"clip_qkv": 1.0}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"sliding_window": 12, "layer_types": _MIXED_LAYERS}),
+    "phi": ("phi", {"num_key_value_heads": 4}),
+    "phi3": ("phi3", {"sliding_window": 12}),
     "gemma2": ("gemma2", {"head_dim": 8, "sliding_window": 12}),
     "gpt2": ("gpt2", {}),
 }

@@ -1,6 +1,7 @@
 """Sampling in which every sample has its own random stream, so that its neighbours in a batch don't matter."""
 
 from collections.abc import Generator, Iterator, Sequence, Set
+from contextlib import closing
 from typing import Protocol
 
 import numpy as np
@@ -8,12 +9,17 @@ import torch
 from torch import Tensor
 
 from prometheus_reward.engines import Request, Sample, Sampling
+from prometheus_reward.engines.local.transfer import to_device
 
 Steps = Generator[Tensor, dict[int, int], None]
+_REJECTED = -1
 
 
 class Runner(Protocol):
     """Runs a model's forward passes."""
+
+    pads: bool
+    """Whether prompts that are decoded together each take the room of the longest."""
 
     @property
     def capacity(self) -> int:
@@ -35,36 +41,55 @@ def decode(
     streams = [np.random.default_rng([request.seed, first + i]) for request in requests for i in range(n)]
     written: list[list[int]] = [[] for _ in streams]
     finished: set[int] = set()
-    broken: set[int] = set()
-    steps = runner.steps(prompts, n, sampling.max_tokens)
-    logits, live = next(steps), list(range(len(streams)))
-    seen = torch.zeros_like(logits, dtype=torch.bool)
-    for i, prompt in enumerate(prompts):
-        seen[i * n : (i + 1) * n, prompt] = True
+    broken_prompts: set[int] = set()
 
-    for remaining in reversed(range(sampling.max_tokens)):
+    with closing(runner.steps(prompts, n, sampling.max_tokens)) as steps:
+        logits, live = next(steps), list(range(len(streams)))
+        chooser = _Chooser(prompts, streams, sampling, logits)
+        for length in range(1, sampling.max_tokens + 1):
+            next_tokens = {}
+            for sample, token in zip(live, chooser.choose(live, logits), strict=True):
+                if token is None:
+                    broken_prompts.add(sample // n)
+                elif token in ends and not sampling.ignore_eos:
+                    finished.add(sample)
+                else:
+                    written[sample].append(token)
+                    next_tokens[sample] = token
+            if not next_tokens or length == sampling.max_tokens:
+                break
+            logits, live = steps.send(next_tokens), list(next_tokens)
+
+    samples = [Sample(tokens, sample in finished) for sample, tokens in enumerate(written)]
+    return [None if i in broken_prompts else samples[i * n : (i + 1) * n] for i in range(len(requests))]
+
+
+class _Chooser:
+    """Chooses the samples' tokens, and remembers them for the repetition penalty."""
+
+    def __init__(
+        self, prompts: list[list[int]], streams: list[np.random.Generator], sampling: Sampling, first_logits: Tensor
+    ) -> None:
+        self._streams, self._sampling, self._device = streams, sampling, first_logits.device
+        in_prompt = np.zeros((len(prompts), first_logits.size(1)), dtype=bool)
+        for row, prompt in zip(in_prompt, prompts, strict=True):
+            row[prompt] = True
+        self._seen = to_device(in_prompt, self._device, bool).repeat_interleave(sampling.n, dim=0)
+
+    def choose(self, live: list[int], logits: Tensor) -> list[int | None]:
+        """A token for each live sample, or None where its logits overflowed."""
+        samples = to_device(live, self._device)
         logits = logits.float()
         overflowed = ~logits.amax(-1).isfinite()
         logits = logits.masked_fill(overflowed[:, None], 0)
-        if (penalty := sampling.repetition_penalty) != 1:
-            logits = torch.where(seen[live], torch.where(logits > 0, logits / penalty, logits * penalty), logits)
-        tokens = draw(logits, [streams[index] for index in live], sampling)
-        seen[live, tokens] = True
-        next_tokens = {}
-        for index, token, is_broken in zip(live, tokens, overflowed.tolist(), strict=True):
-            if is_broken:
-                broken.add(index // n)
-            elif token in ends and not sampling.ignore_eos:
-                finished.add(index)
-            else:
-                written[index].append(token)
-                next_tokens[index] = token
-        if not next_tokens or not remaining:
-            break
-        logits, live = steps.send(next_tokens), list(next_tokens)
-    steps.close()
-    samples = [Sample(tokens, index in finished) for index, tokens in enumerate(written)]
-    return [None if i in broken else samples[i * n : (i + 1) * n] for i in range(len(requests))]
+        if (penalty := self._sampling.repetition_penalty) != 1:
+            penalized = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits = torch.where(self._seen[samples], penalized, logits)
+        tokens = draw(logits, [self._streams[sample] for sample in live], self._sampling)
+        lost = overflowed.tolist()
+        places = np.ravel_multi_index((live, tokens), self._seen.shape)
+        self._seen.view(-1).index_fill_(0, to_device(places, self._device), True)
+        return [None if is_lost else token for token, is_lost in zip(tokens, lost, strict=True)]
 
 
 def draw(logits: Tensor, streams: Sequence[np.random.Generator], sampling: Sampling) -> list[int]:
@@ -73,14 +98,17 @@ def draw(logits: Tensor, streams: Sequence[np.random.Generator], sampling: Sampl
         return logits.argmax(-1).tolist()
     probs = (logits / sampling.temperature).softmax(-1)
     cumulative = probs.cumsum(-1)
-    tokens = torch.empty(len(probs), dtype=torch.long, device=probs.device)
-    rows = torch.arange(len(probs), device=probs.device)
-    while len(rows):
-        uniform = torch.tensor([[1 - streams[row].random()] for row in rows.tolist()], device=probs.device)
-        drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
-        tokens[rows] = drawn[:, 0]
-        if sampling.top_p >= 1:
-            break
-        outside = (probs * (probs > probs.gather(1, drawn))).sum(-1) >= sampling.top_p
-        rows, probs, cumulative = rows[outside], probs[outside], cumulative[outside]
+    tokens = np.array(_draw_once(probs, cumulative, streams, sampling.top_p))
+    while rejected := np.flatnonzero(tokens == _REJECTED).tolist():
+        rows = to_device(rejected, probs.device)
+        tokens[rejected] = _draw_once(probs[rows], cumulative[rows], [streams[i] for i in rejected], sampling.top_p)
     return tokens.tolist()
+
+
+def _draw_once(probs: Tensor, cumulative: Tensor, streams: Sequence[np.random.Generator], top_p: float) -> list[int]:
+    uniform = to_device([[1 - stream.random()] for stream in streams], probs.device, np.float32)
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
+    if top_p < 1:
+        likelier = (probs * (probs > probs.gather(1, drawn))).sum(-1, keepdim=True)
+        drawn = drawn.masked_fill(likelier >= top_p, _REJECTED)
+    return drawn[:, 0].tolist()

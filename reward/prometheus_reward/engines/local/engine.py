@@ -12,9 +12,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
+from prometheus_reward.engines.local.architectures import can_pack
 from prometheus_reward.engines.local.decoding import Runner, decode
-from prometheus_reward.engines.local.packed import PackedRunner, can_pack
+from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.local.plain import PlainRunner
+from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.errors import Failure, InputError
 
 T = TypeVar("T")
@@ -27,7 +29,7 @@ class LocalEngine:
     concurrency = 1
 
     def __init__(self, name: str, model: Any, tokenizer: Tokenizer) -> None:
-        self.model, self.tokenizer, self._dtype = name, tokenizer, model.dtype
+        self.model, self.tokenizer, self._dtype, self._device = name, tokenizer, model.dtype, model.device
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", 2**20)
         self.runner: Runner = PackedRunner(model) if can_pack(model.config) else PlainRunner(model)
         self._identity: str | None = None
@@ -70,8 +72,9 @@ class LocalEngine:
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
         def work() -> list[list[float]]:
             batches = self.runner.next_logits([request.tokens.tolist() for request in requests])
+            columns = to_device(labels, self._device)
             # Copied to the host only at the end, so that a GPU never waits for the next batch.
-            log_probs = [logits.float().log_softmax(-1)[:, list(labels)] for logits in batches]
+            log_probs = [logits.float().log_softmax(-1)[:, columns] for logits in batches]
             return torch.cat(log_probs).tolist() if log_probs else []
 
         return [_NOT_A_NUMBER if any(map(math.isnan, row)) else row for row in await self._run(work)]
@@ -82,28 +85,26 @@ class LocalEngine:
         at_once = max(1, min(capacity // 2 // sampling.max_tokens, _MAX_SAMPLES))
         for first in range(0, sampling.n, at_once):
             part = replace(sampling, n=min(at_once, sampling.n - first))
-            for wave in _waves([len(request.tokens) for request in requests], part, capacity):
+            for wave in _waves([len(request.tokens) for request in requests], part, self.runner):
                 decoded = await self._run(decode, self.runner, [requests[i] for i in wave], part, self._ends, first)
                 for i, new in zip(wave, decoded, strict=True):
-                    earlier = samples[i]
-                    if new is None or isinstance(earlier, Failure):
-                        samples[i] = _NOT_A_NUMBER
-                    else:
-                        samples[i] = earlier + new
+                    samples[i] = _NOT_A_NUMBER if new is None or isinstance(old := samples[i], Failure) else old + new
         return list(samples.values())
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), *arguments)
 
 
-def _waves(lengths: list[int], sampling: Sampling, capacity: int) -> Iterator[list[int]]:
-    """Prompts to decode together. Attention pads them to the longest, so they go by length and count as that long."""
+def _waves(lengths: list[int], sampling: Sampling, runner: Runner) -> Iterator[list[int]]:
+    """Prompts to decode together. They go by length, so that little is padding."""
     wave: list[int] = []
+    tokens = 0
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        count, each = len(wave) + 1, lengths[index] + sampling.n * sampling.max_tokens
-        if wave and (count * each > capacity or count * sampling.n > _MAX_SAMPLES):
+        count, longest = len(wave) + 1, lengths[index] + sampling.n * sampling.max_tokens
+        tokens = count * longest if runner.pads else tokens + longest
+        if wave and (tokens > runner.capacity or count * sampling.n > _MAX_SAMPLES):
             yield wave
-            wave = []
+            wave, tokens = [], longest
         wave.append(index)
     if wave:
         yield wave

@@ -13,6 +13,7 @@ from prometheus_reward.engines.local.decoding import Steps
 
 class PlainRunner:
     capacity = 8192
+    pads = False
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -25,10 +26,10 @@ class PlainRunner:
         prefills = [self._forward(prompt, use_cache=True) for prompt in prompts]
         outputs = dict(enumerate(copy.deepcopy(prefill) for prefill in prefills for _ in range(n)))
         while True:
-            next_tokens = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
+            going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
             outputs = {
                 index: self._forward([token], use_cache=True, **_cache_of(outputs[index]))
-                for index, token in next_tokens.items()
+                for index, token in going.items()
             }
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
@@ -36,5 +37,5 @@ class PlainRunner:
 
 
 def _cache_of(output: Any) -> dict[str, Cache]:
-    """A model takes its cache under the name that it returns it by, which differs among releases of transformers."""
+    """A model takes its cache under the name that it returns it by, which differs among models and releases."""
     return {name: value for name, value in output.items() if isinstance(value, Cache)}

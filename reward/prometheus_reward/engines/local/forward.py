@@ -1,0 +1,42 @@
+"""One forward pass of a model over packed tokens."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from prometheus_reward.engines.local import attention, graphs
+from prometheus_reward.engines.local.architectures import has_experts
+from prometheus_reward.engines.local.attention import Plan
+
+
+class PackedModel:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._graphs: graphs.Graphs | None = None
+        model.set_attn_implementation(attention.NAME)
+        if model.device.type == "cuda":
+            _fuse_norms(model)
+            if not has_experts(model.config):  # Routing to experts may wait for the host, which a graph can't.
+                self._graphs = graphs.Graphs(functools.partial(_forward, model), model.device)
+
+    def logits(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: Tensor) -> Tensor:
+        """The logits after the tokens at the indices `read_at`."""
+        if self._graphs is not None and len(tokens) <= graphs.MAX_TOKENS:
+            return self._graphs.run(tokens, positions, plan, read_at)
+        return _forward(self._model, tokens, positions, plan, read_at)
+
+
+def _forward(model: Any, tokens: Tensor, positions: Tensor, plan: Plan, read_at: Tensor | int = 0) -> Tensor:
+    output = model(tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=read_at, plan=plan)
+    return output.logits[0]
+
+
+def _fuse_norms(model: nn.Module) -> None:
+    """Swap transformers' RMS norms, of eight kernels each, for torch's of one."""
+    for name, module in list(model.named_modules()):
+        # Gemma's norms, which scale by 1 + weight, have no `variance_epsilon`.
+        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+            fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
+            fused.weight = module.weight
+            model.set_submodule(name, fused)
