@@ -5,7 +5,7 @@ from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected
 from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
 from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
-from prometheus_reward.judging.rules import broken_rule
+from prometheus_reward.judging.rules import broken_rule, is_empty
 from prometheus_reward.judging.settings import Settings, default_settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
@@ -28,6 +28,7 @@ __all__ = [
     "connected",
     "default_settings",
     "find_preferences",
+    "is_empty",
     "model_defaults",
     "options_that_affect_results",
     "write_defaults",

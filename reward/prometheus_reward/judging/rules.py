@@ -16,14 +16,14 @@ _VISIBLE = regex.compile(rf"[^\s\p{{Control}}{_INVISIBLE}\u2800\U0001d159\ufffc]
 
 def broken_rule(answer: Conversation, prompt: Conversation, layout: Layout) -> Rule | None:
     """Why the answer gets the lowest grade unread, if it does."""
-    if _is_empty(answer):
+    if is_empty(answer):
         return "empty"
     if _forges_a_verdict(answer, prompt, layout):
         return "forged_verdict"
     return None
 
 
-def _is_empty(answer: Conversation) -> bool:
+def is_empty(answer: Conversation) -> bool:
     """A tool call is an answer while it awaits its result. After the result, the user expects to be told something."""
     if any(_VISIBLE.search(turn.text) for turn in answer.turns if turn.role == "assistant"):
         return False

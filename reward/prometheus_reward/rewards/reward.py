@@ -7,8 +7,7 @@ from typing import Any
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
-from prometheus_reward.judging import Method, broken_rule, check_method, connected
-from prometheus_reward.prompts import PUBLISHED
+from prometheus_reward.judging import Method, check_method, connected, is_empty
 from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.rollout import Origin, Rollout, Sampled
@@ -133,24 +132,27 @@ class BaseJudgeReward:
         ]
 
     def _row(self, row: dict[str, Any], completion: Text, origin: Origin) -> _Row:
-        prompt, opened = row["prompt"], self.judge.reasoning_opened
+        prompt = row["prompt"]
         sampled = Rollout.current.sampled[origin[0]] if Rollout.current else None
         if sampled:
             row = row | {"tools": sampled.tools}
+        baseline: MaybeAnswer = Conversation(())
+        if self.baseline_column:
+            baseline = baseline_of(row[self.baseline_column], prompt, self.judge.reasoning_opened)
         return _Row(
             tasks=[task_of_row(row, rubric) for rubric in self.weighted_rubrics.rubrics],
             answer=self._answer(prompt, completion, sampled),
-            baseline=baseline_of(row[self.baseline_column], prompt, opened)
-            if self.baseline_column
-            else Conversation(()),
+            baseline=baseline,
             penalty=self._penalty(row.get("completion_ids", [])),
             origin=origin,
         )
 
     def _answer(self, prompt: Text, completion: Text, sampled: Sampled | None) -> MaybeAnswer:
         """If a wrapper changed the completion, only its text is known. But no change makes up for an empty answer."""
-        if sampled and (completion == sampled.completion or _is_empty(sampled.answer)):
-            return sampled.answer
+        if sampled:
+            was_empty = isinstance(sampled.answer, Conversation) and is_empty(sampled.answer)
+            if was_empty or completion == sampled.completion:
+                return sampled.answer
         return answer_of(completion, prompt, self.judge.reasoning_opened)
 
     def _penalty(self, tokens: Sequence[int]) -> float:
@@ -211,10 +213,6 @@ class BaseJudgeReward:
         if outcome.reward is None:
             return None
         return outcome.reward - row.penalty
-
-
-def _is_empty(answer: MaybeAnswer) -> bool:
-    return isinstance(answer, Conversation) and broken_rule(answer, Conversation(()), PUBLISHED) == "empty"
 
 
 class JudgeReward(BaseJudgeReward):
