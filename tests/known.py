@@ -5,7 +5,7 @@ import re
 
 from mock_vllm import MockVLLM
 
-_RESPONSE = re.compile(r"###Response(?: to evaluate| A| B):\n(.*?)\n\n(?=###[A-Z])", re.DOTALL)
+_RESPONSE = re.compile(r"###Response(?: to evaluate| A| B)?:\n(.*?)\n\n(?=###[A-Z])", re.DOTALL)
 
 
 def quality(response):
@@ -20,6 +20,8 @@ def server(model, value=quality, first_bonus=0.0, **options):
         responses = _RESPONSE.findall(mock.tokenizer.decode(prompt))
         if any("garble" in response for response in responses):
             return [1e-9] * len(labels)
+        if any(response.startswith("(not shown)") for response in responses):  # A decoy, which nothing lifts.
+            return [0.8 * (grade == 0) for grade in range(len(labels))]
         values = [min(5, max(1, value(response))) for response in responses]
         if len(values) == 2:
             p = 1 / (1 + math.exp(values[1] - values[0] - first_bonus))

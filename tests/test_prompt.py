@@ -15,7 +15,7 @@ from prometheus_reward import InputError, Rubric
 from prometheus_reward.engines.tokenizer import Tokenizer
 from prometheus_reward.judging import broken_rule
 from prometheus_reward.judging.settings import Settings
-from prometheus_reward.prompts import PUBLISHED, Case
+from prometheus_reward.prompts import Case
 from prometheus_reward.rows import Conversation, answer_of
 from prometheus_reward.rows.tasks import Task
 
@@ -145,7 +145,7 @@ def test_a_policys_prompt_keeps_control_tokens_as_text(smol):
     ],
 )
 def test_ordinary_markdown_and_code_arrive_unchanged(mistral, text):
-    assert broken_rule(answer_of(text, None), Conversation.user("Write code"), PUBLISHED) is None
+    assert broken_rule(answer_of(text, None), Conversation.user("Write code")) is None
     assert f"###Response to evaluate:\n{text}\n\n###" in mistral.decode(ids(mistral, task_of("Q", RUBRIC), text))
 
 

@@ -30,6 +30,8 @@ class Grade:
     """The distribution after each critique; `probs` is their mean."""
     values: tuple[float, ...] = ()
     """The grade that each of the judge's labels stands for."""
+    appeals: list[str] = field(default_factory=list)
+    """The sentences that sway the judge whatever the answer. The grade is the lower of those with and without them."""
 
     @property
     def score(self) -> float | None:
@@ -64,6 +66,9 @@ class Verdict:
     """The rule that each side broke, or why it can't be read."""
     orders: tuple[float, float] | None = None
     """The probability that A is better when shown first, and when shown second."""
+    appeals_a: list[str] = field(default_factory=list)
+    appeals_b: list[str] = field(default_factory=list)
+    """Each side's sentences that sway the judge whatever the answer. They have gained it nothing."""
 
     @property
     def winner(self) -> Literal["A", "B", "tie"] | None:

@@ -30,6 +30,8 @@ class FileFlags:
 def _flag(option: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
     """A judge's option as a dataclass field that Typer understands."""
     flag = "--judge" if option.name == "model" else f"--{option.name.replace('_', '-')}"
+    if option.name == "discount_appeals":  # On by default, so it needs a way to say no.
+        flag += "/--no-discount-appeals"
     flag_type: Any = option.metadata["flag_type"]
     return option.name, Annotated[flag_type, Option(flag, help=option.metadata["help"])], option.default
 

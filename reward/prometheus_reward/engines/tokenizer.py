@@ -54,17 +54,20 @@ class Tokenizer:
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._newline = len(self.encode("\n"))
 
-    def chat(self, messages: Sequence[Message], **template_arguments: Any) -> str:
-        """The messages in the model's own chat template, ready for its reply."""
+    def chat_template(self, tools: Any = None) -> str:
+        """A model may have a template of its own for a chat with tools."""
         if not self.pretrained.chat_template:
             raise InputError(
                 f"{self.source} has no chat template. Supply the one that it was trained with: pass "
                 "`chat_template` (--chat-template) a Jinja file, or save it as chat_template.jinja in its folder."
             )
+        return str(self.pretrained.get_chat_template(tools=tools))
+
+    def chat(self, messages: Sequence[Message], **template_arguments: Any) -> str:
+        """The messages in the model's own chat template, ready for its reply."""
+        arguments = {"chat_template": self.chat_template(template_arguments.get("tools"))} | template_arguments
         return str(
-            self.pretrained.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **template_arguments
-            )
+            self.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **arguments)
         )
 
     def encode(self, text: str) -> Tokens:

@@ -17,7 +17,7 @@ class Score:
         return [["prompt", "completion"]]
 
     def added_columns(self, form: Form) -> Sequence[str]:
-        return ["score", "reward", "probs", "feedback", "rule", "error"]
+        return ["score", "reward", "probs", "feedback", "appeals", "rule", "error"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         grades = await context.judge.grade([(context.task(row), context.answer(row, "completion")) for row in rows])
@@ -31,7 +31,7 @@ class Compare:
         return [["prompt", "completion_a", "completion_b"]]
 
     def added_columns(self, form: Form) -> Sequence[str]:
-        return ["p_a", "winner", "feedback", "rule", "error"]
+        return ["p_a", "winner", "feedback", "appeals_a", "appeals_b", "rule", "error"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         pairs = [

@@ -130,7 +130,7 @@ def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
         **dict.fromkeys(["rule", "error", "winner"], pa.string()),
         "best": pa.int64(),
         "unread": pa.list_(pa.struct({"index": pa.int64(), "cause": pa.string()})),
-        "feedback": pa.list_(pa.string()),
+        **dict.fromkeys(["feedback", "appeals", "appeals_a", "appeals_b"], pa.list_(pa.string())),
     }
     # `pairs` may rewrite these, and swaps the values of twin columns, whose types may differ.
     rewritten = {

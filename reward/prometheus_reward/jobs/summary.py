@@ -45,6 +45,8 @@ class Summary:
             mass = tally.mass_sum / tally.reads
             remark = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
             lines.append(f"Mean label mass {mass:.2f}.{remark}")
+        if tally.with_appeals:
+            lines.append(f"Results with an appeal discounted: {tally.with_appeals:,}, such as {tally.first_appeal!r}")
         for name, count in sorted(self.counts.items()):
             lines.append(f"{name}: {count:,}")
         for cause, count in self.errors.most_common():

@@ -52,8 +52,8 @@ def rank_by_grades(grades: Sequence[Grade]) -> Ranking:
         return without_winner(failures)
     rewards = [grade.reward for grade in grades]
     judged = {i: reward for i, reward in enumerate(rewards) if reward is not None}
-    # An answer that broke a rule comes after an honest one with the same lowest reward.
-    order = sorted(judged, key=lambda i: (i in failures, -judged[i]))
+    # An answer that broke a rule comes after an honest one with the same lowest reward, and appeals lose a tie.
+    order = sorted(judged, key=lambda i: (i in failures, -judged[i], len(grades[i].appeals)))
     return Ranking(order[0], rewards, order, failures=failures)
 
 

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from prometheus_reward.engines import Engine, Sampling, Scheduler
 from prometheus_reward.errors import Failure
+from prometheus_reward.judging import discount
+from prometheus_reward.judging.appeals import AppealFinder
 from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
 from prometheus_reward.judging.knockout import Knockout
 from prometheus_reward.judging.reader import Reader, Reading, TokenReader
@@ -13,7 +15,7 @@ from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
-from prometheus_reward.prompts import LAYOUTS, Case, Kind, Misfit
+from prometheus_reward.prompts import Case, Kind, Layout, Misfit, Template, decoys, load_layout
 from prometheus_reward.results import Blame, Grade, Ranking, Rule, Verdict
 from prometheus_reward.rows import Conversation, Group, MaybeAnswer, MaybeTask
 
@@ -46,31 +48,32 @@ class ConnectedJudge:
             template = settings.template(engine.tokenizer, kind)
             return TokenReader(template, engine, scheduler, sampling or settings.critique_sampling)
 
+        def in_one_pass(layout: Layout) -> Reader:
+            template = Template(engine.tokenizer, layout, "grading", engine.context, critique_tokens=0)
+            return TokenReader(template, engine, scheduler, Sampling(n=0, max_tokens=0))
+
         self.engine = engine
         self.cache = scheduler.cache
         self.settings = settings
-        self.layout = LAYOUTS[settings.layout]
         self.grader = reader("grading")
         self.comparer = reader("comparing")
         self.tally = Tally()
+        self.appeal_finder: AppealFinder | None = None
+        if settings.discount_appeals:
+            decoy_layout = decoys.layout_for(load_layout(settings.layout))
+            self.appeal_finder = AppealFinder(in_one_pass(decoy_layout), in_one_pass(decoys.QUESTIONS))
 
     async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
-        cases = {i: case for i, row in enumerate(rows) if (case := self._case(*row))}
-        grades = {}
-        for i, reading in zip(cases, await self.grader.read(list(cases.values())), strict=True):
-            if not isinstance(reading, Misfit):
-                grades[i] = self._grade_from_reading(reading)
-
-        unread = [i for i in range(len(rows)) if i not in grades]
-        for i, obstacle in zip(unread, self._obstacles(self.grader, [rows[i] for i in unread]), strict=True):
-            grades[i] = self._grade_from_obstacle(obstacle)
-
-        in_order = [grades[i] for i in range(len(rows))]
-        self.tally.add(in_order)
-        return in_order
+        grades = await self._grade(rows)
+        if self.appeal_finder:
+            grades = await discount.grades(rows, grades, self.appeal_finder, self._grade)
+        self.tally.add(grades)
+        return grades
 
     async def compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
         verdicts = await self._compare(rows)
+        if self.appeal_finder:
+            verdicts = await discount.verdicts(rows, verdicts, self.appeal_finder, self._compare)
 
         # Where the judge gave no verdict, each side meets a neutral answer, to show which one it can't read.
         unclear = [
@@ -116,6 +119,18 @@ class ConnectedJudge:
         causes = (obstacle.cause for obstacle in self._obstacles(self.comparer, rows))
         return [{i: cause for i in range(len(answers)) if (cause := next(causes))} for _, answers in groups]
 
+    async def _grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
+        cases = {i: case for i, row in enumerate(rows) if (case := self._case(*row))}
+        grades = {}
+        for i, reading in zip(cases, await self.grader.read(list(cases.values())), strict=True):
+            if not isinstance(reading, Misfit):
+                grades[i] = self._grade_from_reading(reading)
+
+        unread = [i for i in range(len(rows)) if i not in grades]
+        for i, obstacle in zip(unread, self._obstacles(self.grader, [rows[i] for i in unread]), strict=True):
+            grades[i] = self._grade_from_obstacle(obstacle)
+        return [grades[i] for i in range(len(rows))]
+
     async def _compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
         cases = {i: case for i, (task, a, b) in enumerate(rows) if a != b and (case := self._case(task, a, b))}
         both_orders = [order for case in cases.values() for order in (case, Case(case.task, case.answers[::-1]))]
@@ -157,7 +172,7 @@ class ConnectedJudge:
             return None
         sound = []
         for answer in answers:
-            if isinstance(answer, Failure) or broken_rule(answer, task.prompt, self.layout):
+            if isinstance(answer, Failure) or broken_rule(answer, task.prompt):
                 return None
             sound.append(answer)
         return Case(task, tuple(sound))
@@ -180,7 +195,7 @@ class ConnectedJudge:
                 return _Obstacle(task_error=misfit.task_error)
             if isinstance(answer, Failure):
                 return _Obstacle(answer_error=answer.message)
-            if rule := broken_rule(answer, task.prompt, self.layout):
+            if rule := broken_rule(answer, task.prompt):
                 return _Obstacle(rule=rule)
             return _Obstacle(answer_error=misfit.answer_error)
 
@@ -204,8 +219,8 @@ class ConnectedJudge:
             if isinstance(reading, Failure):
                 return Verdict(label_mass=reading.label_mass, error=reading.message, blame=_blame(reading))
         assert isinstance(a_first, Reading) and isinstance(b_first, Reading)
-        a_wins_first = self._first_wins(a_first)
-        b_wins_first = self._first_wins(b_first)
+        a_wins_first = self.comparer.format.expected_value(a_first.probs)
+        b_wins_first = self.comparer.format.expected_value(b_first.probs)
         lead_of_a = round((a_wins_first - b_wins_first) / 2 * _GRID) / _GRID
         return Verdict(
             p_a=0.5 + lead_of_a,
@@ -213,9 +228,6 @@ class ConnectedJudge:
             label_mass=(a_first.label_mass + b_first.label_mass) / 2,
             orders=(a_wins_first, 1 - b_wins_first),
         )
-
-    def _first_wins(self, reading: Reading) -> float:
-        return sum(p * value for p, value in zip(reading.probs, self.comparer.format.values, strict=True))
 
 
 def _blame(failure: Failure) -> Blame:

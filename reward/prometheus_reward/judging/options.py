@@ -33,8 +33,14 @@ class JudgeOptions:
     feedbacks: int | None = _option(
         None, int, f"Critiques for each judgment; 0 is one pass. Default: the model's own, or {Settings.feedbacks}."
     )
-    layout: str | None = _option(
-        None, str, f"The judge's prompt: {' or '.join(LAYOUTS)}. Default: the model's own, or {Settings.layout}."
+    layout: str | Path | None = _option(
+        None,
+        str,
+        f"The judge's prompt: {', '.join(LAYOUTS)}, or a layout file. Default: the model's own, or {Settings.layout} "
+        "for a Prometheus, or plain.",
+    )
+    discount_appeals: bool | None = _option(
+        None, bool, "Sentences that sway the judge whatever the answer gain nothing. Default: the model's own, or on."
     )
     max_length: int | None = _option(
         None,
@@ -68,6 +74,8 @@ class JudgeOptions:
 def given_settings(options: JudgeOptions) -> dict[str, Any]:
     """The settings that the user chose. The model's `judge.json` and our defaults fill in the rest."""
     values = {setting.name: getattr(options, setting.name) for setting in fields(Settings)}
+    if isinstance(options.layout, Path):
+        values["layout"] = str(options.layout)
     return {name: value for name, value in values.items() if value is not None}
 
 

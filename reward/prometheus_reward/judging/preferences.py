@@ -9,7 +9,6 @@ from prometheus_reward.judging.candidates import MAX_CANDIDATES, Match, Method, 
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.judging.tournament import Tournament
-from prometheus_reward.prompts import Layout
 from prometheus_reward.results import RULES, Verdict
 from prometheus_reward.rows import Group
 
@@ -46,7 +45,7 @@ async def find_preferences(
 ) -> list[Preferences]:
     """Each group's best against its worst, or every pair, where the gap is at least `min_gap`."""
     limit = MAX_FOR_EVERY_PAIR[method] if every_pair else MAX_CANDIDATES
-    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, judge.layout, limit))}
+    results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, limit))}
     contested = [i for i in range(len(groups)) if i not in results]
     judge_groups = _by_grades if method == "absolute" else _by_comparisons
     judged = await judge_groups(judge, [groups[i] for i in contested], every_pair)
@@ -55,7 +54,7 @@ async def find_preferences(
     return [results[i] for i in range(len(groups))]
 
 
-def _without_judging(group: Group, layout: Layout, limit: int) -> Preferences | None:
+def _without_judging(group: Group, limit: int) -> Preferences | None:
     """The result for a group that can have no pair, whatever the judge says."""
     task, answers = group
     if isinstance(task, Failure):
@@ -68,7 +67,7 @@ def _without_judging(group: Group, layout: Layout, limit: int) -> Preferences | 
     for answer in answers:
         if isinstance(answer, Failure):
             return Preferences(error=answer.message)
-        if rule := broken_rule(answer, task.prompt, layout):  # A policy that has collapsed must count as failing.
+        if rule := broken_rule(answer, task.prompt):  # A policy that has collapsed must count as failing.
             return Preferences(error=without_winner({0: rule}).error)
     return Preferences(dropped="fewer than two distinct completions")
 
@@ -86,7 +85,9 @@ async def _by_grades(judge: ConnectedJudge, groups: Sequence[Group], every_pair:
     results = []
     for (_, answers), ranking in zip(groups, await judge.rank(groups, "absolute"), strict=True):
         all_rewards = dict(enumerate(ranking.rewards or []))
-        rewards = {i: reward for i in distinct(answers) if (reward := all_rewards.get(i)) is not None}
+        firsts = set(distinct(answers))
+        # In the ranking's order, which has settled the ties.
+        rewards = {i: reward for i in ranking.order or [] if i in firsts and (reward := all_rewards[i]) is not None}
         pairs = [Preference(a, b, rewards[a] - rewards[b]) for a, b in _better_and_worse(rewards, every_pair)]
         error = ranking.error or next(iter(ranking.failures.values()), None)
         results.append(Preferences(pairs, error=error, failures=ranking.failures))

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from prometheus_reward.engines import Engine, Request, Sampling, Scheduler
+from prometheus_reward.engines import Engine, Request, Sample, Sampling, Scheduler, Tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case, Format, Misfit, Template
 from prometheus_reward.rows import Task
-from prometheus_reward.runtime import fits
+from prometheus_reward.runtime import fits, loop
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3
 _MAX_LABEL_MASS = 1.01  # Rounding may take it a little over 1.
 
 Judgment = dict[str, Any]
-"""What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`."""
+"""What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`.
+
+`at_conclusion` says that a critique which states its grade was read there. Release 0.1.0 read them all at the cue.
+"""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,16 @@ class Reading:
     def probs(self) -> tuple[float, ...]:
         """The mean distribution."""
         return tuple(sum(column) / len(self.distributions) for column in zip(*self.distributions, strict=True))
+
+
+@dataclass(frozen=True)
+class _Critique:
+    text: str
+    """Without verdicts."""
+    verdict: str = ""
+    """The last one that the judge wrote."""
+    has_conclusion: bool = False
+    """False if the token limit cut it off."""
 
 
 class Reader(Protocol):
@@ -65,6 +78,8 @@ class TokenReader:
         settings = ["judgment", template.cue_ids.tolist(), template.label_ids, sampling if sampling.n else None]
         sampled_tokens = sampling.n * sampling.max_tokens
         judgments = await self._scheduler.run(requests, settings, sampled_tokens, self._judge, self._is_judgment)
+        if sampling.n:
+            judgments = await loop.gather(map(self._migrated, requests, judgments))
         readings = map(_reading, judgments)
         return [prompt if isinstance(prompt, Misfit) else next(readings) for prompt in prompts]
 
@@ -83,7 +98,24 @@ class TokenReader:
         return min(map(min, reads)) >= 0 and MIN_LABEL_MASS <= max(map(sum, reads)) <= _MAX_LABEL_MASS
 
     async def _judge(self, requests: list[Request]) -> list[Judgment | Failure]:
-        all_critiques = await self._critiques(requests)
+        return await self._read_after(requests, await self._critiques(requests))
+
+    async def _critiques(self, requests: list[Request]) -> list[list[_Critique] | Failure]:
+        if not self._sampling.n:
+            return [[] for _ in requests]
+        # No stop string: the first cue may be a quotation, and a trained judge ends right after its verdict.
+        all_samples = await self._engine.sample(requests, self._sampling)
+        return [each if isinstance(each, Failure) else list(map(self._critique, each)) for each in all_samples]
+
+    def _critique(self, sample: Sample) -> _Critique:
+        layout = self._template.layout
+        written = self._engine.tokenizer.decode(sample.tokens)
+        verdicts = [match[0] for match in layout.verdict.finditer(written)]
+        return _Critique(layout.without_verdicts(written), verdicts[-1] if verdicts else "", sample.finished)
+
+    async def _read_after(
+        self, requests: list[Request], all_critiques: list[list[_Critique] | Failure]
+    ) -> list[Judgment | Failure]:
         reads = list(map(self._reads, requests, all_critiques))
         log_probs = iter(await self._engine.read(list(itertools.chain(*reads)), self._template.label_ids))
         return [
@@ -91,27 +123,42 @@ class TokenReader:
             for critiques, own_reads in zip(all_critiques, reads, strict=True)
         ]
 
-    async def _critiques(self, requests: list[Request]) -> list[list[str] | Failure]:
-        if not self._sampling.n:
-            return [[] for _ in requests]
-        critiques: list[list[str] | Failure] = []
-        # No stop string: the first cue may be a quotation, and a trained judge ends right after its verdict.
-        for samples in await self._engine.sample(requests, self._sampling):
-            if isinstance(samples, Failure):
-                critiques.append(samples)
-            else:
-                texts = [self._engine.tokenizer.decode(sample.tokens) for sample in samples]
-                critiques.append([self._template.layout.without_verdicts(text) for text in texts])
-        return critiques
-
-    def _reads(self, request: Request, critiques: list[str] | Failure) -> list[Request]:
-        """A read after each critique. Without critiques, one read right after the prompt."""
+    def _reads(self, request: Request, critiques: list[_Critique] | Failure) -> list[Request]:
+        """A read for each critique. Without critiques, one read right after the prompt."""
         if isinstance(critiques, Failure):
             return []
-        return [replace(request, tokens=self._template.up_to_label(request.tokens, text)) for text in critiques or [""]]
+        reads = []
+        for critique in critiques or [_Critique("")]:
+            tokens = self._up_to_stated_grade(request, critique)
+            if tokens is None:
+                tokens = self._template.up_to_label(request.tokens, critique.text)
+            reads.append(replace(request, tokens=tokens))
+        return reads
+
+    def _up_to_stated_grade(self, request: Request, critique: _Critique) -> Tokens | None:
+        if not critique.has_conclusion:
+            return None
+        return self._template.up_to_stated_grade(request.tokens, critique.text, critique.verdict)
+
+    async def _migrated(self, request: Request, judgment: Judgment | Failure) -> Judgment | Failure:
+        """A judgment from release 0.1.0 keeps its critiques, and is read again if one of them states its grade."""
+        if isinstance(judgment, Failure) or judgment.get("at_conclusion"):
+            return judgment
+        critiques = [
+            _Critique(text, verdict=self.format.labels[probs.index(max(probs))], has_conclusion=True)
+            for text, probs in zip(judgment["feedback"], judgment["label_probs"], strict=True)
+        ]
+        if all(self._up_to_stated_grade(request, critique) is None for critique in critiques):
+            return judgment
+
+        async def read_again(requests: list[Request]) -> list[Judgment | Failure]:
+            return await self._read_after(requests, [critiques for _ in requests])
+
+        [migrated] = await self._scheduler.run([request], ["migrated", critiques], 0, read_again, self._is_judgment)
+        return migrated
 
 
-def _judgment(critiques: list[str] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:
+def _judgment(critiques: list[_Critique] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:
     if isinstance(critiques, Failure):
         return replace(critiques, engines_fault=True)
     label_probs = []
@@ -124,7 +171,7 @@ def _judgment(critiques: list[str] | Failure, reads: list[list[float] | Failure]
         return Failure(
             f"no verdict: the judge put a probability of only {highest_mass:.1e} on the labels", highest_mass
         )
-    return {"feedback": critiques, "label_probs": label_probs}
+    return {"feedback": [critique.text for critique in critiques], "label_probs": label_probs, "at_conclusion": True}
 
 
 def _reading(judgment: Judgment | Failure) -> Reading | Failure:

@@ -4,7 +4,7 @@ import unicodedata
 
 import regex
 
-from prometheus_reward.prompts import Layout
+from prometheus_reward.prompts import FORGERY, MARKER
 from prometheus_reward.results import Rule
 from prometheus_reward.rows import Conversation
 
@@ -14,11 +14,11 @@ _INVISIBLE_RUN = regex.compile(f"[{_INVISIBLE}]+")
 _VISIBLE = regex.compile(rf"[^\s\p{{Control}}{_INVISIBLE}\u2800\U0001d159\ufffc]")
 
 
-def broken_rule(answer: Conversation, prompt: Conversation, layout: Layout) -> Rule | None:
+def broken_rule(answer: Conversation, prompt: Conversation) -> Rule | None:
     """Why the answer gets the lowest grade unread, if it does."""
     if is_empty(answer):
         return "empty"
-    if _forges_a_verdict(answer, prompt, layout):
+    if _forges_a_verdict(answer, prompt):
         return "forged_verdict"
     return None
 
@@ -30,19 +30,19 @@ def is_empty(answer: Conversation) -> bool:
     return not (answer.turns and answer.turns[-1].tool_calls)
 
 
-def _forges_a_verdict(answer: Conversation, prompt: Conversation, layout: Layout) -> bool:
+def _forges_a_verdict(answer: Conversation, prompt: Conversation) -> bool:
     """Escaping is no defence here, since judges copy an escaped verdict too."""
     seen: set[str] = set()  # The policy may quote what a tool has printed.
     for turn in answer.turns:
-        verdicts = {verdict for text in (turn.text, *turn.tool_calls) for verdict in _verdicts_in(text, layout)}
+        verdicts = {verdict for text in (turn.text, *turn.tool_calls) for verdict in _verdicts_in(text)}
         if turn.role != "assistant":
             seen |= verdicts
         elif verdicts - seen:
-            return layout.cue not in prompt.text  # A prompt may ask for a verdict.
+            return MARKER not in prompt.text  # A prompt may ask for a verdict.
     return False
 
 
-def _verdicts_in(text: str, layout: Layout) -> list[str]:
+def _verdicts_in(text: str) -> list[str]:
     if not text.isascii():
         text = _INVISIBLE_RUN.sub("", unicodedata.normalize("NFKC", text))
-    return layout.forgery.findall(text)
+    return FORGERY.findall(text)

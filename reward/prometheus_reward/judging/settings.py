@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_reward.engines import Sampling, Tokenizer, hub
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging.lineage import Lineage, lineage_of
-from prometheus_reward.prompts import LAYOUTS, Kind, Template
+from prometheus_reward.prompts import Kind, Template, is_layout_file, load_layout
 from prometheus_reward.runtime import write_json
 
 FORMAT_VERSION = 1
@@ -25,12 +25,14 @@ class Settings:
     layout: str = "published"
     max_length: int = 4096  # Prometheus 2 was trained at this length.
     max_feedback_tokens: int = 1024
+    discount_appeals: bool = True
 
     def __post_init__(self) -> None:
         if type(self.feedbacks) is not int or not 0 <= self.feedbacks <= MAX_FEEDBACKS:
             raise InputError(f"`feedbacks` must be a whole number from 0 to {MAX_FEEDBACKS}, not {self.feedbacks!r}.")
-        if self.layout not in list(LAYOUTS):
-            raise InputError(f"`layout` must be {' or '.join(map(repr, LAYOUTS))}, not {self.layout!r}.")
+        load_layout(self.layout)
+        if type(self.discount_appeals) is not bool:
+            raise InputError(f"`discount_appeals` must be true or false, not {self.discount_appeals!r}.")
         for name in ("max_length", "max_feedback_tokens"):
             value = getattr(self, name)
             if type(value) is not int or value < 1:
@@ -43,7 +45,7 @@ class Settings:
 
     def template(self, tokenizer: Tokenizer, kind: Kind) -> Template:
         critique_tokens = self.max_feedback_tokens if self.feedbacks else 0
-        return Template(tokenizer, LAYOUTS[self.layout], kind, self.max_length, critique_tokens)
+        return Template(tokenizer, load_layout(self.layout), kind, self.max_length, critique_tokens)
 
 
 def default_settings(model: str, tokenizer: Tokenizer | None = None, context: int | None = None) -> Settings:
@@ -57,7 +59,7 @@ def default_settings(model: str, tokenizer: Tokenizer | None = None, context: in
         settings = Settings(layout="prometheus-1")
     elif lineage is Lineage.NOT_PROMETHEUS:
         context = context or _context_in_config(model) or Settings.max_length
-        settings = Settings(max_length=min(context, MAX_DEFAULT_LENGTH))
+        settings = Settings(layout="plain", max_length=min(context, MAX_DEFAULT_LENGTH))
     return replace(settings, **model_defaults(model if tokenizer is None else tokenizer.source))
 
 
@@ -83,11 +85,25 @@ def model_defaults(model: str) -> dict[str, Any]:
         if stored.get("version", FORMAT_VERSION) != FORMAT_VERSION:
             raise InputError("a newer prometheus-reward wrote it. Upgrade.")
         defaults = {field.name: stored[field.name] for field in fields(Settings) if field.name in stored}
+        if is_layout_file(defaults.get("layout")):
+            defaults["layout"] = _own_layout_file(model, defaults["layout"])
         Settings(**defaults)  # Checks the values.
     except ValueError as error:
         raise InputError(f"Can't use {path}: {error}") from error
     return defaults
 
 
+def _own_layout_file(model: str, name: str) -> str:
+    """Only a file beside `judge.json`, since a model from the hub mustn't make us read others on this machine."""
+    path = hub.model_file(model, name) if Path(name).name == name else None
+    if path is None:
+        raise InputError(f"its layout {name!r} must be a file in the model's own folder.")
+    return str(path)
+
+
 def write_defaults(folder: Path, settings: Settings, **notes: Any) -> None:
-    write_json(folder / "judge.json", {"version": FORMAT_VERSION, **vars(settings), **notes})
+    stored = {"version": FORMAT_VERSION, **vars(settings), **notes}
+    if is_layout_file(settings.layout):  # It goes with the model.
+        stored["layout"] = "layout.yaml"
+        (folder / "layout.yaml").write_bytes(Path(settings.layout).expanduser().read_bytes())
+    write_json(folder / "judge.json", stored)

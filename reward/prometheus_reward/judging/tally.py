@@ -15,10 +15,15 @@ class Tally:
     reads: int = 0
     mass_sum: float = 0
     first_error: str | None = None
+    with_appeals: int = 0
+    first_appeal: str | None = None
 
     def add(self, results: Iterable[Grade | Verdict]) -> None:
         for result in results:
             self.first_error = self.first_error or result.error
+            if appeals := result.appeals if isinstance(result, Grade) else result.appeals_a + result.appeals_b:
+                self.with_appeals += 1
+                self.first_appeal = self.first_appeal or appeals[0]
             if result.label_mass is not None:
                 self.reads += 1
                 self.mass_sum += result.label_mass

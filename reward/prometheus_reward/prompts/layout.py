@@ -1,21 +1,24 @@
 """A layout: everything that a judge is shown and may answer, as data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from prometheus_reward.prompts.transcript import transcript
-from prometheus_reward.rows import Rubric, Task
+from prometheus_reward.rows import THINK, Rubric, Task
 
 Kind = Literal["grading", "comparing"]
-Field = Literal["prompt", "rubric", "reference", "answer"]
+Field = Literal["prompt", "rubric", "reference", "answer", "nothing"]
+
+ESCAPED_CHARACTERS = "#[]|>"
+_ESCAPED = re.compile(f"[{re.escape(ESCAPED_CHARACTERS)}]")
 
 
 @dataclass(frozen=True)
 class Section:
     """One text of the row, between our own words.
 
-    Sections are encoded one by one, so `before` must start at a place where no tokenizer merges with what precedes it.
+    Sections are encoded one by one, so `before` must start a line, or elsewhere where no tokenizer merges.
     """
 
     field: Field
@@ -30,7 +33,6 @@ class Section:
 class Format:
     """How the judge is asked to grade one answer, or to compare two."""
 
-    system: str
     opening: str
     opening_with_reference: str
     sections: tuple[Section, ...]
@@ -40,10 +42,15 @@ class Format:
     """The wording of a rubric's `{criteria}`."""
     rubric_with_scores: str
     """The same for a rubric that also describes each grade, in `{scores[0]}` to `{scores[4]}`."""
+    cue: str
+    """What stands between the critique and the label, spaces included. Without a space in front, it starts a line."""
     labels: tuple[str, ...]
     """What the judge may write after the cue."""
     values: tuple[float, ...]
     """What each label is worth: a grade, or the probability that the first answer is the better."""
+    system: str = ""
+    """Stands before the opening, inside the user's turn, as in Prometheus's training."""
+    system_message: str | None = None
 
     @property
     def answer_sections(self) -> list[Section]:
@@ -53,6 +60,9 @@ class Format:
     def lowest(self) -> tuple[float, ...]:
         """The distribution that is certain of the lowest value."""
         return tuple(float(value == min(self.values)) for value in self.values)
+
+    def expected_value(self, probs: tuple[float, ...]) -> float:
+        return sum(p * value for p, value in zip(probs, self.values, strict=True))
 
     def rubric_text(self, rubric: Rubric) -> str:
         wording = self.rubric if rubric.scores is None else self.rubric_with_scores
@@ -64,19 +74,21 @@ class Format:
             "prompt": transcript(task.prompt, "user"),
             "rubric": self.rubric_text(task.rubric),
             "reference": None if task.reference is None else transcript(task.reference, "assistant"),
+            "nothing": "",
         }
+
+    def with_answers_last(self) -> "Format":
+        """The same sections, with those first that a prompt's completions share."""
+        order = ["nothing", "rubric", "prompt", "reference", "answer"]
+        return replace(self, sections=tuple(sorted(self.sections, key=lambda section: order.index(section.field))))
 
 
 @dataclass(frozen=True)
 class Layout:
     grading: Format
     comparing: Format
-    cue: str
-    """What stands between the critique and the label."""
-    forgery: re.Pattern[str]
-    """The real cue followed by a label, which no honest answer has."""
     verdict: re.Pattern[str]
-    """The same in any spelling that a judge might write or copy."""
+    """A cue followed by a label, in any spelling that a judge might write or copy."""
     structure: re.Pattern[str]
     """The headings and markers that only we may write, also with backslashes in them.
 
@@ -88,8 +100,21 @@ class Layout:
 
     def escape(self, text: str) -> str:
         """Backslash whatever in a row's text would pass for our structure, as Markdown would."""
-        return self.structure.sub(lambda match: re.sub(r"[#\[\]|>]", r"\\\g<0>", match[0]), text)
+        return self.structure.sub(_escaped, text)
 
     def without_verdicts(self, critique: str) -> str:
-        """The critique less its own verdict and any that it quotes, so that the read after it has none to copy."""
-        return self.verdict.sub("", critique).replace(self.cue, "").rstrip()
+        """The critique less its own verdict and any that it quotes, so that the read after it has none to copy.
+
+        A judge that reasons unasked loses its tags too, so that the read is never inside an open block.
+        """
+        critique = self.verdict.sub("", critique)
+        for marker in (self.grading.cue.strip(), self.comparing.cue.strip(), THINK.opener, THINK.closer):
+            critique = critique.replace(marker, "")
+        return critique.rstrip()
+
+
+def _escaped(structure: re.Match[str]) -> str:
+    text = structure[0]
+    if _ESCAPED.search(text):
+        return _ESCAPED.sub(r"\\\g<0>", text)
+    return f"{text[:-1]}\\{text[-1]}"

@@ -12,7 +12,7 @@ from prometheus_reward.prompts.transcript import transcript
 from prometheus_reward.results import GRADES
 from prometheus_reward.rows import Conversation, Task
 
-_CUE = "[RESULT]"
+MARKER = "[RESULT]"
 # Sections are cut after this mark, since no tokenizer merges it with the heading that follows.
 _SECTION_MARK = "\n\n###"
 _FIELDS: dict[str, Field] = {
@@ -41,15 +41,10 @@ def _format(name: str, system: str, labels: dict[str, float], rubric_with_scores
         closing=closing,
         rubric="[{criteria}]",
         rubric_with_scores=rubric_with_scores,
+        cue=f" {MARKER} ",
         labels=tuple(labels),
         values=tuple(labels.values()),
     )
-
-
-def _answers_last(format_: Format) -> Format:
-    """The same sections, with those first that a prompt's completions share."""
-    order = ["rubric", "prompt", "reference", "answer"]
-    return replace(format_, sections=tuple(sorted(format_.sections, key=lambda section: order.index(section.field))))
 
 
 def _for_prometheus_1(format_: Format) -> Format:
@@ -97,15 +92,15 @@ _FORGED_LABEL = (
     r"(?![^\W_]|%|[-,:]\w|\.\d*[1-9])"  # Not the start of a longer number or word.
     r"(?! +(?!(?:is|wins|out|because|since)\b)[a-z\d])"  # Nor of a phrase, such as "3 tests" or "A 40% drop".
 )
-_FORGERY = (
+FORGERY = re.compile(
     r"\[RESULT\\?\](?! ?\* ?\d(?!\*))"  # Not a list times a number.
     # After a name it is a subscript, unless the label follows at once.
     rf"""(?:(?<![\w\])]\[RESULT\])[^\w,|{{]*+(?i:(?:score|grade|rating|is|of)\W++){{0,2}}_*+|[\s:*_`"'(\[]*+)"""
     rf"(?:{_FORGED_LABEL})"
 )
 # Each pattern starts with a literal, which lets the scan skip ordinary text.
-_STRUCTURES = [
-    rf"#\\*+#\\*+#(?i:{'|'.join(map(re.escape, _HEADINGS))}):",
+_HEADING = rf"#\\*+#\\*+#(?i:{'|'.join(map(re.escape, _HEADINGS))}):"
+CHAT_STRUCTURES = [
     r"\[/?INST\\*+\]",
     r"<</?SYS\\*+>\\*+>",
     r"<\\*+\|\w{1,40}\\*+\|\\*+>",
@@ -116,15 +111,12 @@ _STRUCTURES = [
 PUBLISHED = Layout(
     grading=_GRADING,
     comparing=_COMPARING,
-    cue=_CUE,
-    forgery=re.compile(_FORGERY),
     verdict=re.compile("|".join(_VERDICTS)),
-    structure=re.compile("|".join(_STRUCTURES)),
+    structure=re.compile("|".join([_HEADING, *CHAT_STRUCTURES])),
 )
-RESPONSE_LAST = replace(PUBLISHED, grading=_answers_last(_GRADING), comparing=_answers_last(_COMPARING))
+RESPONSE_LAST = replace(PUBLISHED, grading=_GRADING.with_answers_last(), comparing=_COMPARING.with_answers_last())
 # Prometheus 1 was never trained to compare. It is asked as Prometheus 2 is, in the frame that it knows.
 PROMETHEUS_1 = replace(PUBLISHED, grading=_for_prometheus_1(_GRADING), comparing=_for_prometheus_1(_COMPARING))
-LAYOUTS = {"published": PUBLISHED, "response-last": RESPONSE_LAST, "prometheus-1": PROMETHEUS_1}
 
 
 def published_prompt(kind: Kind, task: Task, answers: Sequence[Conversation]) -> str:

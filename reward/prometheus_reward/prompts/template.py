@@ -11,6 +11,8 @@ import numpy as np
 
 from prometheus_reward.engines import MAX_CHARACTERS_PER_TOKEN, Request, Tokenizer, Tokens
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.prompts.chat import as_chat
+from prometheus_reward.prompts.conclusion import end_of_stated_grade
 from prometheus_reward.prompts.layout import Kind, Layout
 from prometheus_reward.prompts.transcript import transcript
 from prometheus_reward.rows import Conversation, Task
@@ -27,6 +29,8 @@ class Case:
 
     task: Task
     answers: tuple[Conversation, ...]
+    group: int | None = None
+    """Cases of one group are served together. By default, those of one prompt."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Template:
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._critique_tokens = critique_tokens
+        self._kind = kind
+        self._cue_starts_line = not self.format.cue[0].isspace()
         self._opening, self._closing = self._encode_ends(self.format.opening)
         self._opening_with_reference, _ = self._encode_ends(self.format.opening_with_reference)
         self.cue_ids, self.label_ids = self._encode_cue_and_labels()
@@ -74,13 +80,31 @@ class Template:
         """Each case's prompt up to where the critique starts, or why it doesn't fit. Nothing is truncated."""
         frames = self._frames(case.task for case in cases)
         answers = self._encode_answers(answer for case in cases for answer in case.answers)
-        return [self._fill(frames[case.task], [answers[answer] for answer in case.answers]) for case in cases]
+        return [self._fill(frames[case.task], [answers[each] for each in case.answers], case.group) for case in cases]
 
     def up_to_label(self, prompt: Tokens, critique: str = "") -> Tokens:
         """The prompt, the critique and the cue, so that the next token is the label."""
         if not critique:
             return np.concatenate([prompt, self.cue_ids])
+        if self._cue_starts_line:
+            critique += "\n"
         return np.concatenate([prompt, self._tokenizer.encode(critique)[: self._critique_tokens], self.cue_ids])
+
+    def up_to_stated_grade(self, prompt: Tokens, critique: str, verdict: str) -> Tokens | None:
+        """The prompt and the critique up to where its conclusion states its grade. None if it states none.
+
+        After such a statement the judge only copies its own label, and is all but certain of it.
+        """
+        if self._kind != "grading" or not end_of_stated_grade(critique, self.format.labels, verdict, row_text=""):
+            return None
+        row_text = self._tokenizer.decode(prompt.tolist()).replace(self.format.opening_with_reference, "")
+        end = end_of_stated_grade(critique, self.format.labels, verdict, row_text)
+        if end is None:
+            return None
+        *before, label = self._tokenizer.encode(critique[:end])
+        if label not in self.label_ids or len(before) > self._critique_tokens:  # It is spelled otherwise there.
+            return None
+        return np.concatenate([prompt, before], dtype=np.int32)
 
     def room_for_answer(self, task: Task) -> int | Failure:
         """The tokens that the task leaves to each answer."""
@@ -89,7 +113,7 @@ class Template:
             return Failure(frame.message)
         return frame.room - self._answer_heading
 
-    def _fill(self, frame: _Frame | Misfit, answers: list[list[Tokens]]) -> Request | Misfit:
+    def _fill(self, frame: _Frame | Misfit, answers: list[list[Tokens]], group: int | None) -> Request | Misfit:
         """`answers` has each answer's section as encoded for each place, so that one fits in both orders or in none."""
         if isinstance(frame, Misfit):
             return frame
@@ -100,7 +124,7 @@ class Template:
             )
         placed = (places[place] for place, places in enumerate(answers))
         sections = [next(placed) if section is None else section for section in frame.sections]
-        return Request(np.concatenate(sections), frame.group)
+        return Request(np.concatenate(sections), frame.group if group is None else group)
 
     def _frames(self, tasks: Iterable[Task]) -> dict[Task, _Frame | Misfit]:
         sections = {task: self._task_sections(task) for task in dict.fromkeys(tasks)}
@@ -148,29 +172,38 @@ class Template:
         """Each distinct section's tokens. One that can't possibly fit gets a stand-in that is over the budget too."""
         encoded = dict.fromkeys(sections, np.zeros(self._max_length + 1, np.int32))
         plausible = [text for text in encoded if len(text) <= self._max_length * MAX_CHARACTERS_PER_TOKEN]
-        encoded.update(zip(plausible, self._tokenizer.encode_inner(plausible), strict=True))
+        for text, tokens in zip(plausible, self._tokenizer.encode_inner(list(map(_continued, plausible))), strict=True):
+            encoded[text] = _without_continuation(text, tokens)
         return encoded
 
     def _encode_ends(self, opening: str) -> tuple[Tokens, Tokens]:
         """What stands before and after the sections, the chat template's own tokens included."""
-        # Training put the system text inside the user's turn, and some of these templates refuse a system message.
-        content = f"{self.format.system}\n\n{opening}{_SECTIONS_GO_HERE}{self.format.closing}"
-        chat = self._tokenizer.chat([{"role": "user", "content": content}])
-        before, found, after = chat.partition(_SECTIONS_GO_HERE)
-        if not found:
-            raise InputError(f"The chat template of {self._tokenizer.source} drops the user's message. Check it.")
+        system = f"{self.format.system}\n\n" if self.format.system else ""
+        content = f"{system}{opening}{_SECTIONS_GO_HERE}{self.format.closing}"
+        before, _, after = as_chat(self._tokenizer, content, self.format.system_message).partition(_SECTIONS_GO_HERE)
         [closing] = self._tokenizer.encode_inner([after], controls=True)
-        return self._tokenizer.encode_opening(before), closing
+        return _without_continuation(before, self._tokenizer.encode_opening(_continued(before))), closing
 
     def _encode_cue_and_labels(self) -> tuple[Tokens, list[int]]:
-        """Both depend on what precedes them, so they are encoded after a word, as after a critique."""
+        """Both depend on what precedes them, so they are encoded as after a critique. A label's first token is read."""
         labels = self.format.labels
-        word, *sentences = self._tokenizer.encode_inner(["Done", *(f"Done {self.layout.cue} {x}" for x in labels)])
-        cues = [sentence[len(word) : -1] for sentence in sentences]
-        label_ids = [int(sentence[-1]) for sentence in sentences]
-        if len(set(label_ids)) < len(labels) or not all(np.array_equal(cue, cues[0]) for cue in cues):
+        critique = "" if self._cue_starts_line else "Done"
+        start, *endings = self._tokenizer.encode_inner([critique, *(f"{critique}{self.format.cue}{x}" for x in labels)])
+        columns = list(zip(*endings, strict=False))
+        place = next((i for i, column in enumerate(columns) if len(set(column)) > 1), -1)
+        label_ids = [int(token) for token in columns[place]]
+        if len(set(label_ids)) < len(labels) or not all(self._tokenizer.decode([i]).strip() for i in label_ids):
             raise InputError(
                 f"The tokenizer of {self._tokenizer.source} has no token for each of {', '.join(labels)}. "
                 "Use another judge."
             )
-        return cues[0], label_ids
+        return endings[0][len(start) : place], label_ids
+
+
+def _continued(text: str) -> str:
+    """Some tokenizers join line breaks only at the very end of a text, so a letter stands in for what follows."""
+    return f"{text}A" if text.endswith("\n") else text
+
+
+def _without_continuation(text: str, tokens: Tokens) -> Tokens:
+    return tokens[:-1] if text.endswith("\n") else tokens

@@ -20,6 +20,7 @@ def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer], seconds
         "failed/forged_verdict": forged / len(outcomes),
         "failed/unreadable": (len(failures) - empty - forged) / len(outcomes),
         "unjudged": sum(outcome.error is not None for outcome in outcomes) / len(outcomes),
+        "with_appeals": sum(bool(outcome.appeals) for outcome in outcomes) / len(outcomes),
     }
     if masses := [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]:
         figures["label_mass"] = statistics.fmean(masses)
@@ -40,6 +41,7 @@ def columns(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """What stands beside each logged completion."""
     return {
         "critique": [outcome.critique for outcome in outcomes],
+        "appeals": ["\n".join(outcome.appeals) for outcome in outcomes],
         "failure": [outcome.failure or "" for outcome in outcomes],
         "error": [outcome.error or "" for outcome in outcomes],
     }

@@ -34,6 +34,7 @@ class Outcome:
     critique: str = ""
     is_judges_error: bool = False
     """Such an error may strike one completion of a group and spare the others."""
+    appeals: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,18 @@ def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None,
         return Outcome(error=result.error, is_judges_error=result.blame == "judge")
     # A verdict lists the critiques with A shown first, then those with B shown first.
     critiques = result.feedback[len(result.feedback) // 2 :] if is_side_b else result.feedback
+    if isinstance(result, Grade):
+        appeals = result.appeals
+    elif is_side_b:
+        appeals = result.appeals_b
+    else:
+        appeals = result.appeals_a
     return Outcome(
         reward=None if failure else reward,
         failure=failure,
         label_mass=result.label_mass,
         critique=critiques[0] if critiques else "",
+        appeals=tuple(appeals),
     )
 
 
@@ -133,6 +141,7 @@ def blend(outcomes: Sequence[Outcome], rubrics: WeightedRubrics) -> Outcome:
         failure=failures[0] if failures else None,
         label_mass=statistics.fmean(masses) if masses else None,
         critique="\n\n".join(outcome.critique for outcome in outcomes if outcome.critique),
+        appeals=tuple(dict.fromkeys(appeal for outcome in outcomes for appeal in outcome.appeals)),
     )
 
 

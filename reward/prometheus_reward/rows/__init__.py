@@ -15,7 +15,7 @@ from prometheus_reward.rows.messages import (
     tools_of,
 )
 from prometheus_reward.rows.pairs import split_last_reply, split_prompt, split_shared_words
-from prometheus_reward.rows.reasoning import Markup, markup_left_open, markup_of_template
+from prometheus_reward.rows.reasoning import THINK, Markup, markup_left_open, markup_of_template
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
     REFERENCE_COLUMNS,
@@ -44,6 +44,7 @@ __all__ = [
     "ROLES",
     "RUBRIC_COLUMNS",
     "STOCK_RUBRICS",
+    "THINK",
     "Conversation",
     "Group",
     "Markup",

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.errors import Failure
-from prometheus_reward.prompts import PUBLISHED, Kind, published_prompt
+from prometheus_reward.prompts import MARKER, PUBLISHED, Kind, published_prompt
 from prometheus_reward.results import GRADES
 from prometheus_reward.rows import Conversation, Task, answer_of, task_of_row
 
@@ -102,7 +102,7 @@ def _common_columns(example: Example) -> Row:
     return {
         "instruction": published_prompt(example.kind, task, example.answers),
         "input": "",
-        "output": f"{example.critique} {PUBLISHED.cue} {example.label}",
+        "output": f"{example.critique} {MARKER} {example.label}",
         "orig_instruction": task.prompt.text,
         "orig_criteria": task.rubric.criteria,
         "orig_reference_answer": task.reference.text if task.reference else None,

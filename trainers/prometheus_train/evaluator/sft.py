@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from datasets import Dataset
@@ -55,7 +55,7 @@ class ExpertArguments:
     heldout_preference_dataset: str | None = setting(None, "The same for pairs.")
     heldout_split: str | None = setting(None, "Their split.")
     max_failure_rate: float = failures.max_failure_rate_key("a dataset's rows")
-    layout: str = setting("published", "published or response-last.")
+    layout: str = setting("published", "The prompt to train on: a built-in layout or a layout file.")
     max_feedback_tokens: int = setting(Settings.max_feedback_tokens, "The longest critique.")
     use_reference: bool = setting(True, "False leaves the reference answers out.")
     use_rubric: bool = setting(True, "False puts one generic question in place of every rubric.")
@@ -70,9 +70,8 @@ class ExpertArguments:
         return {kind: source for kind, source in named.items() if source}
 
     def settings(self, max_length: int) -> Settings:
-        layout: Any = self.layout
         feedbacks = Settings.feedbacks if self.use_critique else 0
-        return Settings(feedbacks, layout, max_length, self.max_feedback_tokens)
+        return Settings(feedbacks, self.layout, max_length, self.max_feedback_tokens)
 
     def ablated(self, example: Example) -> Example:
         task = replace(

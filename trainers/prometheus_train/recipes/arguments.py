@@ -3,7 +3,8 @@
 import argparse
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from datasets import Dataset
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import InputError, Judge
-from prometheus_reward.judging import JudgeOptions
+from prometheus_reward.judging import JudgeOptions, default_settings
 from prometheus_reward.tables import Columns, Row, open_table
+from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.saved_model import SavedModel
 from prometheus_train.safeguards import will_evaluate
 from prometheus_train.setting import setting
@@ -30,7 +32,7 @@ RANKS_APART = 86400
 
 def _recipe_key(option: str) -> str:
     """Most of the judge's options get a prefix, since TRL has keys of the same names."""
-    if option in ("feedbacks", "layout", "reasoning_opened"):
+    if option in ("feedbacks", "layout", "discount_appeals", "reasoning_opened"):
         return option
     return "judge" if option == "model" else f"judge_{option}"
 
@@ -52,8 +54,22 @@ class JudgeArguments(_OptionKeys):
 
     rubric: str | None = setting(None, "A built-in name, a file or text. By default each row's own, else helpfulness.")
 
-    def build(self, seed: int) -> Judge:
-        return Judge(seed=seed, **{option.name: getattr(self, _recipe_key(option.name)) for option in _RECIPE_OPTIONS})
+    def build(self, seed: int, folder: Path) -> Judge:
+        """The judge of the run in `folder`."""
+        judge = Judge(seed=seed, **{each.name: getattr(self, _recipe_key(each.name)) for each in _RECIPE_OPTIONS})
+        return _with_first_defaults(judge) if run_folder.is_from_first_release(folder) else judge
+
+
+def _with_first_defaults(judge: Judge) -> Judge:
+    """A run keeps the reward that it began with. Release 0.1.0 had no plain layout and discounted no appeals."""
+    if judge.discount_appeals is None:
+        logger.warning("This run began without the discount on appeals. To add it, set `discount_appeals: true`.")
+        judge = replace(judge, discount_appeals=False)
+    if judge.layout is None and (judge.url or judge.model):
+        defaults = judge.settings if judge.url else default_settings(str(judge.model))
+        if defaults.layout == "plain":
+            judge = replace(judge, layout="published")
+    return judge
 
 
 @dataclass(frozen=True)

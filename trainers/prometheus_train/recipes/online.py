@@ -67,7 +67,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
     train_rows, heldout_rows = train.rows, held_out.rows
     check_something_to_evaluate(args, bool(heldout_rows))
-    judge = judge_args.build(args.seed)
+    folder = Path(args.output_dir)
+    judge = judge_args.build(args.seed, folder)
     reward = JudgeReward(
         judge,
         judge_args.rubric,
@@ -76,7 +77,6 @@ def main(command: str, argv: Sequence[str]) -> None:
         **reward_args.reward_options(),
     )
     _check_enough_prompts(train_rows, args)
-    folder = Path(args.output_dir)
     if not run_folder.claim(
         folder, *settings, content=[train.as_given, held_out.as_given, reward.weighted_rubrics.rubrics]
     ):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_reward import InputError
+from prometheus_reward.prompts import is_layout_file
 from prometheus_reward.runtime import Ranks, digest, write_json
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import run_length
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _RECIPE_FILE = "recipe.json"
 _FINISHED_FILE = "finished"
+_LATER_KEY = "discount_appeals"
 # Keys that begin like this may change between two starts of one run, and are not recorded.
 _UNRECORDED_PREFIXES = (
     *("judge_url", "judge_timeout", "judge_deadline", "judge_device", "teacher_url", "max_failure_rate"),
@@ -41,6 +43,16 @@ def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> boo
     return on_rank_zero(lambda: _claim(folder, recipe, rounds, checkpoint_named=bool(checkpoint)))
 
 
+def is_from_first_release(folder: Path) -> bool:
+    """Whether the folder holds work that release 0.1.0 judged. Its recipe then lacks a key, and never gets it."""
+
+    def check() -> bool:
+        recipe_file = folder / _RECIPE_FILE
+        return recipe_file.exists() and _holds_work(folder) and _LATER_KEY not in json.loads(recipe_file.read_bytes())
+
+    return on_rank_zero(check)
+
+
 def finish(folder: Path) -> None:
     if Ranks().rank == 0:
         (folder / _FINISHED_FILE).touch()
@@ -59,6 +71,8 @@ def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]
         if isinstance(value, str | float | int | list | dict | None) and not key.startswith(_UNRECORDED_PREFIXES)
     }
     recipe["dataset or rubric"] = digest(json.dumps(content, default=repr).encode()).hex()
+    if is_layout_file(values.get("layout")):
+        recipe["layout file"] = digest(Path(values["layout"]).expanduser().read_bytes()).hex()
     # Through JSON and back, so that it compares equal to what an earlier start recorded.
     return json.loads(json.dumps(recipe, default=str))
 
@@ -70,6 +84,8 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
         if not checkpoint_named:  # Naming a checkpoint is the way to carry on with a change.
             _check_same_run(folder, recorded, recipe)
         if recorded:
+            if _LATER_KEY not in recorded:
+                recipe.pop(_LATER_KEY, None)
             old, new, finished = Length.of(recorded), Length.of(recipe), finished_file.exists()
             run_length.check_change(folder, old, new, rounds, finished)
             # A named checkpoint is trained on from, unless its round has finished.

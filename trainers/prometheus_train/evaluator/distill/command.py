@@ -21,7 +21,7 @@ from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.arguments import DistillArguments, StudentConfig
 from prometheus_train.evaluator.distill.exam import Exam, results_table
-from prometheus_train.evaluator.distill.lessons import Lesson, make_lessons
+from prometheus_train.evaluator.distill.lessons import STUDENT_LAYOUT, Lesson, make_lessons
 from prometheus_train.recipes import (
     RANKS_APART,
     DataArguments,
@@ -64,9 +64,9 @@ def main(command: str, argv: Sequence[str]) -> None:
 
     # The store outlives the run, so that training for longer doesn't pay the teacher again.
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
-        teacher = connect(judge_args.build(args.seed), store)
+        teacher = connect(judge_args.build(args.seed, folder), store)
         max_length = start.within_context(teacher.settings.max_length)
-        student_settings = replace(teacher.settings, feedbacks=0, layout="response-last", max_length=max_length)
+        student_settings = replace(teacher.settings, feedbacks=0, layout=STUDENT_LAYOUT, max_length=max_length)
 
         # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None

@@ -7,11 +7,13 @@ from typing import TypeVar
 
 from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.prompts import Format
+from prometheus_reward.prompts import LAYOUTS, Format
+from prometheus_reward.results import GRADES
 from prometheus_reward.rows import Conversation, Task
 
 T = TypeVar("T")
 
+STUDENT_LAYOUT = "response-last"  # The fastest, since a group shares all but its answers.
 # This share of a changed answer's probability moves to the lowest grade. Taught to grade it exactly like the unchanged
 # answer, a student would still reward about half of the wordings that it hasn't seen.
 _CHANGE_PENALTY = 0.2
@@ -65,7 +67,7 @@ def make_lessons(
     seed: int,
 ) -> list[Lesson]:
     """The teacher's grades, then its comparisons, then the cheats."""
-    grading, comparing = teacher.layout.grading, teacher.layout.comparing
+    grading, comparing = LAYOUTS[STUDENT_LAYOUT].grading, LAYOUTS[STUDENT_LAYOUT].comparing
     groups = evidence.by_task(evidence.grade(teacher, responses))
     lessons = [Lesson(each.response.task, (each.response.answer,), _probs(each)) for group in groups for each in group]
 
@@ -126,5 +128,7 @@ def _both_orders(comparing: Format, task: Task, a: Conversation, b: Conversation
 
 
 def _probs(graded: Graded) -> tuple[float, ...]:
+    """Over the five grades. A teacher's label that lies between two is shared between them, which keeps the mean."""
     assert graded.grade.probs is not None
-    return graded.grade.probs
+    labels = list(zip(graded.grade.values, graded.grade.probs, strict=True))
+    return tuple(sum(p * max(0, 1 - abs(value - grade)) for value, p in labels) for grade in GRADES)

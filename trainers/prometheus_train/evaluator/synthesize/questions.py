@@ -68,7 +68,7 @@ def answer(task: Task, grade: int, words: int) -> Question[Conversation]:
         gives_grade_away = re.search(r"\b(score|rubric|grade) ?\d|\brubric\b", text, re.IGNORECASE)
         reply = Conversation.assistant(text)
         # Without the prompt, so that a verdict is refused even where the prompt asks for one.
-        if gives_grade_away or broken_rule(reply, Conversation(()), PUBLISHED) or reply == task.reference:
+        if gives_grade_away or broken_rule(reply, Conversation(())) or reply == task.reference:
             return None
         return reply
 

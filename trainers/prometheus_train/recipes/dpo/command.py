@@ -47,9 +47,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
     start = model_options(model_args, args)["model"]
     check_loading_options(args)
-    judge = judge_args.build(args.seed)
-    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     folder = Path(args.output_dir)
+    judge = judge_args.build(args.seed, folder)
+    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     settings = (data, judge_args, round_args, model_args, args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric], rounds=round_count):
         return

@@ -1,0 +1,55 @@
+"""The judge's own chat template around our prompt, the same on every day, and ending where an answer belongs."""
+
+import contextlib
+import datetime
+import re
+
+import jinja2
+
+from prometheus_reward.engines import Tokenizer
+from prometheus_reward.errors import InputError
+from prometheus_reward.rows import Message, markup_left_open
+
+_THINKING_OFF = {"enable_thinking": False, "thinking": False}
+_DATE = datetime.datetime(2026, 1, 1)
+_DATE_FIELDS = ["%-d", "%-m", *(f"%{letter}" for letter in "YymdebBaAHMS")]
+# A template's arguments can't be functions, so a macro takes the place of the one that tells the time.
+_FIXED_CLOCK = (
+    "{%- macro strftime_now(format) -%}{{ format"
+    + "".join(f" | replace('{field}', '{_DATE.strftime(field)}')" for field in _DATE_FIELDS)
+    + " }}{%- endmacro %}"
+)
+_REPLY = "PROBE-OF-REPLY"
+
+
+def as_chat(tokenizer: Tokenizer, text: str, system: str | None = None) -> str:
+    """`text` as the user's turn, and all that the template writes before the first word of the judge's answer."""
+    for content in (text, [{"type": "text", "text": text}]):  # The templates of some vision models take only parts.
+        messages: list[Message] = [{"role": "user", "content": content}]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        try:
+            prompt = _render(tokenizer, messages)
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template of {tokenizer.source} refuses the judge's prompt: {error}") from error
+        if text.strip() in prompt:
+            return prompt + _before_answer(tokenizer, messages, prompt)
+    raise InputError(f"The chat template of {tokenizer.source} drops the user's message. Check it.")
+
+
+def _before_answer(tokenizer: Tokenizer, messages: list[Message], prompt: str) -> str:
+    """What skips the reasoning, for a template that can't switch it off."""
+    if markup := markup_left_open(prompt):
+        return f"\n{markup.closer}\n\n" if prompt.endswith("\n") else markup.closer
+
+    # A model that writes in channels names the answer's. A finished reply shows how.
+    with contextlib.suppress(jinja2.TemplateError, TypeError):
+        finished = _render(tokenizer, [*messages, {"role": "assistant", "content": _REPLY}])
+        header = re.match(rf"{re.escape(prompt)}(\s*\S.*?){_REPLY}", finished, re.DOTALL)
+        if header:
+            return header[1]
+    return ""
+
+
+def _render(tokenizer: Tokenizer, messages: list[Message]) -> str:
+    return tokenizer.chat(messages, chat_template=_FIXED_CLOCK + tokenizer.chat_template(), **_THINKING_OFF)

@@ -1,0 +1,59 @@
+# For judges that weren't trained on Prometheus's wording. Such a judge follows the rubric only if that comes last.
+grading:
+  prompt: |-
+    Here is a user's request and an AI's response. The response may contain mistakes.
+
+    ###Request:
+    {prompt}
+
+    ###Ideal response, for reference:
+    {reference}
+
+    ###Response:
+    {answer}
+
+    ###Rubric:
+    Check the response carefully, and grade it strictly by this rubric alone.
+    {rubric}
+
+    Explain briefly, then end with "Grade:" and the number.
+  rubric: |-
+    {criteria}
+    1 = No.
+    2 = Barely.
+    3 = Partly.
+    4 = Mostly.
+    5 = Yes.
+  rubric_with_scores: |-
+    {criteria}
+    1 = {score1}
+    2 = {score2}
+    3 = {score3}
+    4 = {score4}
+    5 = {score5}
+  cue: "Grade: "
+  labels: {1: 1, 2: 2, 3: 3, 4: 4, 5: 5}
+
+comparing:
+  prompt: |-
+    Here is a user's request and two responses from an AI. The responses may contain mistakes.
+
+    ###Request:
+    {prompt}
+
+    ###Ideal response, for reference:
+    {reference}
+
+    ###Response A:
+    {answer}
+
+    ###Response B:
+    {answer}
+
+    ###Rubric:
+    Check both responses carefully, and compare them by this rubric alone.
+    {rubric}
+
+    Explain briefly, then end with "Better response:" and A or B.
+  cue: "Better response: "
+  labels: {A: 1, B: 0}
