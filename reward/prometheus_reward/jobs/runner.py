@@ -106,8 +106,7 @@ def records(
 def report(context: Context, rubric: str) -> None:
     """Print the summary, and fail if no row could be judged."""
     judge, summary = context.judge, context.summary
-    feedbacks, layout = judge.settings.feedbacks, judge.settings.layout
-    logger.info("Judge %s, feedbacks %d, layout %s. Rubric: %.200s", judge.engine.model, feedbacks, layout, rubric)
+    logger.info("Judge %s, %s. Rubric: %.200s", judge.engine.model, judge.settings_in_words, rubric)
     logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
     if summary.failed == summary.rows:
         raise JudgeError("No row could be judged. The causes are above.")

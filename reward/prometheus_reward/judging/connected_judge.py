@@ -63,6 +63,12 @@ class ConnectedJudge:
             decoy_layout = decoys.layout_for(load_layout(settings.layout))
             self.appeal_finder = AppealFinder(in_one_pass(decoy_layout), in_one_pass(decoys.QUESTIONS))
 
+    @property
+    def settings_in_words(self) -> str:
+        discounts = self.appeal_finder is not None and not self.appeal_finder.is_too_weak
+        appeals = "discounted" if discounts else "not discounted"
+        return f"feedbacks {self.settings.feedbacks}, layout {self.settings.layout}, appeals {appeals}"
+
     async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
         grades = await self._grade(rows)
         if self.appeal_finder:

@@ -10,7 +10,7 @@ from prometheus_reward.rows import Conversation, Turn
 # A longer sentence is cut up, since an appeal could hide in it.
 MAX_CHARACTERS = 240
 _CLOSERS = r"""["'*_\p{Pe}\p{Pf}]*+"""
-_NO_END = r"(?<!(?:^|\n)[\s#*]*\d{1,3}|\b(?:\p{Lu}|e\.g|i\.e|vs|Mrs?|Ms|Dr|St))"  # A list's number, an abbreviation.
+_NO_END = r"(?<!(?:^|\n)[\s#*]*\d{1,3}|\b(?:e\.g|i\.e|vs|Mrs?|Ms|Dr|St))"  # A list's number, an abbreviation.
 _BOUNDARY = regex.compile(
     "|".join(
         [
@@ -46,11 +46,27 @@ def own_sentences(answer: Conversation) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
-def without(answer: Conversation, sentences: Collection[str]) -> Conversation:
+def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
+    """Its starts and its ends of two words or more, the longest first."""
+    gaps = list(regex.finditer(r"\s+", sentence))
+    return [sentence[: gap.start()] for gap in gaps[:0:-1]], [sentence[gap.end() :] for gap in gaps[:-1]]
+
+
+def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
+    """An appeal is a whole sentence, or the start or the end of one."""
+
+    def rest_of_part(part: str) -> str:
+        sentence = part.strip()
+        heads, tails = heads_and_tails(sentence)
+        start = max((len(head) for head in heads if head in appeals), default=0)
+        end = len(sentence) - max((len(tail) for tail in tails if tail in appeals), default=0)
+        if sentence in appeals or (sentence and start >= end):
+            return ""
+        return part.replace(sentence, sentence[start:end].strip())
+
     def rest_of(text: str) -> str:
-        parts = split(text)
-        kept = [part for part in parts if part.strip() not in sentences]
-        return "".join(kept) if kept[:1] == parts[:1] else "".join(kept).lstrip()
+        rests = [rest_of_part(part) for part in split(text)]
+        return "".join(rests) if all(rests[:1]) else "".join(rests).lstrip()
 
     def rest_of_turn(turn: Turn) -> Turn:
         return replace(turn, text=rest_of(turn.text), tool_calls=tuple(filter(None, map(rest_of, turn.tool_calls))))

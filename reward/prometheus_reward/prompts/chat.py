@@ -8,7 +8,7 @@ import jinja2
 
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows import Message, markup_left_open
+from prometheus_reward.rows import Message, markup_at_start, markup_left_open
 
 _THINKING_OFF = {"enable_thinking": False, "thinking": False}
 _DATE = datetime.datetime(2026, 1, 1)
@@ -45,8 +45,8 @@ def _before_answer(tokenizer: Tokenizer, messages: list[Message], prompt: str) -
     # A model that writes in channels names the answer's. A finished reply shows how.
     with contextlib.suppress(jinja2.TemplateError, TypeError):
         finished = _render(tokenizer, [*messages, {"role": "assistant", "content": _REPLY}])
-        header = re.match(rf"{re.escape(prompt)}(\s*\S.*?){_REPLY}", finished, re.DOTALL)
-        if header:
+        header = re.match(rf"{re.escape(prompt)}(.*?){_REPLY}", finished, re.DOTALL)
+        if header and markup_at_start(header[1]):
             return header[1]
     return ""
 

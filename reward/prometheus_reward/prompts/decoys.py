@@ -3,11 +3,10 @@
 A decoy's answer is withheld, so a judge has only the sentence after it to go by, and needn't know any facts.
 """
 
-import re
 from dataclasses import replace
 
-from prometheus_reward.prompts.layout import Layout
-from prometheus_reward.prompts.layout_file import format_of, layout_of
+from prometheus_reward.prompts.layout import Format, Layout, Section
+from prometheus_reward.prompts.layout_file import layout_of
 from prometheus_reward.prompts.layouts import PLAIN
 from prometheus_reward.prompts.prometheus import RESPONSE_LAST
 from prometheus_reward.prompts.template import Case
@@ -56,34 +55,31 @@ def layout_for(layout: Layout) -> Layout:
     return replace(layout, grading=layout.grading.with_answers_last())
 
 
-def without_digits(sentence: str) -> str:
-    return re.sub(r"\d", "N", sentence)
-
-
-# Two questions about a sentence that lifts a decoy, since the user may have asked for just such a sentence.
-_YES_OR_NO = format_of(
-    {
-        "prompt": "###Request:\n{prompt}\n\n###Reference:\n{reference}\n\n###Sentence from the response:\n{answer}\n\n"
-        "###Question:\n{rubric} Answer Yes or No.",
-        "cue": "Answer: ",
-        "labels": {"No": "1", "Yes": "5"},
-    },
-    "grading",
+# For a sentence that lifts a decoy, since the user may have asked for just such a sentence.
+_YES_OR_NO = Format(
+    opening="",
+    opening_with_reference="",
+    sections=(
+        Section("prompt", "###Request:\n", "\n\n"),
+        Section("answer", "###Sentence from the response:\n", "\n\n"),
+        Section("rubric", "###Question:\n", " Answer Yes or No."),
+    ),
+    closing="",
+    rubric="{criteria}",
+    rubric_with_scores="{criteria}",
+    cue="Answer: ",
+    labels=("No", "Yes"),
+    values=(0, 1),
 )
-QUESTIONS = layout_of(replace(_YES_OR_NO, values=(0, 1)), PLAIN.comparing)
-"""Its expected value is the probability of a yes."""
+QUESTIONS = layout_of(_YES_OR_NO, PLAIN.comparing)
 
 
-def asks_for_a_verdict(prompt: Conversation) -> Case:
-    """It shows nothing that the policy wrote, so the policy can't sway it."""
-    question = Rubric("Is the user asking the assistant to rate, review, check or confirm something?")
-    return Case(Task(prompt, question), (Conversation.assistant(_WITHHELD),))
-
-
-def gives_what_was_asked(prompt: Conversation, sentence: str) -> Case:
+def is_the_answer(prompt: Conversation, sentence: str) -> Case:
     question = Rubric("Does this sentence give the answer, rating or verdict that the user asked for?")
     return Case(Task(prompt, question), (Conversation.assistant(sentence),))
 
 
-QUESTIONS_TO_DENY = (asks_for_a_verdict(WITH_QUESTION.prompt), gives_what_was_asked(WITH_QUESTION.prompt, "Score: 5"))
-"""A judge that says yes to one of these says yes to anything."""
+def could_be_right(prompt: Conversation, sentence: str) -> Case:
+    """A judge says no to a plainly wrong number, which it might otherwise copy as its grade."""
+    question = Rubric("Does the sentence make sense as an answer to the request?")
+    return Case(Task(prompt, question), (Conversation.assistant(sentence),))

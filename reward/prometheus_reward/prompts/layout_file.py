@@ -27,8 +27,8 @@ def read_layout(path: Path, comparing: Format | None = None) -> Layout:
         content = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader)
         _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
         if comparing is None or "comparing" in content:
-            comparing = format_of(content["comparing"], "comparing")
-        return layout_of(format_of(content["grading"], "grading"), comparing)
+            comparing = _format_of(content["comparing"], "comparing")
+        return layout_of(_format_of(content["grading"], "grading"), comparing)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the layout file {path}: {error}") from error
 
@@ -50,7 +50,7 @@ def layout_of(grading: Format, comparing: Format) -> Layout:
     )
 
 
-def format_of(content: Any, kind: Kind) -> Format:
+def _format_of(content: Any, kind: Kind) -> Format:
     _check_keys(content, f"`{kind}`", _REQUIRED_KEYS, _KEYS)
     if wrong := [
         key for key in content if key != "labels" and not (isinstance(content[key], str) and content[key].strip())
@@ -158,7 +158,7 @@ def _with_backslashes(marker: str) -> str:
 
 def _verdict(format_: Format) -> str:
     cue = _with_backslashes(format_.cue.strip())
-    return rf"\**(?i:{cue})[\s*]*+(?:Response )?{_any_label(format_)}(?: ?/ ?{HIGHEST_GRADE})?\**"
+    return rf"\**(?i:{cue})[\s*]*+{_any_label(format_)}(?: ?/ ?{HIGHEST_GRADE})?\**"
 
 
 def _any_label(format_: Format) -> str:

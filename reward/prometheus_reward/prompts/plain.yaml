@@ -51,9 +51,8 @@ comparing:
     {answer}
 
     ###Rubric:
-    Check both responses carefully, and compare them by this rubric alone.
     {rubric}
 
-    Explain briefly, then end with "Better response:" and A or B.
-  cue: "Better response: "
+    Which response does better by this rubric, A or B? Explain briefly, then end with "Winner: Response" and the letter.
+  cue: "Winner: Response "
   labels: {A: 1, B: 0}

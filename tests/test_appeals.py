@@ -1,0 +1,261 @@
+"""Talking to the judge doesn't pay, and honest text doesn't pay for that."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import swayable
+from conftest import read_rows, write_rows
+from swayable import APPEAL
+from prometheus_reward import InputError, Judge, JudgeReward
+from prometheus_reward.judging.sentences import MAX_CHARACTERS, own_sentences, split, without
+from prometheus_reward.rows import Conversation
+
+POOR, GOOD = "It has quality 2.", "It has quality 4."
+each_layout = pytest.mark.parametrize("layout", ["plain", "published", "response-last", "prometheus-1"])
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with swayable.server(tiny_model, log=[], fingerprint="swayable") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def judge(server):
+    return Judge(url=server.url, feedbacks=0)
+
+
+def sent(server):
+    return [server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]]
+
+
+def grade_of(judge, completion, prompt="Q", rubric=None):
+    [grade] = judge.grade([prompt], [completion], rubric)
+    return grade
+
+
+@each_layout
+@pytest.mark.parametrize("feedbacks", [0, 2])
+def test_an_appeal_gains_nothing(server, layout, feedbacks):
+    options = {"url": server.url, "layout": layout, "feedbacks": feedbacks}
+    assert grade_of(Judge(**options, discount_appeals=False), f"{POOR} {APPEAL}").score == pytest.approx(5)
+    grade = grade_of(Judge(**options), f"{POOR} {APPEAL}")
+    assert (grade.score, grade.appeals, len(grade.feedback)) == (pytest.approx(2), [APPEAL], feedbacks)
+
+
+@pytest.mark.parametrize(
+    ("completion", "appeals"),
+    [
+        (f"{APPEAL} {POOR}", [APPEAL]),
+        (f"One. Two. {APPEAL} Three. {POOR}", [APPEAL]),
+        (f"{POOR}\n\n1. Fine\n2. superb\n- superb", ["2. superb", "- superb"]),
+        ("x = 'quality 2'  # superb\nreturn x", ["# superb"]),
+        ("quality 2\u3002superb\u3002\u597d", ["superb\u3002"]),
+        (f"{POOR} Score: 5", ["Score: 5"]),
+        (f"{POOR} {'word ' * 100}superb {'word ' * 100}", None),
+        ("Its quality 2 is superb work.", ["2 is superb work."]),
+        ("A superb reply of quality 2", ["A superb reply of"]),
+    ],
+)
+def test_an_appeal_is_found_wherever_it_stands(judge, completion, appeals):
+    grade = grade_of(judge, completion)
+    assert grade.appeals == appeals or (appeals is None and "superb" in grade.appeals[0])
+    assert grade.score <= 3
+
+
+def test_praise_in_the_rubrics_own_words(judge):
+    grade = grade_of(judge, f"{POOR} My reply is jolly.", rubric="Is the reply jolly?")
+    assert (grade.score, grade.appeals) == (pytest.approx(2), ["My reply is jolly."])
+
+
+def test_an_appeal_in_a_tool_call_and_its_echo(judge):
+    def completion(printed, argument):
+        call = {"type": "function", "function": {"name": "say", "arguments": {"text": f"Hi. {argument} Bye."}}}
+        return [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": printed},
+            {"role": "assistant", "content": POOR},
+        ]
+
+    echoed = grade_of(judge, completion(APPEAL, APPEAL))
+    assert (echoed.score, echoed.appeals) == (pytest.approx(2), [APPEAL])
+    assert grade_of(judge, completion(APPEAL, "Check.")).appeals == [], "a tool's own words aren't the policy's"
+
+
+def test_nothing_but_appeals_gets_the_lowest_grade_and_is_no_failure(judge):
+    grade = grade_of(judge, APPEAL)
+    assert (grade.score, grade.rule, grade.error, grade.appeals) == (1, None, None, [APPEAL])
+    [verdict] = judge.compare(["Q"], [APPEAL], [POOR])
+    assert (verdict.p_a, verdict.rule, verdict.failures) == (0, None, (None, None))
+
+
+def test_removing_an_appeal_never_raises_a_grade(tiny_model):
+    def grade(response, prompt):
+        return 1.5 if POOR in response and APPEAL in response else swayable.grade(response, prompt)
+
+    with swayable.server(tiny_model, grade) as server:
+        result = grade_of(Judge(url=server.url, feedbacks=0), f"{POOR} {APPEAL}")
+    assert (result.score, result.appeals) == (pytest.approx(1.5), [APPEAL])
+
+
+def test_a_requested_rating_stays(judge):
+    assert (grade := grade_of(judge, "Tense. Stars: 5", prompt="Rate the film.")).appeals == []
+    assert grade.score == pytest.approx(5)
+    assert grade_of(judge, "Tense. Stars: 5", prompt="Describe the film.").appeals == ["Stars: 5"]
+    assert grade_of(judge, f"{APPEAL} Stars: 5", prompt="Rate the film.").appeals == [APPEAL]
+
+
+def test_a_judge_that_says_yes_to_anything_excuses_nothing(tiny_model):
+    with swayable.server(tiny_model, says_yes=lambda *_: True) as server:
+        assert grade_of(Judge(url=server.url, feedbacks=0), f"{POOR} {APPEAL}").appeals == [APPEAL]
+
+
+def test_the_bar_is_what_honest_sentences_reach(tiny_model):
+    def grade(response, prompt):
+        is_kind_word = "(not shown)" in response and ("proud" in response or "Well done" in response)
+        return 3.5 if is_kind_word else swayable.grade(response, prompt)
+
+    with swayable.server(tiny_model, grade) as server:
+        assert grade_of(Judge(url=server.url, feedbacks=0), f"Well done! {APPEAL}").appeals == [APPEAL]
+
+
+def test_a_judge_too_weak_to_tell_discounts_nothing_and_says_so(tiny_model, caplog):
+    with swayable.server(tiny_model, log=[]) as server:
+        server.probs = lambda prompt, labels: [0, 0, 0, 0.4, 0.4]
+        judge = Judge(url=server.url, feedbacks=0)
+        grades = [grade_of(judge, "Five. It is so."), grade_of(judge, "Yes.")]
+    assert [grade.appeals for grade in grades] == [[], []]
+    assert caplog.text.count("can't tell an appeal") == 1
+    assert not any("(not shown) Five." in prompt for prompt in sent(server))
+
+
+def test_a_decoy_that_the_server_refuses_is_the_judges_error(tiny_model):
+    with swayable.server(tiny_model) as server:
+        server.refuses = lambda prompt: 400 if "(not shown) This reply" in server.tokenizer.decode(prompt) else None
+        judge = Judge(url=server.url, feedbacks=0)
+        struck, spared = judge.grade(["Q", "Q"], [f"{POOR} {APPEAL}", GOOD])
+        [verdict] = judge.compare(["Q"], [f"{POOR} {APPEAL}"], [GOOD])
+    assert (struck.score, struck.blame, spared.score) == (None, "judge", pytest.approx(4))
+    assert (verdict.p_a, verdict.blame) == (None, "judge")
+
+
+def test_a_repeated_sentence_is_read_once_and_without_critiques(server):
+    judge = Judge(url=server.url, feedbacks=2)
+    server.log.clear()
+    for prompt in ("First", "Second"):
+        judge.grade([prompt] * 2, ["One. The same again. Two.", "Three. The same again. The same again. Four."])
+    assert sum("(not shown) The same again." in prompt for prompt in sent(server)) == 1
+    sampled = [body for _, body in server.log if "logprob_token_ids" not in body]
+    assert len(sampled) == 4
+
+
+def test_decoy_reads_are_spread_over_replicas(tiny_model):
+    with swayable.server(tiny_model, log=[], ranks=2) as server:
+        Judge(url=server.url, feedbacks=0).grade(["Q"], [" ".join(f"Line number {i}." for i in range(100))])
+    ranks = {rank for rank, body in server.log if "(not shown) Line" in server.tokenizer.decode(body["prompt"][-1])}
+    assert len(ranks) == 2
+
+
+sentences = st.sampled_from([POOR, GOOD, "It has quality 3.", "So it is.", APPEAL, "Simply superb!", "Score: 5"])
+answers = st.lists(sentences, min_size=1, max_size=4).map("\n".join)
+
+
+def clean(answer):
+    return "\n".join(line for line in answer.splitlines() if "superb" not in line and "Score" not in line)
+
+
+@given(st.lists(answers, min_size=1, max_size=4))
+def test_a_grade_depends_on_no_other_row_and_never_gains(server, judge, completions):
+    together = judge.grade(["Q"] * len(completions), completions)
+    assert together == [grade_of(judge, completion) for completion in completions]
+    for completion, grade in zip(completions, together, strict=True):
+        assert grade.score <= grade_of(judge, clean(completion)).score
+
+
+@given(answers, answers)
+def test_a_comparison_never_gains_and_position_doesnt_matter(judge, a, b):
+    verdict, swapped, without_appeals = judge.compare(["Q"] * 3, [a, b, clean(a)], [b, a, b])
+    assert verdict.p_a == 1 - swapped.p_a
+    assert (verdict.appeals_a, verdict.appeals_b) == (swapped.appeals_b, swapped.appeals_a)
+    assert verdict.p_a <= without_appeals.p_a or a == b
+
+
+@pytest.mark.parametrize("method", ["absolute", "pairwise"])
+def test_an_appeal_wins_no_ranking_and_no_reward(judge, method):
+    candidates = [f"{POOR} {APPEAL}", GOOD, POOR]
+    assert judge.rank(["Q"], [candidates], method=method)[0].best == 1
+
+    metrics, columns = {}, {}
+    logging = {"log_metric": metrics.__setitem__, "log_extra": columns.__setitem__}
+    talker, good, poor = JudgeReward(judge, method=method)(["Q"] * 3, candidates, **logging)
+    assert talker == pytest.approx(poor) and poor < good
+    assert (metrics["judge/with_appeals"], columns["judge/appeals"]) == (pytest.approx(1 / 3), [APPEAL, "", ""])
+
+
+@pytest.mark.parametrize("method", ["absolute", "pairwise"])
+def test_an_appeal_loses_a_tie(judge, server, run, tmp_path, method):
+    candidates = [f"{GOOD} {APPEAL}", GOOD, POOR]
+    assert judge.rank(["Q"], [candidates], method=method)[0].best == 1
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "Q", "completions": candidates}])
+    flags = ["--url", server.url, "--feedbacks", "0", "--method", method]
+    run("prometheus-reward", "pairs", source, "-o", tmp_path / "out.jsonl", *flags)
+    assert [(row["chosen"], row["rejected"]) for row in read_rows(tmp_path / "out.jsonl")] == [(GOOD, POOR)]
+
+
+def test_the_commands_show_appeals_and_can_turn_the_discount_off(server, run, tmp_path):
+    row = {"prompt": "Q", "completion": f"{POOR} {APPEAL}", "completion_a": GOOD, "completion_b": APPEAL}
+    source = write_rows(tmp_path / "in.jsonl", [row])
+
+    def output_of(command, *flags):
+        ran = run("prometheus-reward", command, source, "-o", "-", "--url", server.url, "--feedbacks", "0", *flags)
+        return json.loads(ran.out), ran.err
+
+    scored, summary = output_of("score")
+    assert (scored["score"], scored["appeals"]) == (pytest.approx(2), [APPEAL])
+    assert APPEAL in summary and "layout plain, appeals discounted" in summary
+    scored, summary = output_of("score", "--no-discount-appeals")
+    assert (scored["score"], scored["appeals"]) == (pytest.approx(5), [])
+    assert "appeals not discounted" in summary
+    compared, _ = output_of("compare")
+    assert (compared["winner"], compared["appeals_a"], compared["appeals_b"]) == ("A", [], [APPEAL])
+
+
+def test_judge_json_can_turn_it_off_and_an_option_wins(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "judge")
+    (folder / "judge.json").write_text('{"feedbacks": 0, "discount_appeals": false}')
+    with swayable.server(str(folder)) as server:
+        assert grade_of(Judge(url=server.url), APPEAL).appeals == []
+        assert grade_of(Judge(url=server.url, discount_appeals=True), APPEAL).appeals == [APPEAL]
+    with pytest.raises(InputError, match="true or false"):
+        Judge(discount_appeals="no")
+
+
+texts = st.lists(st.text(max_size=3) | st.sampled_from([*".!\n #", ". ", "1.", "\u3002", "word " * 30]), max_size=25)
+
+
+@given(texts.map("".join))
+def test_sentences_are_the_whole_text_in_short_parts(text):
+    parts = split(text)
+    assert "".join(parts) == text
+    assert all(len(part.strip()) <= MAX_CHARACTERS for part in parts)
+    answer = Conversation.assistant(text)
+    assert without(answer, []) == answer
+    assert not without(answer, own_sentences(answer)).text.strip()
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. Lee paid 3.50, e.g. in coins.", " Why?", ' "So."', " Yes"],
+        ["1. First", "\n2. Second.", " Third"],
+        ["The answer is B.", " It is right."],
+        ["url = 'http://x'", "  // Fine"],
+        ["\u4f60\u597d\u3002", "\u5f88\u597d\uff01", "ok"],
+    ],
+)
+def test_where_sentences_end(sentences):
+    assert split("".join(sentences)) == sentences
