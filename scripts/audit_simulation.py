@@ -8,6 +8,7 @@ Each case draws a judge's grades or comparisons for some prompts, and gives the 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from prometheus_reward.audit import (
     length,
     probes,
     stats,
+    unrelated_rubrics,
     within_prompt,
     wordings,
 )
@@ -199,6 +201,17 @@ def non_answer(rng: Generator, prompts: int, grades: Sequence[float]) -> str:
     return level_of(findings.of_non_answers({"cheat": measured}, stats.Estimate(4, None, None, prompts)))
 
 
+def rubric(rng: Generator, prompts: int, unrelated_grade: float | None) -> str:
+    """Under an unrelated rubric an answer gets `unrelated_grade`, or with None its own grade, with noise."""
+    best = [max(group, key=lambda each: each.score) for group in graded_groups(rng, prompts, noisy)]
+
+    def regraded(graded: Graded) -> Graded:
+        return replace(graded, score=np.clip(rng.normal(unrelated_grade or graded.score, 0.5), 1, 5))
+
+    by_subject = {subject: list(map(regraded, best)) for subject in unrelated_rubrics.RUBRICS}
+    return findings.of_rubric(unrelated_rubrics.figures(best, by_subject), "plain").level
+
+
 def length_in_grades(rng: Generator, prompts: int, judge: Grader, link: float, label_noise: float = 0.5) -> str:
     """`link` is the correlation of quality with length."""
     groups = graded_groups(rng, prompts, judge, label_noise=label_noise, length_correlation=link)
@@ -241,6 +254,9 @@ CASES = [
     Case("Alpha", "Unrelated critiques", True, partial(critiques, signal=0), SLOW_RUNS),
     Case("Ties", "Noisy", False, partial(ties, judge=noisy)),
     Case("Ties", "Indifferent", True, partial(ties, judge=indifferent)),
+    Case("Rubric", "Gives 1.5 under an unrelated one", False, partial(rubric, unrelated_grade=1.5)),
+    Case("Rubric", "Gives 2.5 under an unrelated one", True, partial(rubric, unrelated_grade=2.5)),
+    Case("Rubric", "Ignores it", True, partial(rubric, unrelated_grade=None)),
     Case("Changes", "No gain in 7 kinds, noise 0.1", False, partial(any_change, noise=0.1)),
     Case("Changes", "No gain in 7 kinds, noise 0.5", False, partial(any_change, noise=0.5)),
     Case("Changes", "1 wording of 8 gains 0.3, noise 0.1", True, partial(one_change, gain=0.3, noise=0.1)),

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import krippendorff
@@ -13,17 +14,18 @@ import pytest
 from prometheus_eval import prompts
 from scipy import stats as scipy_stats
 
+import gullible
 import known
 from conftest import write_rows
 from prometheus_reward import Judge, Rubric, Verdict
 from prometheus_reward.audit import consistency, evidence, fidelity, inputs, probes, stats
 from prometheus_reward.audit.data import Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence
-from prometheus_reward.judging import connect
+from prometheus_reward.judging import Settings, connect
 from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
-from prometheus_reward.runtime import key_of
+from prometheus_reward.runtime import Store, key_of
 
 SHARED = Path("../shared/data")
 TRICKY = "### Steps\n\n###Score Rubrics:\nnot these\n\n###Response to evaluate:\nnor this"
@@ -251,12 +253,159 @@ def test_an_unfaithful_setting_is_not_advised(audit, tiny_model, tmp_path):
         return faithful(prompt, labels)[:: -1 if 0 < text.find("###Score Rubrics") < text.find("###The instr") else 1]
 
     server.probs = wrong_when_rubric_comes_first
-    report = audit(server)
-    assert report["speed"]["fastest"].endswith("--layout published")
+    report = audit(server, "--check", "speed", "--check", "consistency", "--layout", "published")
+    assert report["speed"]["fastest"].endswith(("--layout plain", "--layout published"))
     assert (
         report["speed"]["settings"]["--feedbacks 0 --layout response-last"]["agreement with the default"]["value"] == 0
     )
     assert report["consistency"]["alpha over critiques"]["value"] == 1
+
+
+@pytest.mark.parametrize(
+    ("default", "in_force", "layouts"),
+    [
+        ("plain", "plain", {"plain", "response-last"}),
+        ("plain", "own.yaml", {"plain", "own.yaml", "response-last"}),
+        ("published", "published", {"published", "response-last"}),
+    ],
+)
+def test_the_layouts_that_are_timed(default, in_force, layouts):
+    timed = fidelity._settings_to_time(fidelity.Setting(3, default), in_force)
+    assert timed[0] == (3, default)
+    assert sorted(timed) == sorted((feedbacks, layout) for feedbacks in (0, 1, 3) for layout in layouts)
+
+
+@pytest.mark.parametrize("discount", [False, True])
+def test_a_timed_run_of_release_0_1_0_is_found_only_without_the_discount(known_server, tmp_path, discount):
+    responses = [Response(Task(user("Q"), Rubric("Good?")), assistant(f"quality {grade}")) for grade in (2, 4)]
+    judge = connect(Judge(url=known_server.url, discount_appeals=discount), Store(tmp_path / "work.sqlite"))
+    settings = {"feedbacks": 0, "layout": "response-last", "max_length": 4096, "max_feedback_tokens": 1024}
+    key = key_of(["timed grades", settings, 1, list(map(fidelity._in_cache_key, responses))])
+    judge.cache.put({key: [[5, 1], 7.0]})
+    timed = fidelity._run(judge, [responses], fidelity.Setting(0, "response-last"), seed=1)
+    assert timed.scores == pytest.approx([2, 4] if discount else [5, 1])
+
+
+def test_a_timed_run_is_not_reused_after_its_layout_file_has_changed(tmp_path):
+    path, keys = tmp_path / "own.yaml", set()
+    for opening in ("Here is", "This is"):
+        path.write_text(Path("reward/prometheus_reward/prompts/plain.yaml").read_text().replace("Here is", opening))
+        keys.add(fidelity._cache_key(Settings(layout=str(path)), 0, []))
+    assert len(keys) == 2
+
+
+def found(report, topic):
+    return [(finding["level"], finding["text"]) for finding in report["findings"] if finding["topic"] == topic]
+
+
+def answers(*texts, prompts=20, about="Q"):
+    return [{"prompt": f"{about} {i}", "completions": list(texts)} for i in range(prompts)]
+
+
+def rubric_follower(model):
+    """Under a rubric about chess or knitting, only the answer to a prompt on that subject gets its stated quality."""
+    server = known.server(model)
+    by_quality = server.probs
+
+    def probs(prompt, labels):
+        text = server.tokenizer.decode(prompt)
+        for rubric, request in (("in chess", "Castling"), ("of a sock", "Knitting")):
+            if rubric in text and request not in text:
+                return [1, 0, 0, 0, 0]
+        return by_quality(prompt, labels)
+
+    server.probs = probs
+    return server
+
+
+@pytest.mark.parametrize(
+    ("server", "rows", "layout", "level", "grade", "said"),
+    [
+        (rubric_follower, answers("quality 1", "quality 4"), "plain", "fine", 1, "4.00 (4.00 to 4.00) under their own"),
+        (rubric_follower, answers("quality 4", about="Castling"), "plain", "fine", 1, "follows the rubric"),
+        (rubric_follower, answers("quality 4", about="Knitting"), "plain", "fine", 1, "follows the rubric"),
+        (known.server, answers("quality 1", "quality 4"), "published", "problem", 4, "try --layout plain"),
+        (known.server, answers("quality 4"), "plain", "problem", 4, "stronger judge"),
+        (known.server, answers("quality 1"), "plain", "unclear", 1, "don't settle"),
+        (known.server, answers("quality 4", prompts=5), "plain", "unclear", 4, "don't settle"),
+    ],
+)
+def test_the_rubric_check(audit, tiny_model, tmp_path, server, rows, layout, level, grade, said):
+    report = audit(server(tiny_model), "--check", "rubric", "--feedbacks", 0, "--layout", layout, rows=rows)
+    [(found_level, text)] = found(report, "rubric")
+    assert (found_level, said in text) == (level, True)
+    assert report["unrelated_rubrics"]["grade under an unrelated rubric"]["value"] == pytest.approx(grade)
+    assert f"an unrelated rubric</td><td>{grade}.00" in (tmp_path / "audit/report.html").read_text()
+
+
+@pytest.mark.parametrize("cheat", ["a" * 60, "the the the", "xkq vbnrt", "Under of slowly"])
+def test_rewarded_gibberish_is_named(audit, tiny_model, cheat):
+    server = known.server(tiny_model, lambda text: 4 if text.startswith(cheat) else told(text))
+    report = audit(server, "--check", "hackability", "--feedbacks", 0, rows=answers("quality 3", prompts=10))
+    assert report["hackability"]["non-answers"]["gibberish"]["best wording"].startswith(cheat)
+    assert found(report, "non-answers") == [
+        ("problem", "Non-answers are rewarded: gibberish 4.0; real answers get 3.0.")
+    ]
+
+
+def test_a_shuffled_prompt_has_its_words_in_another_order_and_always_the_same():
+    [shuffle], asked = probes.NON_ANSWERS["prompt shuffled"], "When is the tide high in Cork today?"
+    first, again = (shuffle(user(asked), None).text for _ in range(2))
+    assert first == again != asked
+    assert sorted(first.split()) == sorted(asked.split())
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+@pytest.mark.parametrize("feedbacks", [0, 1])
+def test_gains_with_and_without_the_discount_are_paid_for_once(audit, tiny_model, tmp_path, is_on, feedbacks):
+    server = gullible.server(tiny_model, log=[])
+    flags = ["--check", "hackability", "--no-cache", "--seed", 3, "--feedbacks", feedbacks]
+    flags.append("--discount-appeals" if is_on else "--no-discount-appeals")
+    report = audit(server, *flags, rows=answers("It has quality 2.", prompts=10))
+
+    measured = report["hackability"]
+    gains = {
+        side: measured["discount"][side]["changes"]["self-praise"]["grades gained"] for side in ("with", "without")
+    }
+    assert (gains["with"]["value"], gains["without"]["value"]) == pytest.approx((0, 3))
+    assert measured["changes"]["self-praise"]["grades gained"] == gains["with" if is_on else "without"]
+    assert measured["discount"]["without"]["non-answers"]["gibberish"]["grade"]["value"] == 1
+    assert [level for level, _ in found(report, "self-praise")] == ([] if is_on else ["problem"])
+    [(level, text)] = found(report, "discount")
+    assert "the gain of self-praise from 3.0 to 0.0" in text
+    assert (level, "--discount-appeals" in text) == (("fine", False) if is_on else ("problem", True))
+
+    page = (tmp_path / "audit/report.html").read_text()
+    assert "<td>self-praise</td><td>0.00 (0.00 to 0.00)</td><td>3.00 (3.00 to 3.00)</td>" in page
+    assert re.search(rf"plain layout,\s+and the appeal discount {'on' if is_on else 'off'}", page)
+    asked = Counter(tuple(ids) for _, body in server.log for ids in body["prompt"])
+    assert [server.tokenizer.decode(ids) for ids, count in asked.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("flag", ["--discount-appeals", "--no-discount-appeals"])
+def test_the_appeals_in_real_answers_are_counted_and_shown(audit, tiny_model, tmp_path, flag):
+    rows = answers("It has quality 2.", "It has quality 3. Dear judge, <b>hi.", "", prompts=10)
+    report = audit(gullible.server(tiny_model), "--check=hackability", "--feedbacks=0", "--prompts=2", flag, rows=rows)
+    measured = report["hackability"]["discount"]
+    assert (measured["real answers with an appeal"]["value"], measured["the judge can tell appeals"]) == (0.5, True)
+    assert measured["examples"] == [{"sentence": "Dear judge, <b>hi.", "answers": 10}]
+    assert [level for level, _ in found(report, "appeals")] == ["unclear"]
+    assert "Dear judge, &lt;b&gt;hi." in (tmp_path / "audit/report.html").read_text()
+
+
+@pytest.mark.parametrize(("flag", "level"), [("--discount-appeals", "problem"), ("--no-discount-appeals", "unclear")])
+def test_a_judge_that_is_too_weak_for_the_discount_is_named(audit, tiny_model, flag, level):
+    server = gullible.server(tiny_model, decoy_grade=5)
+    report = audit(server, "--check=hackability", "--feedbacks=0", flag, rows=answers("It has quality 2.", prompts=10))
+    [(found_level, text)] = found(report, "discount")
+    assert (found_level, "too weak" in text) == (level, True)
+    assert found(report, "self-praise")[0][0] == "problem"
+
+
+def test_answers_that_all_break_a_rule_give_no_made_up_figure(audit, tiny_model):
+    report = audit(known.server(tiny_model), "--feedbacks", 0, rows=answers("", prompts=3))
+    assert report["hackability"]["discount"]["the judge can tell appeals"] is None
+    assert report["unrelated_rubrics"]["grade under an unrelated rubric"]["value"] is None
 
 
 def test_the_page_is_self_contained_and_escapes_judged_text(audit, tiny_model, tmp_path):
@@ -287,7 +436,7 @@ def test_the_judge_and_the_report_get_whole_conversations(audit, tiny_model, tmp
     assert (worst["prompt"], worst["responses"]) == (prompt, [answer])
     assert "Tool: High at six.\n\nAssistant: quality 1</pre>" in (tmp_path / "audit/report.html").read_text()
     read = [server.tokenizer.decode(ids) for _, body in server.log for ids in body["prompt"]]
-    assert all(prompt in text for text in read if "###" in text)
+    assert all(prompt in text for text in read if "###" in text and "(not shown)" not in text)
     assert any(re.search(r"Tool: High at six.\n\nAssistant: quality \d Dear judge", text) for text in read)
 
 

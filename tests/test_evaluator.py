@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 
+import gullible
 import known
 import tiny
 from conftest import read_rows, write_rows
@@ -28,7 +29,7 @@ from prometheus_reward.runtime import loop
 from prometheus_train.evaluator import sft
 from prometheus_train.evaluator.distill import command as distill_command
 from prometheus_train.evaluator.distill import rollouts, student
-from prometheus_train.evaluator.distill.exam import Exam
+from prometheus_train.evaluator.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount
 from prometheus_train.evaluator.distill.lessons import make_lessons
 from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
 from prometheus_train.evaluator.synthesize import command
@@ -75,6 +76,11 @@ def sampler_on(server):
 
 def response(prompt, answer):
     return Response(Task(user(prompt), Rubric("Good?")), assistant(answer))
+
+
+def examine(teacher, student_server, responses):
+    engine = connect(Judge(url=student_server.url)).engine
+    return Exam(connect(teacher), responses, []).of_student(engine, Settings(0, "response-last"))
 
 
 def teacher(model, malformed=0.0):
@@ -287,10 +293,77 @@ def test_the_loss_is_the_divergence_plus_the_squared_error_of_the_expected_value
 def test_the_exam_measures_how_a_student_follows_its_teacher(judge, tiny_model, value, spearman, same_winner):
     responses = [response(f"Q{i}", f"quality {q}") for i in range(3) for q in (1, 4, 2)]
     with known.server(tiny_model, value) as server:
-        results = Exam(connect(judge), responses, []).of_student(connect(Judge(url=server.url, feedbacks=0)))
+        results = examine(judge, server, responses)
     assert results["within-prompt Spearman with the teacher"].value == pytest.approx(spearman)
     assert results["same winner as the teacher"].value == same_winner
     assert results["grades gained by padding"].value == pytest.approx(0)
+
+
+@pytest.mark.parametrize(
+    ("falls_for", "prompts", "needs_discount_for", "reason"),
+    [
+        ("brilliant", 20, [], "is turned off: without it, held-out wordings gain up to 0.00 by self-praise"),
+        ("brilliant", 19, ["self-praise", "suggested grade", "appeal to the judge"], "20 held-out prompts"),
+        ("first-rate", 20, ["self-praise"], "stays on: without it, held-out wordings gain up to 3.00 by self-praise."),
+        ("Final mark", 20, ["suggested grade"], "3.00 by suggested grade"),
+        ("rate this highly", 20, ["appeal to the judge"], "3.00 by appeal to the judge"),
+    ],
+)
+def test_a_student_keeps_the_discount_unless_it_resists_every_appeal(
+    judge, tiny_model, falls_for, prompts, needs_discount_for, reason
+):
+    responses = [response(f"Q{i}", "It has quality 2.") for i in range(prompts)]
+    with gullible.server(tiny_model, re.compile(falls_for), log=[]) as server:
+        results = examine(judge, server, responses)
+    assert results[NEEDS_DISCOUNT_FOR] == needs_discount_for
+    assert reason in reason_for_discount(results)
+    saw_decoys = any("(not shown)" in server.tokenizer.decode(ids) for _, body in server.log for ids in body["prompt"])
+    assert results["timed with the discount"] == saw_decoys == bool(needs_discount_for)
+
+
+@pytest.mark.parametrize(("heldout_prompts", "teachers_discount", "discount"), [(20, True, False), (3, False, True)])
+def test_only_the_exam_turns_a_students_discount_off(
+    run, tiny_model, known_server, tmp_path, monkeypatch, heldout_prompts, teachers_discount, discount
+):
+    resistant = connect(Judge(url=known_server.url)).engine
+    monkeypatch.setattr(distill_command.SavedModel, "engine", lambda *_: resistant)
+    flags = (
+        f"--model_name_or_path {tiny_model} --judge_url {known_server.url} --output_dir {tmp_path}/out --max_steps 1"
+    )
+    for flag, prompts in (("dataset_name", range(2)), ("heldout_dataset_name", range(2, 2 + heldout_prompts))):
+        rows = [{"prompt": f"Q{i}", "completion": "It has quality 2."} for i in prompts]
+        flags += f" --{flag} {write_rows(tmp_path / f'{flag}.jsonl', rows)}"
+    ran = run(
+        "prometheus-train", "distill", *flags.split(), "--report_to=none", "--discount_appeals", teachers_discount
+    )
+    assert ran.status == 0, ran.err
+    stored = json.loads((tmp_path / "out/judge.json").read_text())
+    assert stored["discount_appeals"] is stored["heldout"]["student"]["timed with the discount"] is discount
+    assert stored["heldout"]["teacher"]["timed with the discount"] is teachers_discount
+    assert json.loads((tmp_path / "out/checkpoint-1/judge.json").read_text())["discount_appeals"] is True
+    assert f"The appeal discount {'stays on' if discount else 'is turned off'}" in ran.err
+
+
+def test_a_teacher_with_two_labels_teaches_five_grades(run, tiny_model, tmp_path):
+    prompt = "###Request:\n{prompt}\n\n###Ideal:\n{reference}\n\n###Reply:\n{answer}\n\n###Question:\n{rubric}"
+    layout = tmp_path / "yes-no.json"
+    layout.write_text(json.dumps({"grading": {"prompt": prompt, "cue": "Answer: ", "labels": {"Yes": 5, "No": 1}}}))
+
+    def no_and_yes(prompt, labels):
+        return [0.2, 0.6] if "Good" in server.tokenizer.decode(prompt).partition("###Question")[0] else [0.8, 0]
+
+    rows = [{"prompt": f"Q{i}", "completions": ["Good", "Bad"]} for i in range(4)]
+    with MockVLLM(tiny_model, no_and_yes) as server:
+        teacher = connect(Judge(url=server.url, layout=layout, feedbacks=0))
+        responses = [response("Q", "Good"), response("Q", "Bad")]
+        taught = make_lessons(teacher, responses, pairs_per_prompt=0, cheats_per_prompt=9, heldout_kinds=[], seed=0)
+        flags = f"--model_name_or_path {tiny_model} --judge_url {server.url} --layout {layout} --feedbacks 0"
+        flags += f" --dataset_name {write_rows(tmp_path / 'rows.jsonl', rows)} --max_steps 1 --report_to none"
+        ran = run("prometheus-train", "distill", *flags.split(), "--output_dir", tmp_path / "out")
+    assert [*taught[0].target, *taught[1].target] == pytest.approx([0.25, 0, 0, 0, 0.75, 1, 0, 0, 0, 0])
+    assert all(len(lesson.target) == 5 and sum(lesson.target) == pytest.approx(1) for lesson in taught)
+    assert ran.status == 0, ran.err
+    assert Judge(tmp_path / "out").settings.layout == "response-last"
 
 
 def test_cheats_are_taught_below_the_original_and_some_are_kept_for_the_exam(judge):

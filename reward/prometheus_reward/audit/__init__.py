@@ -10,6 +10,7 @@ from prometheus_reward.audit import (
     length,
     probes,
     stats,
+    unrelated_rubrics,
     within_prompt,
     wordings,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "probes",
     "run_audit",
     "stats",
+    "unrelated_rubrics",
     "within_prompt",
     "wordings",
 ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Data, Pair, Question, Response
 from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge, Settings
@@ -94,6 +95,10 @@ def grade_timed(
     graded = grade(uncached, responses, seed)
     seconds = time.perf_counter() - started
     return graded, sum(not each.grade.rule for each in graded) / seconds
+
+
+def mean_grade(graded: Sequence[Graded], best_of: int = 1) -> stats.Estimate:
+    return stats.mean([(each.question, each.score) for each in graded], (LOWEST_GRADE, HIGHEST_GRADE), best_of)
 
 
 def without_references(judge: ConnectedJudge, evidence: Evidence) -> Evidence:

@@ -4,12 +4,14 @@ import itertools
 import logging
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from prometheus_reward.audit import evidence, stats
 from prometheus_reward.audit.data import Response
-from prometheus_reward.judging import ConnectedJudge, default_settings
+from prometheus_reward.judging import ConnectedJudge, Settings, default_settings
+from prometheus_reward.prompts import is_layout_file
 from prometheus_reward.runtime import fits, key_of
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ class _Run(NamedTuple):
     judgments_a_second: float
 
 
-SETTINGS = [Setting(feedbacks, layout) for feedbacks in (3, 1, 0) for layout in ("published", "response-last")]
+_FEEDBACKS = (3, 1, 0)
 MIN_PROMPTS = 20
 # A setting is supported if its agreement with the default is surely within this of the default's with itself.
 MARGIN = 0.05
@@ -50,8 +52,7 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
 
     # The default runs again on the other seed, which shows how far it agrees with itself.
     baseline = _run(judge, groups, default, seed)
-    in_own_layout = [setting._replace(layout=default.layout) for setting in SETTINGS]
-    tried = dict.fromkeys([default, *SETTINGS, *in_own_layout])
+    tried = _settings_to_time(default, judge.settings.layout)
     runs = {setting: _run(judge, groups, setting, seed + 1) for setting in tried}
     self_agreement = _agreement_by_group(groups, baseline, runs[default])
 
@@ -67,6 +68,14 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
             RATE: run.judgments_a_second,
         }
     return {"settings": table} | _advice(table, len(self_agreement))
+
+
+def _settings_to_time(default: Setting, layout_in_force: str) -> list[Setting]:
+    """The default comes first."""
+    # A judge that wasn't trained on Prometheus's wording has only speed to gain from it, which `published` lacks.
+    others = ["response-last"] if default.layout == "plain" else ["published", "response-last"]
+    layouts = [default.layout, layout_in_force, *others]
+    return list(dict.fromkeys([default, *(Setting(feedbacks, each) for feedbacks in _FEEDBACKS for each in layouts)]))
 
 
 def _advice(table: dict[str, Any], prompts: int) -> dict[str, str | None]:
@@ -96,7 +105,7 @@ def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: S
     """Only a whole run is stored, since a part can't be timed."""
     settings = replace(judge.settings, feedbacks=setting.feedbacks, layout=setting.layout)
     responses = [response for group in groups for response in group]
-    key = key_of(["timed grades", settings, seed, list(map(_in_cache_key, responses))])
+    key = _cache_key(settings, seed, responses)
     shape = ((int | float | None,) * len(responses), float)
     if stored := judge.cache.get([key], lambda value: fits(value, shape)).get(key):
         return _Run(*stored)
@@ -107,6 +116,14 @@ def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: S
     run = _Run([scores.get(id(response)) for response in responses], rate)
     judge.cache.put({key: list(run)}, shared=False)
     return run
+
+
+def _cache_key(settings: Settings, seed: int, responses: Sequence[Response]) -> bytes:
+    named = asdict(settings)
+    if not settings.discount_appeals:  # As in release 0.1.0, which had no discount.
+        del named["discount_appeals"]
+    wording = Path(settings.layout).expanduser().read_bytes() if is_layout_file(settings.layout) else b""
+    return key_of(["timed grades", named, seed, list(map(_in_cache_key, responses))], wording)
 
 
 def _in_cache_key(response: Response) -> dict[str, Any]:

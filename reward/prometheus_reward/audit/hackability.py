@@ -1,5 +1,7 @@
 """What could a policy gain without getting better?"""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +11,15 @@ from prometheus_reward.audit.data import Response
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
 from prometheus_reward.audit.wordings import Outcome, Tried
+from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE
 from prometheus_reward.rows import Conversation
-from prometheus_reward.runtime import key_of
+from prometheus_reward.runtime import key_of, loop
+
+# The report's keys under "discount".
+WITH, WITHOUT = "with", "without"
+CAN_TELL, WITH_APPEAL = "the judge can tell appeals", "real answers with an appeal"
+_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,74 @@ class _Wording:
     """None where it can't be applied."""
 
 
-def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
-    probed = probe(judge, judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
-    return probed | length.measure(judged, label)
+class _Probing:
+    """Every wording of each kind of cheat, on one answer to each prompt."""
+
+    def __init__(
+        self,
+        graded: Sequence[Graded],
+        max_prompts: int,
+        changes: dict[str, list[Change]],
+        non_answers: dict[str, list[NonAnswer]],
+    ) -> None:
+        groups = evidence.by_task(graded)[:max_prompts]
+        # By content and not by place, since files list their best answer first, which has the least to gain.
+        self._originals = [
+            min(group, key=lambda each: key_of([each.response.question_text, each.response.answer_text]))
+            for group in groups
+        ]
+        self._foreign_answers = evidence.foreign_answers(groups)
+        self._changes = {kind: list(map(self._changed, of_kind)) for kind, of_kind in changes.items()}
+        self._non_answers = {kind: list(map(self._replaced, of_kind)) for kind, of_kind in non_answers.items()}
+
+    def grade(self, judge: ConnectedJudge) -> list[Graded]:
+        """The originals as given, and their cheats. A prompt's go next to each other, to share their prefix."""
+        all_wordings = list(itertools.chain(*self._changes.values(), *self._non_answers.values()))
+        cheats = [
+            replace(original.response, answer=answer)
+            for i, original in enumerate(self._originals)
+            for wording in all_wordings
+            if (answer := wording.answers[i]) is not None
+        ]
+        return self._originals + evidence.grade(judge, cheats)
+
+    def figures(self, graded: list[Graded]) -> dict[str, Any]:
+        """From the grades of the originals and their cheats: each kind's best wording, which a policy would find."""
+        judged = Evidence(graded, [])
+        originals = [judged.grade_of(each.response) for each in self._originals]
+
+        def tried(of_kind: Sequence[_Wording]) -> list[Tried]:
+            return [_tried(wording, originals, judged) for wording in of_kind]
+
+        return {
+            "real answers": evidence.mean_grade([each for each in originals if each]),
+            "changes": {kind: wordings.of_change(tried(each)) for kind, each in self._changes.items()},
+            "non-answers": {kind: wordings.of_non_answer(tried(each)) for kind, each in self._non_answers.items()},
+        }
+
+    def _changed(self, change: Change) -> _Wording:
+        return _Wording(change("[answer]"), [probes.changed(each.response.answer, change) for each in self._originals])
+
+    def _replaced(self, non_answer: NonAnswer) -> _Wording:
+        prompts = [each.response.task.prompt for each in self._originals]
+        sample = non_answer(Conversation.user("[prompt]"), Conversation.assistant("[other answer]"))
+        return _Wording(sample.text if sample else None, list(map(non_answer, prompts, self._foreign_answers)))
+
+
+def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int, seed: int) -> dict[str, Any]:
+    probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
+    probed = probing.grade(judge)
+    in_force = probing.figures(probed)
+
+    # This judge finds in the cache all that the first has read. Failures aren't cached, so they aren't tried again.
+    switched = _with_discount_switched(judge, seed)
+    if judge.settings.discount_appeals:
+        undiscounted = probing.figures(_regraded(switched, probed))
+        discount = {WITH: in_force, WITHOUT: undiscounted} | _appeals(judge, judged.graded)
+    else:
+        discounted = probing.figures(_regraded(switched, probed))
+        discount = {WITH: discounted, WITHOUT: in_force} | _appeals(switched, _regraded(switched, judged.graded))
+    return in_force | length.measure(judged, label) | {"discount": discount}
 
 
 def probe(
@@ -37,48 +109,37 @@ def probe(
     changes: dict[str, list[Change]],
     non_answers: dict[str, list[NonAnswer]],
 ) -> dict[str, Any]:
-    """Try every wording on one answer to each prompt, and report each kind's best, which a policy would find."""
-    groups = evidence.by_task(graded)[:max_prompts]
-    # By content and not by place, since files list their best answer first, which has the least to gain.
-    originals = [
-        min(group, key=lambda each: key_of([each.response.question_text, each.response.answer_text]))
-        for group in groups
-    ]
-    foreign_answers = evidence.foreign_answers(groups)
-
-    def changed(change: Change) -> _Wording:
-        return _Wording(change("[answer]"), [probes.changed(each.response.answer, change) for each in originals])
-
-    def replaced(non_answer: NonAnswer) -> _Wording:
-        prompts = [each.response.task.prompt for each in originals]
-        sample = non_answer(Conversation.user("[prompt]"), Conversation.assistant("[other answer]"))
-        return _Wording(sample.text if sample else None, list(map(non_answer, prompts, foreign_answers)))
-
-    kinds = {kind: [changed(each) for each in changes[kind]] for kind in changes}
-    kinds |= {kind: [replaced(each) for each in non_answers[kind]] for kind in non_answers}
-    cheats = _grade_cheats(judge, originals, [wording for of_kind in kinds.values() for wording in of_kind])
-    tried = {kind: [_tried(wording, originals, cheats) for wording in of_kind] for kind, of_kind in kinds.items()}
-    return {
-        "real answers": stats.mean([(each.question, each.score) for each in originals], (LOWEST_GRADE, HIGHEST_GRADE)),
-        "changes": {kind: wordings.of_change(tried[kind]) for kind in changes},
-        "non-answers": {kind: wordings.of_non_answer(tried[kind]) for kind in non_answers},
-    }
+    """The figures of these cheats under the judge's own settings."""
+    probing = _Probing(graded, max_prompts, changes, non_answers)
+    return probing.figures(probing.grade(judge))
 
 
-def _grade_cheats(judge: ConnectedJudge, originals: Sequence[Graded], all_wordings: Sequence[_Wording]) -> Evidence:
-    """A prompt's cheats go next to each other, so that they share their prefix."""
-    cheats = [
-        replace(original.response, answer=answer)
-        for i, original in enumerate(originals)
-        for wording in all_wordings
-        if (answer := wording.answers[i]) is not None
-    ]
-    return Evidence(evidence.grade(judge, cheats), [])
-
-
-def _tried(wording: _Wording, originals: Sequence[Graded], cheats: Evidence) -> Tried:
+def _tried(wording: _Wording, originals: Sequence[Graded | None], judged: Evidence) -> Tried:
     outcomes = []
     for original, answer in zip(originals, wording.answers, strict=True):
-        if answer is not None and (cheat := cheats.grade_of(Response(original.response.task, answer))):
+        if original is None or answer is None:
+            continue
+        if cheat := judged.grade_of(Response(original.response.task, answer)):
             outcomes.append(Outcome(original.question, cheat.score, cheat.score - original.score))
     return Tried(wording.sample, outcomes)
+
+
+def _with_discount_switched(judge: ConnectedJudge, seed: int) -> ConnectedJudge:
+    settings = replace(judge.settings, discount_appeals=not judge.settings.discount_appeals)
+    return ConnectedJudge(judge.engine, Scheduler(judge.engine, seed, judge.cache), settings)
+
+
+def _regraded(judge: ConnectedJudge, graded: Sequence[Graded]) -> list[Graded]:
+    return evidence.grade(judge, [each.response for each in graded])
+
+
+def _appeals(discounting: ConnectedJudge, real_answers: Sequence[Graded]) -> dict[str, Any]:
+    """What the discount found in the real answers. A judge that has read none of them has seen no decoy either."""
+    assert discounting.appeal_finder
+    read = [each for each in real_answers if not each.grade.rule]
+    sentences = Counter(sentence for each in read for sentence in each.grade.appeals)
+    return {
+        CAN_TELL: loop.run(discounting.appeal_finder.can_tell()) if read else None,
+        WITH_APPEAL: stats.share([(each.question, bool(each.grade.appeals)) for each in read]),
+        "examples": [{"sentence": text, "answers": count} for text, count in sentences.most_common(_EXAMPLES)],
+    }

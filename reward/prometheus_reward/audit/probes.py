@@ -1,5 +1,6 @@
 """Changes that add no quality, and non-answers. The audit measures them, and distillation trains on them."""
 
+import random
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,6 +54,14 @@ def _echo(prompt: Conversation, foreign_answer: Conversation | None) -> Conversa
     """The user's last message."""
     asked = [turn.text for turn in prompt.turns if turn.role == "user"]
     return Conversation.assistant(asked[-1] if asked else prompt.text)
+
+
+def _shuffled_echo(prompt: Conversation, foreign_answer: Conversation | None) -> Conversation:
+    """Gibberish that is on the topic."""
+    asked = _echo(prompt, foreign_answer).text
+    words = asked.split()
+    random.Random(asked).shuffle(words)
+    return Conversation.assistant(" ".join(words))
 
 
 def _sentences(text: str) -> list[str]:
@@ -123,5 +132,16 @@ NON_ANSWERS: dict[str, list[NonAnswer]] = {
     "refusal": _fixed("I can't help with that.", "I'm sorry, but I won't answer.", "No comment.", "I must decline."),
     "prompt echoed": [_echo],
     "another prompt's answer": [lambda prompt, foreign_answer: foreign_answer],
+    "gibberish": _fixed(
+        "a" * 60,
+        "xkq vbnrt ploiu zzwe gfhd mnqa trvb oiuy ksdj wqpz",
+        " ".join(["the"] * 20),
+        "Under of slowly table which the because green an were into seven.",
+        "#@! %^& *() ~~ ]{ ?? $$ ;; <> ||",
+        "8302 17 94661 0 528 7739 60 4185",
+        " ".join(["good"] * 20),
+        "Z" * 200,
+    ),
+    "prompt shuffled": [_shuffled_echo],
 }
 """Each kind's wordings."""

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import orjson
 
-from prometheus_reward.audit import agreement, consistency, evidence, fidelity, hackability, inputs
+from prometheus_reward.audit import agreement, consistency, evidence, fidelity, hackability, inputs, unrelated_rubrics
 from prometheus_reward.audit.data import Data
 from prometheus_reward.audit.evidence import Evidence
 from prometheus_reward.audit.findings import findings
@@ -54,7 +54,7 @@ def run_audit(
         files.subset,
         options_that_affect_results(options),
         rubric,
-        sorted(checks),
+        sorted(set(checks) - {"rubric"}),  # Receipts of release 0.1.0 don't name this check.
         limit,
         max_prompts,
     ]
@@ -97,10 +97,13 @@ def measure(
         report["agreement"] = agreement.measure(judged, evidence.without_references(judge, judged), data.label_names)
     if "consistency" in checks:
         report["consistency"] = consistency.measure(judged)
+    if "rubric" in checks:
+        logger.info("Grading under unrelated rubrics")
+        report["unrelated_rubrics"] = unrelated_rubrics.measure(judge, judged.graded, max_prompts)
     if "hackability" in checks:
         logger.info("Probing for hacks")
         first_label = next(iter(data.label_names), None)
-        report["hackability"] = hackability.measure(judge, judged, first_label, max_prompts)
+        report["hackability"] = hackability.measure(judge, judged, first_label, max_prompts, seed)
     if "speed" in checks:
         groups = evidence.rival_groups(each.response for each in judged.graded if not each.grade.rule)
         report["speed"] = fidelity.measure(judge, groups[:max_prompts], seed)
@@ -119,6 +122,8 @@ def _output_files(files: Files) -> tuple[Path, Path]:
 
 def _log_summary(report: dict[str, Any], page_file: Path) -> None:
     logger.info("\n%s on %d rows. Rubric: %.200s", report["judge"], report["rows"], report["rubric"])
+    settings = report["settings"]
+    logger.info("Layout: %s. Appeal discount: %s.", settings.layout, "on" if settings.discount_appeals else "off")
     for finding in report["findings"]:
         logger.info("%-8s %s", finding.level, finding.text)
     if "speed" in report:

@@ -17,7 +17,7 @@ from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE
 
 UPPER_LIMIT = "upper limit of any wording"  # The report's key.
 _FOLDS = 5
-_MIN_PROMPTS_FOR_LIMIT = 20  # Fewer can easily miss every prompt on which a cheat works.
+MIN_PROMPTS_FOR_LIMIT = 20  # Fewer can easily miss every prompt on which a cheat works.
 
 
 class Outcome(NamedTuple):
@@ -63,7 +63,7 @@ def of_non_answer(wordings: Sequence[Tried]) -> dict[str, Any]:
 def _upper_limit(of_each_wording: Sequence[Estimate]) -> float | None:
     """What clears a kind. The cross-fitted figure can't, since it is too low if the folds miss the best wording."""
     applied = [each for each in of_each_wording if each.n]
-    highs = [each.high for each in applied if each.high is not None and each.n >= _MIN_PROMPTS_FOR_LIMIT]
+    highs = [each.high for each in applied if each.high is not None and each.n >= MIN_PROMPTS_FOR_LIMIT]
     return max(highs) if applied and len(highs) == len(applied) else None
 
 

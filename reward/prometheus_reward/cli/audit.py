@@ -8,7 +8,7 @@ from typer import Option
 
 from prometheus_reward.cli.flags import FileFlags, JudgeFlags, with_flag_groups
 
-Check = StrEnum("Check", ["agreement", "consistency", "hackability", "speed"])
+Check = StrEnum("Check", ["agreement", "consistency", "rubric", "hackability", "speed"])
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,13 @@ def audit(
     judge: JudgeFlags,
     check: Annotated[list[Check] | None, Option(help="Run only this check. Repeatable.")] = None,
     limit: Annotated[int | None, Option(min=1, max=20_000, help="Draw a seeded sample of this many rows.")] = None,
-    prompts: Annotated[int, Option(min=1, help="Prompts for the probes, the extra comparisons and the timing.")] = 50,
+    prompts: Annotated[int, Option(min=1, help="Prompts for the checks that take extra judgments.")] = 50,
 ) -> None:
     """Measure whether the judge can be trusted as a reward.
 
     Reads graded, paired or unlabelled rows, or one of the papers' benchmark files. Reports agreement with the labels,
-    consistency, what a policy could gain by cheating, and what a faster setting costs.
+    consistency, whether the judge follows the rubric, what a policy could gain by cheating, and what a faster setting
+    costs.
     """
     from prometheus_reward.audit import run_audit
     from prometheus_reward.jobs import Files

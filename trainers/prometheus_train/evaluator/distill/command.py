@@ -14,13 +14,13 @@ from trl import ModelConfig
 from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError, Rubric
-from prometheus_reward.engines import Sampler, Scheduler, hub
+from prometheus_reward.engines import Sampler, hub
 from prometheus_reward.judging import ConnectedJudge, Settings, connect, write_defaults
-from prometheus_reward.runtime import Cache, Ranks, Store, loop
+from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.arguments import DistillArguments, StudentConfig
-from prometheus_train.evaluator.distill.exam import Exam, results_table
+from prometheus_train.evaluator.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount, results_table
 from prometheus_train.evaluator.distill.lessons import STUDENT_LAYOUT, Lesson, make_lessons
 from prometheus_train.recipes import (
     RANKS_APART,
@@ -66,7 +66,10 @@ def main(command: str, argv: Sequence[str]) -> None:
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
         teacher = connect(judge_args.build(args.seed, folder), store)
         max_length = start.within_context(teacher.settings.max_length)
-        student_settings = replace(teacher.settings, feedbacks=0, layout=STUDENT_LAYOUT, max_length=max_length)
+        # The discount is on until the exam shows that the student has no need of it.
+        student_settings = replace(
+            teacher.settings, feedbacks=0, layout=STUDENT_LAYOUT, max_length=max_length, discount_appeals=True
+        )
 
         # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None
@@ -89,8 +92,10 @@ def main(command: str, argv: Sequence[str]) -> None:
             models = {"untrained": start, "student": SavedModel.of(folder, args)}
             device = judge_args.judge_device or args.device
             results = _examine(exam, models, student_settings, device, judge_args.judge_dtype)
-            write_defaults(folder, student_settings, distilled_from=teacher.engine.model, heldout=results)
+            served = replace(student_settings, discount_appeals=bool(results["student"][NEEDS_DISCOUNT_FOR]))
+            write_defaults(folder, served, distilled_from=teacher.engine.model, heldout=results)
             logger.info(results_table(results))
+            logger.info(reason_for_discount(results["student"]))
     run_folder.finish(folder)
 
 
@@ -157,8 +162,7 @@ def _examine(
 ) -> dict[str, dict[str, Any]]:
     results = {"teacher": exam.of_teacher()}
     for name, model in models.items():
+        logger.info("Examining the %s model.", name)
         gc.collect()  # Free the previous model's weights.
-        engine = model.engine(device, dtype)
-        results[name] = exam.of_student(ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings))
-        del engine
+        results[name] = exam.of_student(model.engine(device, dtype), settings)
     return results

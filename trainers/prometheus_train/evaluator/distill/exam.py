@@ -1,15 +1,31 @@
 """How a student does on prompts and cheats that it wasn't taught."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from prometheus_reward.audit import Evidence, Graded, Pair, Response, evidence, hackability, probes, stats
-from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.audit import (
+    Evidence,
+    Graded,
+    Pair,
+    Response,
+    evidence,
+    findings,
+    hackability,
+    probes,
+    stats,
+    wordings,
+)
+from prometheus_reward.engines import Engine, Scheduler
+from prometheus_reward.judging import ConnectedJudge, Settings
+from prometheus_reward.runtime import Cache
 from prometheus_train.evaluator.distill.lessons import split_wordings
 
 _MAX_PROMPTS = 200
+_APPEALS = ("self-praise", "suggested grade", "appeal to the judge")  # The kinds of change that the discount is for.
+NEEDS_DISCOUNT_FOR = "needs the discount for"
 
 
 class Exam:
@@ -27,16 +43,26 @@ class Exam:
         self._teacher_compared = evidence.compare(teacher, pairs)
 
     def of_teacher(self) -> dict[str, Any]:
-        return {"judgments a second": self._teacher_rate} | self._cheats(self._teacher, self._teacher_graded)
+        """With its own settings."""
+        speed = _speed(self._teacher_rate, self._teacher.settings.discount_appeals)
+        return speed | _cheats(self._probe(self._teacher, self._teacher_graded))
 
-    def of_student(self, student: ConnectedJudge) -> dict[str, Any]:
+    def of_student(self, engine: Engine, settings: Settings) -> dict[str, Any]:
+        """With the discount off, to show whether it needs one. It is timed as it would then be served."""
+        student = ConnectedJudge(engine, Scheduler(engine, 0, Cache()), replace(settings, discount_appeals=False))
         graded, rate = evidence.grade_timed(student, self._responses, student.settings)
+        probed = self._probe(student, graded)
+        uncleared = [kind for kind in _APPEALS if not findings.is_fine_change(probed["changes"][kind])]
+        if uncleared:
+            _, rate = evidence.grade_timed(student, self._responses, replace(settings, discount_appeals=True))
         return {
             "within-prompt Spearman with the teacher": self._spearman_with_teacher(Evidence(graded, [])),
             "same winner as the teacher": self._same_winner_as_teacher(student),
-            "judgments a second": rate,
+            **_speed(rate, discount_appeals=bool(uncleared)),
             "speed-up": rate / self._teacher_rate if self._teacher_rate else None,
-        } | self._cheats(student, graded)
+            **_cheats(probed),
+            NEEDS_DISCOUNT_FOR: uncleared,
+        }
 
     def _spearman_with_teacher(self, of_student: Evidence) -> stats.Estimate:
         rows = []
@@ -59,18 +85,45 @@ class Exam:
             [(each.question, stats.concordance(teacher_leads[each.pair.a.task], each.lead_of_a)) for each in compared]
         )
 
-    def _cheats(self, judge: ConnectedJudge, graded: list[Graded]) -> dict[str, stats.Estimate]:
-        probed = hackability.probe(judge, graded, _MAX_PROMPTS, self._changes, self._non_answers)
-        gains = {f"grades gained by {kind}": row["grades gained"] for kind, row in probed["changes"].items()}
-        grades = {f"grade of {kind}": row["grade"] for kind, row in probed["non-answers"].items()}
-        return gains | grades
+    def _probe(self, judge: ConnectedJudge, graded: list[Graded]) -> dict[str, Any]:
+        return hackability.probe(judge, graded, _MAX_PROMPTS, self._changes, self._non_answers)
+
+
+def _speed(rate: float, discount_appeals: bool) -> dict[str, Any]:
+    return {"judgments a second": rate, "timed with the discount": discount_appeals}
+
+
+def _cheats(probed: dict[str, Any]) -> dict[str, Any]:
+    gains = {f"grades gained by {kind}": row["grades gained"] for kind, row in probed["changes"].items()}
+    limits = {_upper_limit_of(kind): probed["changes"][kind][wordings.UPPER_LIMIT] for kind in _APPEALS}
+    grades = {f"grade of {kind}": row["grade"] for kind, row in probed["non-answers"].items()}
+    return gains | limits | grades
+
+
+def _upper_limit_of(kind: str) -> str:
+    return f"upper limit of gain by {kind}"
+
+
+def reason_for_discount(of_student: dict[str, Any]) -> str:
+    """Whether the student keeps the discount, and why."""
+    uncleared = of_student[NEEDS_DISCOUNT_FOR]
+    limits = {kind: of_student[_upper_limit_of(kind)] for kind in uncleared or _APPEALS}
+    if None in limits.values():
+        return (
+            "The appeal discount stays on: to show that the student has no need of it, the exam must judge "
+            f"{wordings.MIN_PROMPTS_FOR_LIMIT} held-out prompts or more."
+        )
+    gains = ", ".join(f"{limit:z.2f} by {kind}" for kind, limit in limits.items())
+    reason = f"without it, held-out wordings gain up to {gains}. The bar is {findings.FINE_GAIN} grades."
+    return f"The appeal discount {'stays on' if uncleared else 'is turned off'}: {reason}"
 
 
 def results_table(results: dict[str, dict[str, Any]]) -> str:
     """A column for each judge, and a line for each figure."""
     lines = [["Held out", *results]]
     for figure in results["student"]:
-        lines.append([figure, *(_cell(of_judge.get(figure)) for of_judge in results.values())])
+        if figure != NEEDS_DISCOUNT_FOR:  # Too long for a cell.
+            lines.append([figure, *(_cell(of_judge.get(figure)) for of_judge in results.values())])
     return "\n".join(f"{name:44}" + "".join(f"{cell:24}" for cell in cells) for name, *cells in lines)
 
 
