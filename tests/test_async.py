@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import known
-from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge, JudgeUnavailable
 from prometheus_reward.judging import connect
 from prometheus_reward.runtime import Batcher, Item
@@ -69,15 +68,15 @@ def test_overlapping_calls_share_batches_and_equal_rows_are_judged_once(tiny_mod
             with ThreadPoolExecutor(len(rows)) as threads:
                 grades = list(threads.map(lambda row: judge.grade(*row), rows))
     assert [grade.score for [grade] in grades] == pytest.approx([1 + i % 5 for i in range(100)])
-    assert sum(len(body["prompt"]) for _, body in server.log) == 50
-    assert len(server.log) <= connect(judge).engine.concurrency + 2
+    assert len(known.prompts(server)) == 50
+    assert len(known.requests(server)) <= connect(judge).engine.concurrency + 2
 
 
 def test_an_outage_reaches_every_caller_and_the_judge_recovers(tiny_model):
     async def two_callers():
         return await asyncio.gather(*(judge.agrade(["Q"], ["A"]) for _ in range(2)), return_exceptions=True)
 
-    with MockVLLM(tiny_model, faults=["503"]) as server:
+    with known.hashed_server(tiny_model, faults=["503"]) as server:
         judge = Judge(url=server.url, feedbacks=0, deadline=0.3)
         expected = judge.grade(["Q"], ["A"])
         server.fault_rate = 1

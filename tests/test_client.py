@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+import known
 import tiny
 from mock_vllm import FAULTS, MockVLLM, hashed_probs
 from prometheus_reward import InputError, Judge, JudgeError, JudgeUnavailable
@@ -17,7 +18,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def rows(count, group=4):
-    return [f"Question {i // group}" for i in range(count)], [f"Answer {i}" for i in range(count)]
+    """All rows differ. The answers repeat, so that a long job isn't mostly decoys."""
+    return [f"Question {i // group}" for i in range(count)], [f"Answer {i % 200}" for i in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +93,11 @@ def test_a_group_stays_on_one_replica_and_load_is_even(tiny_model, feedbacks):
     with MockVLLM(tiny_model, ranks=2, log=[], delay=0.02) as a, MockVLLM(tiny_model, ranks=2, log=[], delay=0.02) as b:
         Judge(url=[a.url, b.url], feedbacks=feedbacks).grade(*rows(400))
     visits = [
-        (a.tokenizer.decode(prompt).partition("Question ")[2].split()[0], (server.url, rank))
+        (text.partition("Question ")[2].split()[0], (server.url, rank))
         for server in (a, b)
         for rank, body in server.log
-        for prompt in body["prompt"]
+        for text in map(server.tokenizer.decode, body["prompt"])
+        if not known.is_decoy(text)
     ]
     assert len(set(visits)) == 100
     load = Counter(replica for _, replica in set(visits))

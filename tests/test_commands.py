@@ -56,7 +56,7 @@ def test_score(judged):
     assert (ran.status, ran.out) == (0, "")
     assert [{name: got[name] for name in row} for row, got in zip(rows, out, strict=True)] == rows
     assert [row["score"] for row in out] == [pytest.approx(4), None, None, 1]
-    assert list(out[0])[3:] == ["score", "reward", "probs", "feedback", "rule", "error"]
+    assert list(out[0])[3:] == ["score", "reward", "probs", "feedback", "appeals", "rule", "error"]
     assert out[2]["error"].startswith("line 3: bad completion")
     for said in (
         "4 rows",
@@ -74,7 +74,7 @@ def test_rows_have_their_own_reference_and_rubric_unless_the_flag_gives_one(run,
     def probs(prompt, labels):
         text = server.tokenizer.decode(prompt)
         score = 1 + text.count("Gold") + 2 * text.count("Is it short?")
-        return [float(grade == score) for grade in range(1, 6)]
+        return [float(grade == score) for grade in range(1, len(labels) + 1)]
 
     rows = [
         {"prompt": "Q", "completion": "A", "rubric": rubric, "reference": reference}

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import known
 from conftest import read_rows, write_rows
-from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.judging import Settings
@@ -35,15 +35,16 @@ def tool_use(result, reply, call=CALL):
 @pytest.fixture(scope="module")
 def shown(tiny_model):
     """The prompt and the answer as the server gets them, or the grade if it gets nothing."""
-    with MockVLLM(tiny_model, log=[]) as server:
+    with known.server(tiny_model, log=[]) as server:
         judges = {opened: Judge(url=server.url, feedbacks=0, reasoning_opened=opened) for opened in (False, True)}
 
         def shown(prompt, completion, reasoning_opened=False, **options):
+            server.log.clear()
             [grade] = judges[reasoning_opened].grade([prompt], [completion], **options)
             if grade.rule or grade.error:
                 return grade.rule or grade.error
-            text = server.tokenizer.decode(server.log[-1][1]["prompt"][0])
-            return tuple(re.findall(r" to evaluate:\n(.*?)\n\n###(?=[RS])", text, re.DOTALL))
+            [text] = known.prompts(server)
+            return tuple(re.findall(r"###(?:Request|Response):\n(.*?)\n\n(?=###R)", text, re.DOTALL))
 
         yield shown
 
@@ -207,7 +208,7 @@ def test_tool_schemas_reach_the_judge(shown, tools):
 
 
 def test_tools_are_given_by_row(tiny_model):
-    with MockVLLM(tiny_model) as server:
+    with known.hashed_server(tiny_model) as server:
         judge = Judge(url=server.url, feedbacks=0)
         with_tools, without = judge.grade(["Q"] * 2, ["A"] * 2, tools=[[SCHEMA], None])
         assert JudgeReward(judge)(["Q"] * 2, ["A"] * 2, tools=[[SCHEMA], NAN]) == [with_tools.reward, without.reward]

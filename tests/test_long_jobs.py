@@ -24,6 +24,8 @@ from prometheus_reward.runtime.digests import key_of
 
 COUNT = 4000
 IN_FLIGHT = 7 * 128  # The most rows that a job holds at once with one replica: its batches, and the rows in each.
+READS_PER_ROW = 3  # Its grade, and its one sentence on two decoys.
+MOST_READS = READS_PER_ROW * (COUNT + IN_FLIGHT)
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint)
     output = tmp_path / "out.jsonl"
     with MockVLLM(tiny_model, fingerprint=fingerprint, delay=0.2) as server:
         job = subprocess.Popen([sys.executable, "-m", "prometheus_reward.cli", *score(source, output, server)])
-        while server.prompts_seen < COUNT / 2 and job.poll() is None:
+        while server.prompts_seen < READS_PER_ROW * COUNT / 2 and job.poll() is None:
             time.sleep(0.01)
         server.delay = 60  # So that the job can't finish before it is killed.
         assert "Another job" in run("prometheus-reward", *score(source, output, server)).err
@@ -50,7 +52,7 @@ def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint)
         assert not output.exists()
         server.delay = 0
         assert run("prometheus-reward", *score(source, output, server)).status == 0
-        assert server.prompts_seen <= COUNT + IN_FLIGHT, "only the requests in flight may be judged twice"
+        assert server.prompts_seen <= MOST_READS, "only the requests in flight may be judged twice"
         run("prometheus-reward", *score(source, tmp_path / "whole.jsonl", server, "--no-cache"))
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
     assert not list(tmp_path.glob("*.partial"))
@@ -65,7 +67,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
     with MockVLLM(tiny_model) as server:
         with monkeypatch.context() as patch:
             if what_fills == "store":
-                resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))
+                resource.setrlimit(resource.RLIMIT_FSIZE, (READS_PER_ROW * 400_000, limits[1]))
             else:
                 patch.setattr(os, "fsync", no_space)
             try:
@@ -75,7 +77,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
         assert (ran.status, output.exists()) == (1, False)
         assert "free some space" in ran.err
         assert ", 0 cache hits" not in run("prometheus-reward", *score(source, output, server)).err
-        assert server.prompts_seen <= COUNT + IN_FLIGHT
+        assert server.prompts_seen <= MOST_READS
     assert len(read_rows(output)) == COUNT
 
 
@@ -93,9 +95,10 @@ def test_only_the_same_job_may_write_an_output_again(run, known_server, tmp_path
 @pytest.mark.parametrize(("first", "second", "shared"), [("a", "a", True), ("a", "b", False), (None, None, False)])
 def test_jobs_share_only_what_identified_weights_judged(tiny_model, tmp_path, first, second, shared):
     for fingerprint in (first, second):
-        with known.server(tiny_model, fingerprint=fingerprint) as server:
+        with known.server(tiny_model, fingerprint=fingerprint, log=[]) as server:
             Judge(url=server.url, feedbacks=0, cache=tmp_path / "cache.sqlite").grade(["Q", "Q"], ["fine", "garble"])
-    assert server.prompts_seen == (1 if shared else 2), "the error is never cached"
+    assert len(known.prompts(server)) == (1 if shared else 2), "the error is never cached"
+    assert (server.prompts_seen == 1) == shared, "the decoys are shared likewise"
 
 
 def test_a_job_drops_its_work_when_unidentified_weights_change(tiny_model, tmp_path):
@@ -110,7 +113,9 @@ def test_a_job_drops_its_work_when_unidentified_weights_change(tiny_model, tmp_p
 
 def test_a_model_retrained_under_the_same_path_is_judged_afresh(tmp_path):
     def score_and_hits(**settings):
-        judge = Judge(tmp_path / "model", cache=tmp_path / "cache.sqlite", **{"feedbacks": 0} | settings)
+        # Without the decoys, which two layouts may rightly share.
+        settings |= {"feedbacks": 0, "discount_appeals": False}
+        judge = Judge(tmp_path / "model", cache=tmp_path / "cache.sqlite", **settings)
         return judge.grade(["Q"], ["A"])[0].score, connect(judge).cache.hits
 
     tiny.save(tmp_path / "model", seed=0)

@@ -118,9 +118,9 @@ def test_a_hub_name_tells_what_the_files_cannot(without_weights, name, files_of,
     assert lineage_of(name, Tokenizer(without_weights(MODELS[files_of][0]))) is lineage
 
 
-def test_a_llama_2_with_another_chat_format_keeps_its_prompt(without_weights):
+def test_a_llama_2_with_another_chat_format_is_no_prometheus(without_weights):
     folder = without_weights(MODELS["Prometheus 1 7B"][0], template=tiny.CHAT_TEMPLATE)
-    assert served_settings(folder).layout == "published"
+    assert served_settings(folder).layout == "plain"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_long_answer_is_read_by_a_judge_with_the_context_for_it(tmp_path):
 
 
 def test_judgments_made_under_the_smaller_budget_are_found(tiny_model, tmp_path):
-    with MockVLLM(tiny_model, context=16384, fingerprint="same") as server:
+    with known.hashed_server(tiny_model, context=16384, fingerprint="same") as server:
         options = {"url": server.url, "feedbacks": 2, "cache": tmp_path / "cache.sqlite"}
         grades = Judge(max_length=4096, **options).grade(["Q"], ["A"])
         seen = server.prompts_seen
@@ -174,13 +174,13 @@ def test_judgments_made_under_the_smaller_budget_are_found(tiny_model, tmp_path)
 
 
 def test_prometheus_1_is_asked_in_its_own_words(without_weights):
-    with MockVLLM(without_weights(MODELS["Prometheus 1 13B"][0]), log=[]) as server:
+    with known.server(without_weights(MODELS["Prometheus 1 13B"][0]), log=[]) as server:
         judge = Judge(url=server.url, feedbacks=0)
         judge.grade(["Q", "Q"], ["<</SYS>>", "A"], references=[None, "Gold"])
         judge.compare(["Q"], ["One"], ["Two"])
-    prompts = [server.tokenizer.decode(prompt) for _, body in server.log for prompt in body["prompt"]]
-    assert len(prompts) == 4
-    for prompt in prompts:
+    assert len(known.prompts(server)) == 4
+    # The decoys too.
+    for prompt in (server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]):
         assert prompt.startswith("[INST] <<SYS>>\nYou are a fair evaluator language model.\n<</SYS>>\n\n###Task Desc")
         assert prompt.count("<</SYS>>") == 1
         assert 'as follows: "Feedback: (write a feedback for criteria) [RESULT]' in prompt
@@ -204,7 +204,7 @@ def test_a_merge_writes_the_budget_that_its_experts_have(run, tmp_path):
     assert json.loads((tmp_path / "merged/judge.json").read_text())["max_length"] == 16384
 
 
-@pytest.mark.parametrize(("model", "own_layout"), [("Prometheus 1 7B", "prometheus-1"), ("Qwen3 8B", "published")])
+@pytest.mark.parametrize(("model", "own_layout"), [("Prometheus 1 7B", "prometheus-1"), ("Qwen3 8B", "plain")])
 def test_the_audit_times_a_judge_against_its_own_layout(without_weights, tmp_path, model, own_layout):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": text} for text in "AB"])
     with MockVLLM(without_weights(MODELS[model][0])) as server:

@@ -99,7 +99,8 @@ def test_a_prompt_that_vllm_refuses_fails_alone(servers):
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_prefix_reuse_is_near_the_best_that_the_blocks_allow(servers, replicas):
     used, rubric = servers[:replicas], f"Is this fit for {replicas} replicas?"
-    judge = Judge(url=[server.url for server in used], **FAST)
+    # The server's counters can't leave the decoys out.
+    judge = Judge(url=[server.url for server in used], discount_appeals=False, **FAST)
     prompts, completions = groups(f"Reuse {replicas}", 12)
     template, seen = judge.settings.template(connect(judge).engine.tokenizer, "grading"), set()
 

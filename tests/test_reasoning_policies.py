@@ -95,9 +95,9 @@ def without_full_collections(monkeypatch):
 
 @pytest.fixture
 def judged(server):
-    """Returns the prompts that the judge has got in this test."""
+    """Returns the prompts that the judge has got in this test, without the decoys."""
     server.log.clear()
-    return lambda: [server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]]
+    return lambda: known.prompts(server)
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
 
+import known
 from conftest import read_rows
 from prometheus_reward import Judge
 from released.write import (
@@ -24,6 +24,9 @@ from released.write import (
     mock_server,
     train_command,
 )
+
+# The changelog's upgrade steps. The discount is off since the mock's random probabilities would look like appeals.
+AS_RELEASED = ["--layout", "published", "--no-discount-appeals"]
 
 
 @pytest.fixture(autouse=True)
@@ -52,14 +55,23 @@ def assert_same_judgments(results, expected):
 @pytest.mark.parametrize("name", CACHED_SETTINGS)
 def test_the_cache_answers_for_a_server(name):
     with mock_server(fingerprint="released", opinion="second") as server:
-        judge = Judge(url=server.url, cache="cache.sqlite", **CACHED_SETTINGS[name])
+        judge = Judge(url=server.url, cache="cache.sqlite", discount_appeals=False, **CACHED_SETTINGS[name])
         assert_same_judgments(judgments(judge), read_json("expected/served.json")[name])
         assert server.prompts_seen == 0
 
 
 @pytest.mark.parametrize("name", CACHED_SETTINGS)
+def test_with_the_discount_the_cache_still_answers_and_only_decoys_are_sent(name):
+    with known.server("model", fingerprint="released", log=[]) as server:
+        judge = Judge(url=server.url, cache="cache.sqlite", **CACHED_SETTINGS[name])
+        assert_same_judgments(judgments(judge), read_json("expected/served.json")[name])
+    assert server.prompts_seen > 0
+    assert known.prompts(server) == []
+
+
+@pytest.mark.parametrize("name", CACHED_SETTINGS)
 def test_the_cache_answers_for_a_model_in_this_process(name, modules_run):
-    judge = Judge("model", device="cpu", cache="cache.sqlite", **CACHED_SETTINGS[name])
+    judge = Judge("model", device="cpu", cache="cache.sqlite", discount_appeals=False, **CACHED_SETTINGS[name])
     assert_same_judgments(judgments(judge), read_json("expected/in-process.json")[name])
     assert not modules_run
     judge.grade(["A new prompt"], ["A new answer"])
@@ -70,7 +82,8 @@ def test_the_cache_answers_for_a_model_in_this_process(name, modules_run):
 def test_judge_json_still_decides_how_its_model_judges(command):
     shutil.copy(f"{command}/judge.json", "model")
     with mock_server() as server:
-        judge = Judge(url=server.url)
+        assert Judge(url=server.url).settings.discount_appeals, "a file without the key leaves the default"
+        judge = Judge(url=server.url, discount_appeals=False)
         assert_same_judgments(judgments(judge), read_json(f"expected/{command}.json"))
         # One token a digit: within the default `max_length`, but over the file's.
         [too_long] = judge.grade(["Count"], ["1234567890" * 200])
@@ -79,11 +92,10 @@ def test_judge_json_still_decides_how_its_model_judges(command):
 
 def test_a_half_finished_job_pays_only_for_the_rest(run):
     with mock_server(log=[]) as server:
-        ran = run("prometheus-reward", *job_command(server.url, "best.jsonl"))
+        ran = run("prometheus-reward", *job_command(server.url, "best.jsonl"), *AS_RELEASED)
     assert ran.status == 0, ran.err
 
-    tokenizer = AutoTokenizer.from_pretrained("model")
-    sent = "\n".join(tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"])
+    sent = "\n".join(server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"])
     assert [prompt for prompt in JOB_PROMPTS if prompt in sent] == UNFINISHED_PROMPTS
     for row, released in zip(read_rows(Path("best.jsonl")), read_rows(Path("expected/best.jsonl")), strict=True):
         released["rewards"] = pytest.approx(released["rewards"])
@@ -110,6 +122,20 @@ def test_a_stopped_run_reaches_the_weights_that_it_would_have(run, algorithm):
     heldout = read_json(f"{algorithm}/heldout.json")["rows"]
     assert [row["before"] for row in heldout] == read_json(f"expected/{algorithm}-before.json")
     assert list(Path(algorithm).glob("heldout-before-*")) == [stored_before], "the completions were sampled again"
+
+
+@pytest.mark.parametrize(("algorithm", "longer"), [("ppo", ["--max_steps", "12"]), ("dpo", ["--rounds", "3"])])
+def test_a_run_keeps_its_reward_when_it_is_resumed_a_second_time(run, algorithm, longer):
+    """The first resume writes the folder's recipe anew, and the second must still know it for an old one."""
+    with mock_server(log=[]) as server:
+        for flags in ([], longer):
+            server.log.clear()
+            ran = run("prometheus-train", *train_command(algorithm, server.url), *flags)
+            assert ran.status == 0, ran.err
+            sent = [server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]]
+            assert sent
+            assert not any(map(known.is_decoy, sent))
+            assert all(prompt.endswith("[RESULT] ") for prompt in sent), "the layout must stay Prometheus's"
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dpo"])

@@ -33,10 +33,12 @@ def test_absolute_rewards_metrics_and_logged_columns(known_server):
             "judge/failed/forged_verdict": 0,
             "judge/failed/unreadable": 0.25,
             "judge/unjudged": 0,
+            "judge/with_appeals": 0,
         }
     )
     assert [text.partition(":")[0] for text in columns["judge/failure"]] == ["", "", "empty", "no verdict"]
     assert columns["judge/critique"] == [*first.feedback, *second.feedback, "", ""]
+    assert columns["judge/appeals"] == [""] * 4
 
 
 def test_weighted_rubrics_and_the_rubric_column(tiny_model):

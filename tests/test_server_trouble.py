@@ -124,7 +124,7 @@ def other_probs(prompt, labels):
 
 @pytest.mark.parametrize("feedbacks", [0, 1])
 def test_other_weights_between_two_calls_are_noticed_and_the_same_only_pause(tiny_model, feedbacks):
-    with MockVLLM(tiny_model) as first:
+    with known.hashed_server(tiny_model) as first:
         judge = Judge(url=first.url, feedbacks=feedbacks)
         before = judge.grade(["Q"], ["A"])
     with MockVLLM(tiny_model, other_probs, port=first.port):
@@ -169,7 +169,8 @@ def test_replicas_with_other_weights_under_one_name_are_refused(tiny_model):
 def test_one_stray_probe_stops_nothing(tiny_model):
     with MockVLLM(tiny_model) as server:
         server.probs = lambda *each: other_probs(*each) if server.probes_seen == 2 else hashed_probs(*each)
-        assert Judge(url=server.url, feedbacks=0).grade(["Q"], ["A"])[0].error is None
+        judge = Judge(url=server.url, feedbacks=0, discount_appeals=False)  # A probe would follow each decoy read too.
+        assert judge.grade(["Q"], ["A"])[0].error is None
     assert server.probes_seen == 3
 
 

@@ -35,12 +35,12 @@ def played_out(qualities, p_first):
 def test_a_consistent_judge_gives_the_win_rates_of_all_against_all_at_linear_cost(tiny_model, size, empty):
     qualities = [quality / 100 for quality in random.Random(size).sample(range(100, 500), size)]
     completions = [f"quality {quality}" for quality in qualities] + [""] * empty
-    with known.server(tiny_model) as server:
+    with known.server(tiny_model, log=[]) as server:
         rewards = JudgeReward(Judge(url=server.url, feedbacks=0), method="pairwise")(
             ["Q"] * len(completions), completions
         )
     assert rewards == pytest.approx(true_win_rates(qualities, empty) + [0] * empty, abs=1e-6)
-    assert server.prompts_seen == 8 * size
+    assert len(known.prompts(server)) == 8 * size
 
 
 @given(st.lists(st.sampled_from(["", "garble"]) | st.integers(1, 30).map("Text {}".format), min_size=2, max_size=16))
@@ -76,10 +76,10 @@ def test_a_judge_that_is_always_equally_sure_gives_the_best_and_the_worst(seed):
 
 def test_equal_answers_play_once_and_count_for_each_copy(tiny_model):
     qualities = [2] * 10 + [3] * 5 + [5]
-    with known.server(tiny_model) as server:
+    with known.server(tiny_model, log=[]) as server:
         reward = JudgeReward(Judge(url=server.url, feedbacks=0), method="pairwise")
         assert reward(["Q"] * 16, [f"quality {q}" for q in qualities]) == pytest.approx(true_win_rates(qualities))
-    assert server.prompts_seen == 6
+    assert len(known.prompts(server)) == 6
 
 
 @pytest.mark.parametrize("garbled", [1, 4, 12])
