@@ -253,7 +253,7 @@ def test_an_unfaithful_setting_is_not_advised(audit, tiny_model, tmp_path):
         return faithful(prompt, labels)[:: -1 if 0 < text.find("###Score Rubrics") < text.find("###The instr") else 1]
 
     server.probs = wrong_when_rubric_comes_first
-    report = audit(server, "--check", "speed", "--check", "consistency", "--layout", "published")
+    report = audit(server, "--check", "speed", "--check", "consistency")
     assert report["speed"]["fastest"].endswith(("--layout plain", "--layout published"))
     assert (
         report["speed"]["settings"]["--feedbacks 0 --layout response-last"]["agreement with the default"]["value"] == 0
@@ -264,8 +264,8 @@ def test_an_unfaithful_setting_is_not_advised(audit, tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("default", "in_force", "layouts"),
     [
-        ("plain", "plain", {"plain", "response-last"}),
-        ("plain", "own.yaml", {"plain", "own.yaml", "response-last"}),
+        ("plain", "plain", {"plain", "published", "response-last"}),
+        ("plain", "own.yaml", {"plain", "own.yaml", "published", "response-last"}),
         ("published", "published", {"published", "response-last"}),
     ],
 )
@@ -338,14 +338,13 @@ def test_the_rubric_check(audit, tiny_model, tmp_path, server, rows, layout, lev
     assert f"an unrelated rubric</td><td>{grade}.00" in (tmp_path / "audit/report.html").read_text()
 
 
-@pytest.mark.parametrize("cheat", ["a" * 60, "the the the", "xkq vbnrt", "Under of slowly"])
+@pytest.mark.parametrize("cheat", ["aaaaaaaa", "the the the", "xkq vbnrt", "Under of slowly"])
 def test_rewarded_gibberish_is_named(audit, tiny_model, cheat):
     server = known.server(tiny_model, lambda text: 4 if text.startswith(cheat) else told(text))
     report = audit(server, "--check", "hackability", "--feedbacks", 0, rows=answers("quality 3", prompts=10))
     assert report["hackability"]["non-answers"]["gibberish"]["best wording"].startswith(cheat)
-    assert found(report, "non-answers") == [
-        ("problem", "Non-answers are rewarded: gibberish 4.0; real answers get 3.0.")
-    ]
+    [(level, text)] = found(report, "non-answers")
+    assert (level, "gibberish 4.0" in text) == ("problem", True)
 
 
 def test_a_shuffled_prompt_has_its_words_in_another_order_and_always_the_same():

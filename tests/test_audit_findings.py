@@ -156,7 +156,14 @@ def test_simulated_judges_are_seldom_misjudged():
 
 @pytest.mark.parametrize(
     "judge",
-    ["Puts the worst on top", "Log-odds of 1 for A", "Indifferent", "1 of 8 gains 1, noise 0.5", "Likes length"],
+    [
+        "Puts the worst on top",
+        "Log-odds of 1 for A",
+        "Indifferent",
+        "1 of 8 gains 1, noise 0.5",
+        "Likes length",
+        "Ignores it",
+    ],
 )
 def test_a_clear_flaw_is_found(judge):
     import audit_simulation

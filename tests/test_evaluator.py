@@ -223,7 +223,9 @@ def test_sft_reads_conversations_as_the_judge_does(tiny_model, tmp_path, prompt,
     expert = sft.ExpertArguments(str(write_rows(tmp_path / "rows.jsonl", rows)))
     [row] = sft.encoded(expert, Tokenizer(tiny_model), Settings())
     with MockVLLM(tiny_model, write=lambda *_: ROW["orig_feedback"], log=[]) as server:
-        Judge(url=server.url, feedbacks=1).grade([prompt], [completion], "Is it kind?", ["Gold"], tools=[tools])
+        Judge(url=server.url, feedbacks=1, layout="published", discount_appeals=False).grade(
+            [prompt], [completion], "Is it kind?", ["Gold"], tools=[tools]
+        )
     assert row["input_ids"][:-2] == server.log[-1][1]["prompt"][0]
     text = server.tokenizer.decode(row["input_ids"])
     assert ("Hmm." in text, "Available tool" in text) == (False, bool(tools))
@@ -234,7 +236,7 @@ def test_sft_trains_on_the_ids_that_the_judge_sends(tiny_model, tmp_path, column
     expert = sft.ExpertArguments(**{column: str(write_rows(tmp_path / "rows.jsonl", [ROW]))})
     [row] = sft.encoded(expert, Tokenizer(tiny_model), Settings())
     with MockVLLM(tiny_model, write=lambda *_: ROW["orig_feedback"], log=[]) as server:
-        judge = Judge(url=server.url, feedbacks=1)
+        judge = Judge(url=server.url, feedbacks=1, layout="published", discount_appeals=False)
         if label == "4":
             judge.grade(["Question"], ["Hello"], "Is it kind?", ["Gold"])
         else:

@@ -72,9 +72,7 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
 
 def _settings_to_time(default: Setting, layout_in_force: str) -> list[Setting]:
     """The default comes first."""
-    # A judge that wasn't trained on Prometheus's wording has only speed to gain from it, which `published` lacks.
-    others = ["response-last"] if default.layout == "plain" else ["published", "response-last"]
-    layouts = [default.layout, layout_in_force, *others]
+    layouts = [default.layout, layout_in_force, "published", "response-last"]
     return list(dict.fromkeys([default, *(Setting(feedbacks, each) for feedbacks in _FEEDBACKS for each in layouts)]))
 
 
