@@ -19,10 +19,13 @@ def is_decoy(prompt):
     return _WITHHELD in prompt or "###Sentence from the response:" in prompt
 
 
+def prompts_and_decoys(server):
+    """The texts in the log of any mock server."""
+    return [server.tokenizer.decode(prompt) for _, body in server.log for prompt in body["prompt"]]
+
+
 def prompts(server):
-    """The texts in the log of any mock server, without the decoys."""
-    texts = (server.tokenizer.decode(prompt) for _, body in server.log for prompt in body["prompt"])
-    return [text for text in texts if not is_decoy(text)]
+    return [text for text in prompts_and_decoys(server) if not is_decoy(text)]
 
 
 def requests(server):

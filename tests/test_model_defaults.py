@@ -179,8 +179,7 @@ def test_prometheus_1_is_asked_in_its_own_words(without_weights):
         judge.grade(["Q", "Q"], ["<</SYS>>", "A"], references=[None, "Gold"])
         judge.compare(["Q"], ["One"], ["Two"])
     assert len(known.prompts(server)) == 4
-    # The decoys too.
-    for prompt in (server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]):
+    for prompt in known.prompts_and_decoys(server):
         assert prompt.startswith("[INST] <<SYS>>\nYou are a fair evaluator language model.\n<</SYS>>\n\n###Task Desc")
         assert prompt.count("<</SYS>>") == 1
         assert 'as follows: "Feedback: (write a feedback for criteria) [RESULT]' in prompt

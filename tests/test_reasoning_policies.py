@@ -205,12 +205,13 @@ def test_every_template_has_its_samples_read_and_rendered(name):
 
 
 @each_behaviour
-def test_pairs_and_dpo_from_them(name, special, scripted, pairs_of, train, judged, monkeypatch):
+def test_pairs_and_dpo_from_them(name, special, scripted, pairs_of, train, server, monkeypatch):
+    server.log.clear()
     policy, tokenizer, _ = scripted(name, finished_then_the_kind_asked(name), special)
     pairs = pairs_of(policy, rows_for(WORSE))
     assert [pair["reward_gap"] for pair in pairs] == pytest.approx([(4 - GRADES[k]) / 4 for k in WORSE], abs=1e-4)
     assert [pair["rejected_cut_off"] for pair in pairs] == [kind.startswith("cut") for kind in WORSE]
-    assert not any(THOUGHT in prompt for prompt in judged())
+    assert not any(THOUGHT in prompt for prompt in known.prompts_and_decoys(server))
 
     trained = policies.record_dpo_tokens(monkeypatch)
     ran = train("dpo", policy, pairs)

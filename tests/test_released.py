@@ -95,7 +95,7 @@ def test_a_half_finished_job_pays_only_for_the_rest(run):
         ran = run("prometheus-reward", *job_command(server.url, "best.jsonl"), *AS_RELEASED)
     assert ran.status == 0, ran.err
 
-    sent = "\n".join(server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"])
+    sent = "\n".join(known.prompts_and_decoys(server))
     assert [prompt for prompt in JOB_PROMPTS if prompt in sent] == UNFINISHED_PROMPTS
     for row, released in zip(read_rows(Path("best.jsonl")), read_rows(Path("expected/best.jsonl")), strict=True):
         released["rewards"] = pytest.approx(released["rewards"])
@@ -132,7 +132,7 @@ def test_a_run_keeps_its_reward_when_it_is_resumed_a_second_time(run, algorithm,
             server.log.clear()
             ran = run("prometheus-train", *train_command(algorithm, server.url), *flags)
             assert ran.status == 0, ran.err
-            sent = [server.tokenizer.decode(tokens) for _, body in server.log for tokens in body["prompt"]]
+            sent = known.prompts_and_decoys(server)
             assert sent
             assert not any(map(known.is_decoy, sent))
             assert all(prompt.endswith("[RESULT] ") for prompt in sent), "the layout must stay Prometheus's"

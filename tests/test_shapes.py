@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
+import known
 from conftest import read_rows, write_rows
 from prometheus_reward import InputError
 from prometheus_reward.judging import MAX_CANDIDATES
@@ -81,11 +82,13 @@ def judged(run, known_server, tmp_path):
 
 @pytest.fixture
 def seen(known_server, monkeypatch):
-    """The texts that the judge is given."""
+    """The texts that the judge is given, without the decoys."""
     texts, probs = [], known_server.probs
 
     def recording(prompt, labels):
-        texts.append(known_server.tokenizer.decode(prompt))
+        text = known_server.tokenizer.decode(prompt)
+        if not known.is_decoy(text):
+            texts.append(text)
         return probs(prompt, labels)
 
     monkeypatch.setattr(known_server, "probs", recording)
