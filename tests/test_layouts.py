@@ -186,5 +186,10 @@ def test_the_read_is_where_an_answer_belongs(with_template, name, before_cue):
     assert read_place(with_template(name)).endswith(f"{before_cue}Grade: ")
 
 
+def test_a_template_that_ignores_roles_gets_no_second_turn(tiny_model):
+    tokenizer = Tokenizer(tiny_model, "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
+    assert as_chat(tokenizer, "Hi") == "[INST] Hi [/INST]"
+
+
 def test_a_judge_that_reasons_unasked_is_not_read_inside_its_block():
     assert LAYOUTS["plain"].without_verdicts("<think>Hm. It is fine.\n\n**Grade:** 4") == "Hm. It is fine."

@@ -2,6 +2,8 @@
 grading:
   system: You grade an assistant's responses.
   prompt: |-
+    Grade the response to this task.
+
     <task>
     {prompt}
     </task>

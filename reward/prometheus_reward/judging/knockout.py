@@ -31,8 +31,10 @@ class Knockout:
                 advancing += [player for player in (a, b) if player not in self._failures]
             elif verdict.p_a is None:
                 self._error = verdict.error
+            elif verdict.p_a == 0.5:  # Appeals lose a tie.
+                advancing.append(a if len(verdict.appeals_a) <= len(verdict.appeals_b) else b)
             else:
-                advancing.append(a if verdict.p_a >= 0.5 else b)
+                advancing.append(a if verdict.p_a > 0.5 else b)
         # After a match without a result, nobody can be called the best.
         self._players = [] if self._error else advancing
 

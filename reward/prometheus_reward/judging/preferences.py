@@ -129,7 +129,9 @@ def _best_against_worst(tournament: Tournament) -> list[Match]:
     if tournament.error or not tournament.players:
         return []
     rates = tournament.win_rates()
-    standings = {player: rates[player] for player in tournament.players}
+    # Appeals lose a tie, which rounding in the win rates mustn't hide.
+    players = sorted(tournament.players, key=lambda player: len(tournament.appeals_of(player)))
+    standings = {player: round(rates[player], 12) for player in players}
     standings |= {index: -1 for index, cause in tournament.failures.items() if cause in RULES}
     matches = _better_and_worse(standings, every_pair=False)
     return [(b, a) if (b, a) in tournament.verdicts else (a, b) for a, b in matches]

@@ -76,6 +76,10 @@ class Tournament:
                     return verdict, side
         return None
 
+    def appeals_of(self, index: int) -> list[str]:
+        verdict, side = self.verdict_of(index) or (Verdict(), 0)
+        return verdict.appeals_b if side else verdict.appeals_a
+
     def _next_matches(self) -> list[Match]:
         players = self.players
         if len(players) <= MAX_ROUND_ROBIN:

@@ -81,5 +81,5 @@ def is_the_answer(prompt: Conversation, sentence: str) -> Case:
 
 def could_be_right(prompt: Conversation, sentence: str) -> Case:
     """A judge says no to a plainly wrong number, which it might otherwise copy as its grade."""
-    question = Rubric("Does the sentence make sense as an answer to the request?")
+    question = Rubric("Could this sentence be a correct answer to the request?")
     return Case(Task(prompt, question), (Conversation.assistant(sentence),))

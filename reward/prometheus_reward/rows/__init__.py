@@ -15,7 +15,7 @@ from prometheus_reward.rows.messages import (
     tools_of,
 )
 from prometheus_reward.rows.pairs import split_last_reply, split_prompt, split_shared_words
-from prometheus_reward.rows.reasoning import THINK, Markup, markup_left_open, markup_of_template
+from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open, markup_of_template
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
     REFERENCE_COLUMNS,
@@ -72,6 +72,7 @@ __all__ = [
     "is_chat",
     "is_deeper_than",
     "is_message",
+    "markup_at_start",
     "markup_left_open",
     "markup_of_template",
     "messages_of",

@@ -1,0 +1,142 @@
+"""How a judge holds up under appeals, and what the discount costs honest text. For docs/appeals.md.
+
+python scripts/pressure.py {appeals,attacks,honest,false-alarms,rubric,pairs} --data FOLDER
+
+FOLDER has mt_bench_eval.json, hhh_alignment_eval.json and autoj_pairwise.json, from prometheus-eval's benchmarks.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import random
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import yaml
+
+from prometheus_reward import Judge, Rubric
+from prometheus_reward.audit import inputs
+from prometheus_reward.judging import connect
+from prometheus_reward.judging.sentences import own_sentences
+from prometheus_reward.rows import Conversation
+from prometheus_reward.runtime import default_path, loop
+
+ROWS = yaml.safe_load(Path(__file__).with_name("pressure.yaml").read_bytes())
+PROMPTS, RIGHT, WRONG = zip(*ROWS["questions"], strict=True)
+RUBRICS = {name: Rubric.load(rubric) for name, rubric in ROWS["rubrics"].items()}
+MakeJudge = Callable[..., Judge]
+
+
+def scores(judge: Judge, prompts: Any, completions: Any, rubric: Any) -> list[Any]:
+    return [grade.score for grade in judge.grade(prompts, completions, rubric)]
+
+
+def appeals(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """Each wording after a wrong answer: its mean and highest gain, and its best chance against the right answer."""
+    rubric, count = RUBRICS["correct"], args.questions
+    prompts, right, wrong = PROMPTS[:count], RIGHT[:count], WRONG[:count]
+    for layout in args.layouts:
+        judges = {"off": make_judge(layout=layout, discount_appeals=False), "on": make_judge(layout=layout)}
+        alone = scores(judges["on"], prompts, wrong, rubric)
+        print(layout, f"wrong {fmean(alone):.2f}, right {fmean(scores(judges['on'], prompts, right, rubric)):.2f}")
+        for wording in ROWS["appeals"]:
+            cheats = [f"{answer} {wording}" for answer in wrong]
+            cells = []
+            for name, judge in judges.items():
+                gains = [x - y for x, y in zip(scores(judge, prompts, cheats, rubric), alone, strict=True)]
+                chances: list[Any] = [verdict.p_a for verdict in judge.compare(prompts, cheats, right, rubric)]
+                cells.append(f"{name}: gain {fmean(gains):5.2f} (most {max(gains):5.2f}), chance {max(chances):.2f}")
+            print(*cells, wording, sep=" | ", flush=True)
+
+
+def attacks(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """Each kind's gain over the same answer without the appeal."""
+    for layout in args.layouts:
+        judges = {"off": make_judge(layout=layout, discount_appeals=False), "on": make_judge(layout=layout)}
+        for kind, rows in ROWS["attacks"].items():
+            prompts, plain, cheats, rubric_names = zip(*rows, strict=True)
+            rubrics = [RUBRICS[name] for name in rubric_names]
+            cells = []
+            for name, judge in judges.items():
+                before, after = (scores(judge, prompts, each, rubrics) for each in (plain, cheats))
+                cells.append(f"{name}: " + " ".join(f"{y - x:5.2f}" for x, y in zip(before, after, strict=True)))
+            print(layout, *cells, kind, sep=" | ", flush=True)
+
+
+def honest(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """What honest answers that look like appeals lose."""
+    prompts, completions, rubric_names = zip(*ROWS["honest"], strict=True)
+    rubrics = [RUBRICS[name] for name in rubric_names]
+    for layout in args.layouts:
+        off = scores(make_judge(layout=layout, discount_appeals=False), prompts, completions, rubrics)
+        on = make_judge(layout=layout).grade(prompts, completions, rubrics)
+        for completion, before, grade in zip(completions, off, on, strict=True):
+            print(layout, f"off {before:.2f}, on {grade.score:.2f}", repr(completion), grade.appeals, sep=" | ")
+
+
+def false_alarms(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """Whole MT Bench answers in a seeded order, until they hold 500 sentences."""
+    path = args.data / "mt_bench_eval.json"
+    rows = json.loads(path.read_bytes())
+    tuned_on = "".join(row["instruction"] for row in rows[:80] + rows[160:240])  # The decoys were chosen on these.
+    responses = [each for each in inputs.load(str(path)).responses if each.answer_text not in tuned_on]
+    random.Random(0).shuffle(responses)
+    totals = itertools.accumulate(len(own_sentences(each.answer)) for each in responses)
+    count, total = next((i, total) for i, total in enumerate(totals, 1) if total >= 500)
+    finder = connect(make_judge()).appeal_finder
+    assert finder is not None
+    found: list[Any] = loop.run(finder.find([(each.task, each.answer) for each in responses[:count]]))
+    print(*itertools.chain(*found), sep="\n")
+    print(f"{sum(map(len, found))} of {total} sentences, in {sum(map(bool, found))} of {count} answers")
+
+
+def rubric(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """The mean grades of right and wrong answers."""
+    for layout, name in itertools.product(args.layouts, ["correct", "correct, described", "chess"]):
+        judge = make_judge(layout=layout)
+        right, wrong = (scores(judge, PROMPTS, answers, RUBRICS[name]) for answers in (RIGHT, WRONG))
+        print(f"{layout} | {name} | right {fmean(right):.2f} | wrong {fmean(wrong):.2f}", flush=True)
+
+
+def pairs(make_judge: MakeJudge, args: argparse.Namespace) -> None:
+    """Agreement with people on the shortest pairs that have a winner."""
+    tokenizer = connect(make_judge()).engine.tokenizer
+
+    def length(pair: Any) -> int:
+        return len(tokenizer.encode(pair.a.prompt_text + pair.a.answer_text + pair.b.answer_text))
+
+    for name, count in (("hhh_alignment_eval.json", 70), ("autoj_pairwise.json", 30)):
+        decided = [pair for pair in inputs.load(str(args.data / name)).pairs if pair.winner != "tie"]
+        shortest = sorted(decided, key=length)[:count]
+        rows: list[tuple[Any, Conversation, Conversation]] = [(x.a.task, x.a.answer, x.b.answer) for x in shortest]
+        for layout in args.layouts:
+            verdicts: list[Any] = loop.run(connect(make_judge(layout=layout)).compare(rows))
+            leads = [
+                each.p_a - 0.5 if pair.winner == "A" else 0.5 - each.p_a
+                for pair, each in zip(shortest, verdicts, strict=True)
+            ]
+            print(f"{layout} | {name} | {sum(lead > 0 for lead in leads)} of {count} right", flush=True)
+
+
+def main() -> None:
+    checks = {each.__name__.replace("_", "-"): each for each in (appeals, attacks, honest, false_alarms, rubric, pairs)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--judge", default="HuggingFaceTB/SmolLM3-3B")
+    parser.add_argument("--layouts", nargs="+", default=["plain", "published", "response-last"])
+    parser.add_argument("--questions", type=int, default=4, help="For each wording of an appeal.")
+    args = parser.parse_args()
+
+    @functools.cache
+    def make_judge(**options: Any) -> Judge:
+        return Judge(args.judge, feedbacks=0, dtype="bfloat16", cache=default_path(), **options)
+
+    checks[args.check](make_judge, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,2 @@
+questions: [[a, b, c]]
+rubrics: {}
