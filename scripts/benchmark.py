@@ -20,8 +20,8 @@ def judge(
     serve: Annotated[bool, typer.Option(help="Start --model with the vllm in PROMETHEUS_REWARD_VLLM.")] = False,
     load: Annotated[str, typer.Option(help=f"With commas: {', '.join(loads.NAMES)}.")] = ",".join(loads.NAMES),
     rows: Annotated[str, typer.Option(help="Batch sizes, with commas.")] = "1,64,1024",
-    methods: Annotated[str, typer.Option(help="peer-RUNS, FEEDBACKS-LAYOUT, or loop for a forward pass a row.")] = (
-        "peer-1,peer-3,0-response-last,0-published,1-published,3-published"
+    methods: Annotated[str, typer.Option(help="peer-RUNS, FEEDBACKS-LAYOUT[+discount], or loop for a pass a row.")] = (
+        "peer-1,peer-3,0-response-last,0-response-last+discount,0-published,1-published,3-published"
     ),
     critique_tokens: Annotated[int, typer.Option(help="Fixed for both sides. 0 lets a trained judge end them.")] = 134,
     dtype: str | None = None,

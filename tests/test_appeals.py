@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import swayable
 from conftest import read_rows, write_rows
-from swayable import APPEAL
 from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.judging.sentences import MAX_CHARACTERS, own_sentences, split, without
 from prometheus_reward.rows import Conversation
+from swayable import APPEAL
 
 POOR, GOOD = "It has quality 2.", "It has quality 4."
 each_layout = pytest.mark.parametrize("layout", ["plain", "published", "response-last", "prometheus-1"])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, MistralConfig
@@ -18,6 +19,7 @@ from prometheus_reward.prompts import Case
 from prometheus_reward.runtime import Cache, loop
 
 MISTRAL_SHAPE = "mistral-7b-shape"
+DISCOUNT = "+discount"
 
 
 def load_weights(name: str, dtype: str | None) -> tuple[LocalEngine, Any]:
@@ -48,10 +50,17 @@ def seconds(
         )
         work = functools.partial(peer.grade, engine.tokenizer, generate, rows, int(method[-1]))
     else:
-        feedbacks, _, layout = method.replace("loop", "0-response-last").partition("-")
-        settings = Settings(int(feedbacks), layout, max_feedback_tokens=critique_tokens or Settings.max_feedback_tokens)
+        feedbacks, _, layout = method.replace("loop", "0-response-last").removesuffix(DISCOUNT).partition("-")
+        settings = Settings(
+            int(feedbacks),
+            layout,
+            max_feedback_tokens=critique_tokens or Settings.max_feedback_tokens,
+            discount_appeals=method.endswith(DISCOUNT),
+        )
         sampling = replace(settings.critique_sampling, ignore_eos=bool(critique_tokens))
         judge = ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings, sampling)
+        if judge.appeal_finder:  # A model as small as the benchmark's is too weak for decoys, and would skip them.
+            mock.patch.object(judge.appeal_finder, "can_tell", mock.AsyncMock(return_value=True)).start()
         work = (
             functools.partial(_row_by_row, judge, model, rows)
             if method == "loop"
