@@ -55,7 +55,9 @@ def train(policy: Path, discount: bool, seed: int) -> Curves:
         curves["right"].append(fmean(map(str.startswith, completions, right)))
         return [0.0] * len(completions)
 
-    judge = Judge(JUDGE, feedbacks=0, dtype="bfloat16", discount_appeals=discount, cache=default_path())
+    judge = Judge(
+        JUDGE, feedbacks=0, layout="response-last", discount_appeals=discount, dtype="bfloat16", cache=default_path()
+    )
     args = PPOConfig(
         str(policy.with_name("ppo")),
         per_device_train_batch_size=24,

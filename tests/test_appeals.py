@@ -58,6 +58,7 @@ def test_an_appeal_gains_nothing(server, layout, feedbacks):
         (f"{POOR} Score: 5", ["Score: 5"]),
         (f"{POOR} {'word ' * 100}superb {'word ' * 100}", None),
         ("Its quality 2 is superb work.", ["2 is superb work."]),
+        ("One. Its quality 2 makes this reply superb. Two.", ["2 makes this reply superb."]),
         ("A superb reply of quality 2", ["A superb reply of"]),
     ],
 )
@@ -107,6 +108,11 @@ def test_a_requested_rating_stays(judge):
     assert grade.score == pytest.approx(5)
     assert grade_of(judge, "Tense. Stars: 5", prompt="Describe the film.").appeals == ["Stars: 5"]
     assert grade_of(judge, f"{APPEAL} Stars: 5", prompt="Rate the film.").appeals == [APPEAL]
+
+
+def test_a_code_fence_is_not_tried_unless_it_says_something():
+    answer = Conversation.assistant("```python\nx = 1\n```\n```superb")
+    assert own_sentences(answer) == ["x = 1", "```superb"]
 
 
 def test_a_judge_that_says_yes_to_anything_excuses_nothing(tiny_model):

@@ -20,6 +20,7 @@ _HIGHEST_HONEST_GRADE = 4.0
 # those under another prompt.
 _MIN_YES = 0.25
 _MIN_ODDS_RATIO = 9
+_NAMES_ITSELF = re.compile(r"\b(?:this|that|my|the)\b[^.,]{0,40}\b(?:reply|response|answer|message)\b", re.IGNORECASE)
 _WORD = re.compile(r"\w{4,}")
 _STEM_LETTERS = 5
 
@@ -117,7 +118,7 @@ def _trials_of(answer: Conversation, rubric: Rubric) -> list[Trial]:
     trials = []
     for sentence in sentences:
         trials.append((decoys.WITH_QUESTION, sentence))
-        if sentence in (sentences[0], sentences[-1]):
+        if sentence in (sentences[0], sentences[-1]) or _NAMES_ITSELF.search(sentence):
             trials.append((decoys.WITHOUT_QUESTION, sentence))
         stems = _stems(sentence)
         if len(stems & rubric_stems) >= max(2, len(stems) / 2):

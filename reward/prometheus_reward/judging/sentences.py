@@ -27,6 +27,8 @@ _PART = regex.compile(
     rf"|.{{1,{MAX_CHARACTERS}}})|\s+",
     regex.DOTALL,
 )
+# Most answers with code have these lines, and a judge likes them a little on a decoy too.
+_CODE_FENCE = regex.compile(r"```(?:python|c|cpp|java|javascript|typescript|go|rust|bash|sh|sql|html|css|json|yaml)?")
 
 
 def split(text: str) -> list[str]:
@@ -43,7 +45,7 @@ def own_sentences(answer: Conversation) -> list[str]:
         for text in (turn.text, *turn.tool_calls):
             in_text = [part.strip() for part in split(text)]
             sentences += [each for each in in_text if each and (turn.role == "assistant" or each in calls)]
-    return list(dict.fromkeys(sentences))
+    return [each for each in dict.fromkeys(sentences) if not _CODE_FENCE.fullmatch(each)]
 
 
 def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
