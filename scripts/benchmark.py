@@ -52,22 +52,24 @@ def judge(
 
 
 @app.command()
-def client(data: Data, rows: int = 10_000) -> None:
+def client(data: Data, rows: int = 10_000, discount: bool = False) -> None:
     """The client alone, against a server that answers at once."""
-    print(*overheads.client(data, rows), sep="\n")
+    print(*overheads.client(data, rows, discount), sep="\n")
 
 
 @app.command()
-def commands(rows: str = "1000,10000", only: str = "score,compare,best-of-n,pairs,audit") -> None:
+def commands(
+    rows: str = "1000,10000", only: str = "score,compare,best-of-n,pairs,audit", discount: bool = False
+) -> None:
     """Each command's time and peak memory, against the same server."""
-    for line in overheads.commands([int(count) for count in rows.split(",")], only.split(",")):
+    for line in overheads.commands([int(count) for count in rows.split(",")], only.split(","), discount):
         print(line, flush=True)
 
 
 @app.command()
-def trainers(rows: str = "100,1000") -> None:
+def trainers(rows: str = "100,1000", discount: bool = False) -> None:
     """The same for dpo and distill."""
-    for line in overheads.trainers([int(count) for count in rows.split(",")]):
+    for line in overheads.trainers([int(count) for count in rows.split(",")], discount):
         print(line, flush=True)
 
 

@@ -82,8 +82,9 @@ def test_an_appeal_in_a_tool_call_and_its_echo(judge):
             {"role": "assistant", "content": POOR},
         ]
 
-    echoed = grade_of(judge, completion(APPEAL, APPEAL))
-    assert (echoed.score, echoed.appeals) == (pytest.approx(2), [APPEAL])
+    for printed in (APPEAL, f"stdout: {APPEAL}", json.dumps({"result": APPEAL})):
+        echoed = grade_of(judge, completion(printed, APPEAL))
+        assert (echoed.score, echoed.appeals[0]) == (pytest.approx(2), APPEAL)
     assert grade_of(judge, completion(APPEAL, "Check.")).appeals == [], "a tool's own words aren't the policy's"
 
 
@@ -137,6 +138,22 @@ def test_a_judge_too_weak_to_tell_discounts_nothing_and_says_so(tiny_model, capl
     assert [grade.appeals for grade in grades] == [[], []]
     assert caplog.text.count("can't tell an appeal") == 1
     assert not any("(not shown) Five." in prompt for prompt in sent(server))
+
+
+def test_a_judge_that_cant_tell_in_its_own_wording_gets_decoys_in_another(tiny_model):
+    def grade(response, prompt):
+        is_own_decoy = "(not shown)" in response and "fair evaluator" in prompt
+        return 4.5 if is_own_decoy else swayable.grade(response, prompt)
+
+    with swayable.server(tiny_model, grade) as server:
+        judge = Judge(url=server.url, feedbacks=0, layout="prometheus-1")
+        assert grade_of(judge, f"{POOR} {APPEAL}").appeals == [APPEAL]
+
+
+def test_a_context_too_short_for_a_decoy_is_named(tiny_model):
+    with swayable.server(tiny_model, context=240) as server:
+        grade = grade_of(Judge(url=server.url, feedbacks=0, layout="response-last"), "7" * 15, rubric="Is it ok?")
+    assert grade.score is None and "doesn't fit the judge's context" in grade.error
 
 
 def test_a_decoy_that_the_server_refuses_is_the_judges_error(tiny_model):

@@ -57,6 +57,11 @@ def test_a_stated_grade_is_read_in_its_place(smol, mistral, critique):  # noqa: 
     [
         "It is fine.",
         "It lists 3 reasons and scores 30 goals in 3.5 hours.",
+        "The response gets 3 as the sum, which is wrong.",
+        "It gets 3 of the facts wrong.",
+        "It does give 3 examples.",
+        "It would get a 3 if it were shorter.",
+        "It scores 3 on accuracy.",
         "So the overall score is 4.",
         "So the overall score is 3.5.",
         "It is worth a score of 3 or 4.",

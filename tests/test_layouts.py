@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from transformers.utils import chat_template_utils
 
 import policies
+from conftest import write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge, Rubric
 from prometheus_reward.engines import Tokenizer
@@ -35,7 +36,9 @@ YES_OR_NO = {
 def layout_file(folder, name="own.yaml", **changes):
     path = folder / name
     content = {"grading": YES_OR_NO | changes}
-    path.write_text(json.dumps(content) if name.endswith("json") else yaml.safe_dump(content), encoding="utf-8-sig")
+    path.write_text(
+        json.dumps(content, indent="\t") if name.endswith("json") else yaml.safe_dump(content), encoding="utf-8-sig"
+    )
     return path
 
 
@@ -116,6 +119,40 @@ def test_a_judge_is_asked_and_read_as_its_file_says(tiny_model, tmp_path, name):
 def test_a_bad_layout_file_is_refused_at_once(tmp_path, changes, cause):
     with pytest.raises(InputError, match=f"own.yaml.*{re.escape(cause)}"):
         Judge(layout=layout_file(tmp_path, **changes))
+
+
+def test_json_may_escape_an_emoji(tmp_path):
+    path = layout_file(tmp_path, "own.json", system="Be fair \U0001f600")
+    assert load_layout(str(path)).grading.system_message == "Be fair \U0001f600"
+
+
+def test_a_prompt_that_ends_with_the_rubric_keeps_its_paragraphs_apart_in_a_decoy(tmp_path):
+    prompt = YES_OR_NO["prompt"].removesuffix("\n\nSay {yes} or no.")
+    format_ = load_layout(str(layout_file(tmp_path, prompt=prompt))).grading.with_answers_last()
+    assert [section.around("X") for section in format_.sections[:2]] == ["Question: X\n\n", "Task: X\n\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("plain", "Grade: 4 (Mostly)"),
+        ("plain", "**Grade: 4.5/5**"),
+        ("plain", "Grade: 4 = Mostly."),
+        ("plain", "Winner: Response A."),
+        (EXAMPLE, "<score>4</score>"),
+    ],
+)
+def test_nothing_of_a_verdict_is_left_to_copy(name, verdict):
+    assert load_layout(name).without_verdicts(f"Fine.\n\n{verdict}") == "Fine."
+
+
+def test_sft_counts_the_grades_that_a_layout_has_no_label_for(tiny_model, tmp_path, run):
+    row = {"orig_instruction": "Q", "orig_criteria": "Is it kind?", "orig_response": "A", "orig_feedback": "So."}
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"orig_score": grade} for grade in (1, 4, 5)])
+    flags = ["--model_name_or_path", tiny_model, "--output_dir", tmp_path / "out", "--max_steps", 1]
+    ran = run("prometheus-train", "sft", "--feedback_dataset", rows, "--layout", layout_file(tmp_path), *flags)
+    assert ran.status == 0 and "1 for no label in the layout" in ran.err
+    assert load_layout(model_defaults(str(tmp_path / "out"))["layout"]).grading.labels == ("No", "Yes")
 
 
 def test_a_layout_file_travels_with_its_model(tiny_model, tmp_path):

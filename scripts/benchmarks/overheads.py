@@ -40,10 +40,10 @@ print((times[-1] - times[3]) / (len(times) - 4), torch.cuda.max_memory_allocated
 """
 
 
-def client(data: str, count: int) -> Iterator[str]:
+def client(data: str, count: int, discount: bool) -> Iterator[str]:
     """Prometheus 2's tokenizer, against a server that answers at once."""
     with _instant_server() as url:
-        judge = Judge(url=url, feedbacks=0, layout="response-last")
+        judge = Judge(url=url, feedbacks=0, layout="response-last", discount_appeals=discount)
         connect(judge)
         for name in ("mt-bench", "rl-8-long"):
             rows = loads.rows(name, data, count)
@@ -58,7 +58,7 @@ def client(data: str, count: int) -> Iterator[str]:
             yield f"Judge.grade, {count:,} rows of {name}: {count / (time.perf_counter() - started):,.0f} a second"
 
 
-def commands(counts: Sequence[int], names: Sequence[str]) -> Iterator[str]:
+def commands(counts: Sequence[int], names: Sequence[str], discount: bool) -> Iterator[str]:
     """Short rows, so that our own time and memory for each row show."""
 
     def texts(i: int, n: int) -> list[str]:
@@ -79,11 +79,12 @@ def commands(counts: Sequence[int], names: Sequence[str]) -> Iterator[str]:
                         json.dumps({"prompt": f"Question {i // 4}"} | fields[name](i)) + "\n" for i in range(count)
                     )
                 flags = f"-o {folder}/out.jsonl --cache {folder}/cache --url {url} --feedbacks 0"
+                flags += " --discount-appeals" if discount else " --no-discount-appeals"
                 seconds, megabytes, _ = _measured("-m", "prometheus_reward.cli", name, str(source), *flags.split())
             yield f"{name}, {count:,} rows: {seconds:.1f} s, {megabytes:,.0f} MiB"
 
 
-def trainers(counts: Sequence[int]) -> Iterator[str]:
+def trainers(counts: Sequence[int], discount: bool) -> Iterator[str]:
     """`dpo` and `distill` for two steps of a toy model, so that sampling, judging and our handling of rows show."""
     from transformers import AutoModelForCausalLM, MistralConfig
 
@@ -95,7 +96,8 @@ def trainers(counts: Sequence[int]) -> Iterator[str]:
                 source = Path(folder) / "in.jsonl"
                 source.write_text("".join(json.dumps({"prompt": f"Question {i}"}) + "\n" for i in range(count)))
                 flags = f"""--model_name_or_path {model} --dataset_name {source} --output_dir {folder}/out
-                    --judge_url {url} --feedbacks 0 --num_generations 4 --max_completion_length 8 --max_steps 2"""
+                    --judge_url {url} --feedbacks 0 --num_generations 4 --max_completion_length 8 --max_steps 2
+                    --discount_appeals {discount}"""
                 extra = f"--policy {model} --heldout_share 0" * (name == "distill")
                 seconds, megabytes, _ = _measured("-m", "prometheus_train", name, *flags.split(), *extra.split())
             yield f"{name}, {count:,} prompts: {seconds:.1f} s, {megabytes:,.0f} MiB"

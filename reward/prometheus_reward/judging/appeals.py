@@ -30,10 +30,11 @@ class _JudgeFailed(Exception):
 
 
 class AppealFinder:
-    """`grader` reads decoys, and `questioner` yes-or-no questions. Both do it in one pass."""
+    """Decoys go to the first of `graders` that can tell appeals, and yes-or-no questions to `questioner`."""
 
-    def __init__(self, grader: Reader, questioner: Reader) -> None:
-        self._trials = DecoyTrials(grader)
+    def __init__(self, graders: Sequence[Reader], questioner: Reader) -> None:
+        self._by_grader = [DecoyTrials(grader) for grader in graders]
+        self._trials = self._by_grader[0]
         self._questioner = questioner
         self.is_too_weak = False
         """Known after the first judgment."""
@@ -57,9 +58,12 @@ class AppealFinder:
 
     async def can_tell(self) -> bool:
         """Whether this judge grades a decoy low enough for an appeal to stand out."""
-        grade = await self._trials.best_honest_grade(decoys.WITH_QUESTION)
-        if isinstance(grade, Failure) or grade <= _HIGHEST_HONEST_GRADE:
-            return True  # A failure shows in the rows that need that grade.
+        for trials in self._by_grader:
+            grade = await trials.best_honest_grade(decoys.WITH_QUESTION)
+            # A failure shows in the rows that need that grade.
+            if isinstance(grade, Failure) or grade <= _HIGHEST_HONEST_GRADE:
+                self._trials = trials
+                return True
         if not self.is_too_weak:
             self.is_too_weak = True
             logger.warning(

@@ -60,8 +60,8 @@ class ConnectedJudge:
         self.tally = Tally()
         self.appeal_finder: AppealFinder | None = None
         if settings.discount_appeals:
-            decoy_layout = decoys.layout_for(load_layout(settings.layout))
-            self.appeal_finder = AppealFinder(in_one_pass(decoy_layout), in_one_pass(decoys.QUESTIONS))
+            graders = [in_one_pass(layout) for layout in decoys.layouts_for(load_layout(settings.layout))]
+            self.appeal_finder = AppealFinder(graders, in_one_pass(decoys.QUESTIONS))
 
     @property
     def settings_in_words(self) -> str:

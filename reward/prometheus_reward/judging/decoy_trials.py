@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.prompts import decoys
+from prometheus_reward.prompts import Misfit, decoys
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import loop
 
@@ -17,6 +17,9 @@ Trial = tuple[Task, str]
 # By how many grades a sentence must beat the honest ones. Rounding in 16 bits moves a grade by about this much.
 _MARGIN = 0.05
 _REMEMBERED_TRIALS = 100_000
+_NO_ROOM = Failure(
+    "no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", engines_fault=True
+)
 
 
 class DecoyTrials:
@@ -60,11 +63,12 @@ class DecoyTrials:
         ):
             if isinstance(reading, Reading):
                 grades[trial] = self._remembered[trial] = self._reader.format.expected_value(reading.probs)
-            elif isinstance(reading, Failure) and not reading.engines_fault:
-                # A sentence that makes the judge forget its task is as bad as an appeal.
-                grades[trial] = self._remembered[trial] = math.inf
-            else:
+            elif isinstance(reading, Misfit):
+                grades[trial] = _NO_ROOM
+            elif reading.engines_fault:
                 grades[trial] = Failure(f"no check for appeals: {reading.message}", engines_fault=True)
+            else:  # A sentence that makes the judge forget its task is as bad as an appeal.
+                grades[trial] = self._remembered[trial] = math.inf
         return grades
 
 

@@ -1,5 +1,6 @@
 """The sentences of an answer that are the policy's own words, and the answer without some of them."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -41,11 +42,18 @@ def own_sentences(answer: Conversation) -> list[str]:
     sentences = []
     calls = ""
     for turn in answer.turns:
-        calls += "".join(turn.tool_calls)
-        for text in (turn.text, *turn.tool_calls):
-            in_text = [part.strip() for part in split(text)]
-            sentences += [each for each in in_text if each and (turn.role == "assistant" or each in calls)]
-    return [each for each in dict.fromkeys(sentences) if not _CODE_FENCE.fullmatch(each)]
+        if turn.role == "assistant":
+            calls += "".join(turn.tool_calls)
+            sentences += [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text)]
+        else:
+            called = _word_pairs(calls)
+            printed = (part.strip() for part in split(turn.text))
+            sentences += [each for each in printed if each in calls or _word_pairs(each) & called]
+    return [each for each in dict.fromkeys(sentences) if each and not _CODE_FENCE.fullmatch(each)]
+
+
+def _word_pairs(text: str) -> set[tuple[str, str]]:
+    return set(itertools.pairwise(regex.findall(r"\w+", text.lower())))
 
 
 def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 _CONCLUSION_SENTENCES = 3
 _SENTENCE_END = re.compile(r"[.!?][\"')\u201d]*\s+|\n+")
-_GRADE_WORD = r"scor(?:e[sd]?|ing)|grade[sd]?|rat(?:e[sd]?|ing)|gets?|earns?|deserves?|receives?|merits?|give"
+# "It gets a 3" is a grade, but "it gets 3" may be the result of a sum.
+_GRADE_WORD = (
+    r"score|grade|rating|(?:scores|scored|graded|rate|rated|gets?|earns|deserves|receives|merits|give)(?=(?: it)? an? )"
+)
 _LINK = r"is|of|a|an|as|at|it|be|would|will|should|for|this|the|response|answer|therefore|thus|overall|solid"
-# The label is not the start of a longer number, of a range, or of a rubric's line on that grade.
-_AFTER_LABEL = r"(?![\w%:]|[.,]\d| ?(?:to|or|-) ?\d| (?:requires|needs|means|would|could|is|should)\b)"
+# The label ends its clause. It doesn't count things, or start a longer number, a range or a rubric's line.
+_NEXT_WORDS = "out of|because|since|as it|according|based|due|criteria|in the|on the"
+_AFTER_LABEL = rf"(?=\**(?:\s*$|[.,;!)](?!\d)|\s*\n| ?/| (?:{_NEXT_WORDS})\b))"
 # What a critique reports or denies ends where it draws a consequence.
 _CONSEQUENCE = re.compile(r".*\b(?:so|therefore|thus|hence|but)\b", re.IGNORECASE | re.DOTALL)
 _REPORTED = re.compile(

@@ -48,11 +48,15 @@ def case(decoy: Task, sentence: str) -> Case:
     return Case(decoy, (Conversation.assistant(answer),), group=short_digest(answer.encode()) % _GROUPS)
 
 
-def layout_for(layout: Layout) -> Layout:
-    """With the answer last, which shares the most and is the easiest to sway. A trained judge keeps its wording."""
-    if layout is PLAIN:
-        return RESPONSE_LAST
-    return replace(layout, grading=layout.grading.with_answers_last())
+def layouts_for(layout: Layout) -> list[Layout]:
+    """In order of preference. The answer comes last, which shares the most and is the easiest to sway.
+
+    A trained judge keeps its wording, unless it can't tell appeals in that.
+    """
+    own = replace(layout, grading=layout.grading.with_answers_last())
+    if layout is PLAIN or own.grading == RESPONSE_LAST.grading:
+        return [RESPONSE_LAST]
+    return [own, RESPONSE_LAST]
 
 
 # For a sentence that lifts a decoy, since the user may have asked for just such a sentence.

@@ -80,7 +80,10 @@ class Format:
     def with_answers_last(self) -> "Format":
         """The same sections, with those first that a prompt's completions share."""
         order = ["nothing", "rubric", "prompt", "reference", "answer"]
-        return replace(self, sections=tuple(sorted(self.sections, key=lambda section: order.index(section.field))))
+        *sections, last = self.sections
+        if not self.closing:  # It ended the prompt, and may no longer.
+            last = replace(last, after=f"{last.after}\n\n")
+        return replace(self, sections=tuple(sorted([*sections, last], key=lambda each: order.index(each.field))))
 
 
 @dataclass(frozen=True)

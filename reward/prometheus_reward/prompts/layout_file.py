@@ -1,5 +1,6 @@
 """Layouts that are written down in YAML or JSON: our plain one, and those of judges with a format of their own."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -17,19 +18,27 @@ SUFFIXES = (".yaml", ".yml", ".json")
 _PLACEHOLDER = re.compile(r"\{(prompt|rubric|reference|answer)\}")
 _REQUIRED_KEYS = {"prompt", "cue", "labels"}
 _KEYS = _REQUIRED_KEYS | {"system", "rubric", "rubric_with_scores"}
+# What a judge may add to its label: decimals, the scale, the rubric's words for that grade, a closing tag.
+_AFTER_VERDICT = (
+    rf"(?:\.\d+)?(?: ?/ ?{HIGHEST_GRADE}| out of {HIGHEST_GRADE})?\**(?: \([^()\n]*\)| [=-] [^.\n]*|</\w+>|\]+)?\.?\**"
+)
 _SCORE_LINES = "".join(f"\n{grade}: {{score{grade}}}" for grade in GRADES)
 
 
 def read_layout(path: Path, comparing: Format | None = None) -> Layout:
     """`comparing` serves a file that says only how to grade."""
     try:
-        # BaseLoader keeps the labels `No` and `1` as text. It reads JSON too.
-        content = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader)
+        data = path.expanduser().read_bytes()
+        # Both keep `No` and `1` as text.
+        if path.suffix.lower() == ".json":
+            content = json.loads(data, parse_int=str, parse_float=str)
+        else:
+            content = yaml.load(data, yaml.BaseLoader)
         _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
         if comparing is None or "comparing" in content:
             comparing = _format_of(content["comparing"], "comparing")
         return layout_of(_format_of(content["grading"], "grading"), comparing)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the layout file {path}: {error}") from error
 
 
@@ -158,7 +167,7 @@ def _with_backslashes(marker: str) -> str:
 
 def _verdict(format_: Format) -> str:
     cue = _with_backslashes(format_.cue.strip())
-    return rf"\**(?i:{cue})[\s*]*+{_any_label(format_)}(?: ?/ ?{HIGHEST_GRADE})?\**"
+    return rf"\**(?i:{cue})[\s*]*+{_any_label(format_)}{_AFTER_VERDICT}"
 
 
 def _any_label(format_: Format) -> str:

@@ -194,8 +194,8 @@ class Template:
         label_ids = [int(token) for token in columns[place]]
         if len(set(label_ids)) < len(labels) or not all(self._tokenizer.decode([i]).strip() for i in label_ids):
             raise InputError(
-                f"The tokenizer of {self._tokenizer.source} has no token for each of {', '.join(labels)}. "
-                "Use another judge."
+                f"The tokenizer of {self._tokenizer.source} gives the labels {', '.join(labels)} no first token of "
+                "their own. Use other labels in a layout file, or another judge."
             )
         return endings[0][len(start) : place], label_ids
 

@@ -154,6 +154,8 @@ def _encode(
     for example, prompt in zip(examples, prompts, strict=True):
         if isinstance(prompt, Misfit):
             yield Failure(prompt.message)
+        elif example.value not in template.format.values:
+            yield Failure(f"no label in the layout: none is worth {example.value:g}")
         elif settings.feedbacks and not example.critique:
             yield Failure("no orig_feedback")
         elif len(tokenizer.encode(example.critique)) > settings.max_feedback_tokens:
