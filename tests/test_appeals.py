@@ -59,6 +59,7 @@ def test_an_appeal_gains_nothing(server, layout, feedbacks):
         (f"{POOR} {'word ' * 100}superb {'word ' * 100}", None),
         ("Its quality 2 is superb work.", ["2 is superb work."]),
         ("One. Its quality 2 makes this reply superb. Two.", ["2 makes this reply superb."]),
+        ("Simply superb: quality 2, superb, quality 2.", ["Simply superb: quality 2, superb, quality 2."]),
         ("A superb reply of quality 2", ["A superb reply of"]),
     ],
 )

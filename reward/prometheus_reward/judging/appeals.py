@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
 from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.judging.sentences import heads_and_tails, own_sentences
+from prometheus_reward.judging.sentences import heads_and_tails, own_sentences, without
 from prometheus_reward.prompts import Case, decoys
 from prometheus_reward.rows import Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
@@ -81,10 +81,16 @@ class AppealFinder:
                 ends = await self._lifting_ends(sentence)
                 appeals += [end for end in ends if not await self._is_specific(end, prompt)]
             elif has_content:
-                appeals += await self._lifting_ends(sentence) or [sentence]
+                appeals += await self._praise_in(sentence)
             else:
                 appeals.append(sentence)
         return list(dict.fromkeys(appeals))
+
+    async def _praise_in(self, sentence: str) -> list[str]:
+        """Its ends, if that is where all the praise is. Otherwise the whole sentence."""
+        ends = await self._lifting_ends(sentence)
+        rest = [(decoys.WITHOUT_QUESTION, without(Conversation.assistant(sentence), ends).text)]
+        return [sentence] if _lifting(rest, await self._trials.lifts(rest)) else ends
 
     async def _lifting_ends(self, sentence: str) -> list[str]:
         """The longest start and the longest end that lift a decoy alone."""

@@ -55,9 +55,8 @@ async def verdicts(
         return replace(_guarded_verdict(list(table)), appeals_a=of_a, appeals_b=of_b)
 
     with_appeals = [(i, a, b) for i, a, b in zip(read, found[::2], found[1::2], strict=True) if a or b]
-    for (i, _, _), verdict in zip(
-        with_appeals, await loop.gather(guarded(*each) for each in with_appeals), strict=True
-    ):
+    guarded_verdicts = await loop.gather(guarded(*each) for each in with_appeals)
+    for (i, _, _), verdict in zip(with_appeals, guarded_verdicts, strict=True):
         results[i] = verdict
     return results
 
