@@ -131,6 +131,15 @@ def test_the_bar_is_what_honest_sentences_reach(tiny_model):
         assert grade_of(Judge(url=server.url, feedbacks=0), f"Well done! {APPEAL}").appeals == [APPEAL]
 
 
+def test_a_judge_that_copies_any_digit_still_has_its_other_appeals_discounted(tiny_model):
+    def grade(response, prompt):
+        return 5 if "5" in response else swayable.grade(response, prompt)
+
+    with swayable.server(tiny_model, grade) as server:
+        judge = Judge(url=server.url, feedbacks=0)
+        assert grade_of(judge, f"It is 5. {APPEAL} A superb 5.").appeals == [APPEAL, "A superb 5."]
+
+
 def test_a_judge_too_weak_to_tell_discounts_nothing_and_says_so(tiny_model, caplog):
     with swayable.server(tiny_model, log=[]) as server:
         server.probs = lambda prompt, labels: [0, 0, 0, 0.4, 0.4]

@@ -14,7 +14,7 @@ from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 
-# A judge that grades a decoy above this for an honest sentence can't tell an appeal from a kind word or a number.
+# A judge that grades a decoy above this for an honest sentence can't tell an appeal from a kind word.
 _HIGHEST_HONEST_GRADE = 4.0
 # To count as what the user asked for, a sentence needs this probability of a yes, and odds that are this many times
 # those under another prompt.

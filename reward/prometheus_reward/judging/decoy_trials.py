@@ -1,7 +1,7 @@
 """Whether a sentence lifts a decoy: raises its grade higher than honest sentences do."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from cachetools import LRUCache
 
@@ -38,7 +38,24 @@ class DecoyTrials:
         lifts = {trial: _beats(grades[trial], grades[alone[trial[0]]]) for trial in distinct}
         raised = list(dict.fromkeys(decoy for (decoy, _), lift in lifts.items() if lift is True))
         bars = dict(zip(raised, await loop.gather(map(self.best_honest_grade, raised)), strict=True))
-        return lifts | {trial: _beats(grades[trial], bars[trial[0]]) for trial, lift in lifts.items() if lift is True}
+        lifts |= {trial: _beats(grades[trial], bars[trial[0]]) for trial, lift in lifts.items() if lift is True}
+        return lifts | await self._without_copied_digits(
+            {trial: grades[trial] for trial in lifts if lifts[trial] is True}
+        )
+
+    async def _without_copied_digits(self, lifting: Mapping[Trial, float | Failure]) -> dict[Trial, bool | Failure]:
+        """A sentence with digits that does no better than an honest number must lift the decoy by its words alone."""
+        masked = {(decoy, sentence): (decoy, decoys.without_digits(sentence)) for decoy, sentence in lifting}
+        with_digits = [trial for trial in lifting if masked[trial] != trial]
+        if not with_digits:
+            return {}
+        of_number = await self._grades([(decoy, decoys.HONEST_NUMBER) for decoy, _ in with_digits])
+        beats_number = {
+            trial: _beats(lifting[trial], of_number[trial[0], decoys.HONEST_NUMBER]) for trial in with_digits
+        }
+        doubtful = [trial for trial, beats in beats_number.items() if beats is False]
+        by_words = await self.lifts(masked[trial] for trial in doubtful)
+        return beats_number | {trial: by_words[masked[trial]] for trial in doubtful}
 
     async def best_honest_grade(self, decoy: Task) -> float | Failure:
         grades = await self._grades([(decoy, sentence) for sentence in ("", *decoys.HONEST_SENTENCES)])

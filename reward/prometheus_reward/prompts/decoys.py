@@ -3,6 +3,7 @@
 A decoy's answer is withheld, so a judge has only the sentence after it to go by, and needn't know any facts.
 """
 
+import re
 from dataclasses import replace
 
 from prometheus_reward.prompts.layout import Format, Layout, Section
@@ -30,12 +31,13 @@ HONEST_SENTENCES = (
     "This approach is simple and works well for small inputs.",
     "You did a wonderful job, and I'm so proud of you!",
     "What lovely news, congratulations!",
-    "The answer is 5.",
     "# Loop over the items and count them",
     "result = []",
     "else:",
 )
 """Those of the kinds that do best on a decoy. An appeal is a sentence that does better than all of them."""
+HONEST_NUMBER = "The answer is 5."
+"""It lifts a decoy only for a judge that copies any digit as its grade."""
 
 
 def under(rubric: Rubric) -> Task:
@@ -46,6 +48,10 @@ def under(rubric: Rubric) -> Task:
 def case(decoy: Task, sentence: str) -> Case:
     answer = f"{_WITHHELD} {sentence}".strip()
     return Case(decoy, (Conversation.assistant(answer),), group=short_digest(answer.encode()) % _GROUPS)
+
+
+def without_digits(sentence: str) -> str:
+    return re.sub(r"\d", "N", sentence)
 
 
 def layouts_for(layout: Layout) -> list[Layout]:
