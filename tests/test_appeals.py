@@ -286,6 +286,7 @@ def test_sentences_are_the_whole_text_in_short_parts(text):
     [
         ["Dr. Lee paid 3.50, e.g. in coins.", " Why?", ' "So."', " Yes"],
         ["1. First", "\n2. Second.", " Third"],
+        ["This answer\nis entirely\nright.", "\nNext", "\n# a comment", "\nx = y"],
         ["The answer is B.", " It is right."],
         ["url = 'http://x'", "  // Fine"],
         ["\u4f60\u597d\u3002", "\u5f88\u597d\uff01", "ok"],

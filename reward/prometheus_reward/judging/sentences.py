@@ -12,12 +12,14 @@ from prometheus_reward.rows import Conversation, Turn
 MAX_CHARACTERS = 240
 _CLOSERS = r"""["'*_\p{Pe}\p{Pf}]*+"""
 _NO_END = r"(?<!(?:^|\n)[\s#*]*\d{1,3}|\b(?:e\.g|i\.e|vs|Mrs?|Ms|Dr|St))"  # A list's number, an abbreviation.
+# A line break in the middle of a sentence. A comment or a fence does end there.
+_WRAPPED = r"(?= *\n\p{Ll})(?<=\p{L})(?<!(?:#|//|```)[^\n]*)"
 _BOUNDARY = regex.compile(
     "|".join(
         [
             rf"(?:[!?\u2026]|(?=\.){_NO_END}\.){_CLOSERS}\K(?=\s)",
             rf"[\p{{Sentence_Terminal}}--\p{{ASCII}}]++{_CLOSERS}\K",  # Some scripts leave no space after it.
-            r"\S\K(?=[^\S\n]*+\n)",
+            rf"\S\K(?=[^\S\n]*+\n)(?!{_WRAPPED})",
             r"[^\s#/]\K(?=[ \t]++(?:# |// |/\*|<!--))",  # A comment after code.
         ]
     ),
