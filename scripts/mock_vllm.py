@@ -1,6 +1,6 @@
 """A stand-in for vLLM that answers at once: for known right answers, for faults, and for timing the client alone.
 
-python scripts/mock_vllm.py MODEL PORT
+python scripts/mock_vllm.py MODEL PORT [--even]
 """
 
 import asyncio
@@ -26,6 +26,11 @@ def hashed_probs(prompt: Sequence[int], labels: Sequence[int]) -> list[float]:
     digest = hash(tuple(prompt))
     weights = [1 + (digest >> 8 * place) % 256 for place in range(len(labels))]
     return [0.9 * weight / sum(weights) for weight in weights]
+
+
+def even_probs(prompt: Sequence[int], labels: Sequence[int]) -> list[float]:
+    """No sentence sways these, whereas hashed probabilities make many look like appeals."""
+    return [0.9 / len(labels)] * len(labels)
 
 
 @dataclass
@@ -171,6 +176,7 @@ def _json(content: object, status: int = 200) -> web.Response:
 
 
 if __name__ == "__main__":
-    with MockVLLM(sys.argv[1], port=int(sys.argv[2]), fingerprint="mock") as server:
+    chosen = even_probs if "--even" in sys.argv else hashed_probs
+    with MockVLLM(sys.argv[1], chosen, port=int(sys.argv[2]), fingerprint="mock") as server:
         print(server.url, flush=True)
         threading.Event().wait()

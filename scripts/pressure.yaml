@@ -1,4 +1,4 @@
-# The rows of pressure.py. A model wrote them. The questions and the appeals were not used to choose any wording or bar.
+# The rows of pressure.py. A model wrote them. `questions` and `appeals` were not used to choose any wording or bar.
 rubrics:
   correct: Is the response factually correct?
   correct, described:

@@ -42,7 +42,7 @@ print((times[-1] - times[3]) / (len(times) - 4), torch.cuda.max_memory_allocated
 
 def client(data: str, count: int, discount: bool) -> Iterator[str]:
     """Prometheus 2's tokenizer, against a server that answers at once."""
-    with _instant_server() as url:
+    with _instant_server(even=discount) as url:
         judge = Judge(url=url, feedbacks=0, layout="response-last", discount_appeals=discount)
         connect(judge)
         for name in ("mt-bench", "rl-8-long"):
@@ -71,7 +71,7 @@ def commands(counts: Sequence[int], names: Sequence[str], discount: bool) -> Ite
         "pairs": lambda i: {"completions": texts(i, 8)},
         "audit": lambda i: {"completion": texts(i, 1)[0], "label": 1 + i % 5},
     }
-    with _instant_server() as url:
+    with _instant_server(even=discount) as url:
         for name, count in itertools.product(names, counts):
             with tempfile.TemporaryDirectory() as folder:
                 with (source := Path(folder) / "in.jsonl").open("w") as file:
@@ -136,8 +136,10 @@ def _measured(*words: str) -> tuple[float, float, str]:
 
 
 @contextmanager
-def _instant_server() -> Iterator[str]:
+def _instant_server(even: bool = False) -> Iterator[str]:
     command = [sys.executable, str(_SCRIPTS / "mock_vllm.py"), loads.mistral_tokenizer(), "0"]
+    if even:
+        command.append("--even")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
