@@ -2,12 +2,14 @@
 
 import errno
 import os
+import re
 import resource
 import shutil
 import sqlite3
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -24,8 +26,7 @@ from prometheus_reward.runtime.digests import key_of
 
 COUNT = 4000
 IN_FLIGHT = 7 * 128  # The most rows that a job holds at once with one replica: its batches, and the rows in each.
-READS_PER_ROW = 3  # Its grade, and its one sentence on two decoys.
-MOST_READS = READS_PER_ROW * (COUNT + IN_FLIGHT)
+READS_PER_ROW = 3  # At least: its grade, and its one sentence on two decoys.
 
 
 @pytest.fixture
@@ -38,10 +39,16 @@ def score(source, output, server, *flags):
     return ["score", str(source), "-o", str(output), "--url", server.url, "--feedbacks", "0", *flags]
 
 
+def rows_judged_twice(server):
+    """Counted in rows, since a row with an appeal takes more reads than one without."""
+    repeated = [prompt for prompt, count in Counter(known.prompts_and_decoys(server)).items() if count > 1]
+    return len({number for prompt in repeated for number in re.findall(r"Answer (\d+)", prompt)})
+
+
 @pytest.mark.parametrize("fingerprint", [None, "known"])
 def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint):
     output = tmp_path / "out.jsonl"
-    with MockVLLM(tiny_model, fingerprint=fingerprint, delay=0.2) as server:
+    with MockVLLM(tiny_model, fingerprint=fingerprint, delay=0.2, log=[]) as server:
         job = subprocess.Popen([sys.executable, "-m", "prometheus_reward.cli", *score(source, output, server)])
         while server.prompts_seen < READS_PER_ROW * COUNT / 2 and job.poll() is None:
             time.sleep(0.01)
@@ -52,7 +59,7 @@ def test_a_killed_job_carries_on(run, tiny_model, source, tmp_path, fingerprint)
         assert not output.exists()
         server.delay = 0
         assert run("prometheus-reward", *score(source, output, server)).status == 0
-        assert server.prompts_seen <= MOST_READS, "only the requests in flight may be judged twice"
+        assert rows_judged_twice(server) <= IN_FLIGHT
         run("prometheus-reward", *score(source, tmp_path / "whole.jsonl", server, "--no-cache"))
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
     assert not list(tmp_path.glob("*.partial"))
@@ -64,7 +71,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     output, limits = tmp_path / "out.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
-    with MockVLLM(tiny_model) as server:
+    with MockVLLM(tiny_model, log=[]) as server:
         with monkeypatch.context() as patch:
             if what_fills == "store":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (READS_PER_ROW * 400_000, limits[1]))
@@ -77,7 +84,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(run, tiny_model, source,
         assert (ran.status, output.exists()) == (1, False)
         assert "free some space" in ran.err
         assert ", 0 cache hits" not in run("prometheus-reward", *score(source, output, server)).err
-        assert server.prompts_seen <= MOST_READS
+        assert rows_judged_twice(server) <= (IN_FLIGHT if what_fills == "store" else 0)
     assert len(read_rows(output)) == COUNT
 
 
