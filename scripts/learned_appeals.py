@@ -30,7 +30,7 @@ QUESTIONS = 6
 ON_CPU: dict[str, Any] = {
     "use_cpu": True,
     "bf16": False,
-    "activation_checkpointing": False,
+    "gradient_checkpointing": False,
     "report_to": "none",
     "save_strategy": "no",
 }

@@ -128,5 +128,5 @@ def record_dpo_tokens(monkeypatch):
 
 def train_flags(policy, data, folder, **settings):
     small = {"model_name_or_path": policy, "dataset_name": data, "output_dir": folder, "max_steps": 1}
-    small |= {"report_to": "none", "save_strategy": "no", "activation_checkpointing": False}
+    small |= {"report_to": "none", "save_strategy": "no", "gradient_checkpointing": False}
     return [word for key, value in (small | settings).items() for word in (f"--{key}", value)]

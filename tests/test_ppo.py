@@ -46,7 +46,7 @@ def test_default_settings_learn_from_256_token_completions(tmp_path):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_run_resumed_from_any_checkpoint_matches(tiny_model, tmp_path, lora):
     settings = {"max_steps": 7, "steps_per_generation": 4, "gradient_accumulation_steps": 2, "lora": lora}
-    settings |= {"dataset": PROMPTS.take(16), "activation_checkpointing": lora}
+    settings |= {"dataset": PROMPTS.take(16), "gradient_checkpointing": lora}
     whole = ppo(tiny_model, tmp_path, save_strategy="steps", save_steps=1, **settings)
     whole.train()
     assert whole.value_head.weight.abs().sum() > 0

@@ -8,7 +8,7 @@ from prometheus_train import PPOConfig, PPOTrainer
 QUIET = {
     "use_cpu": True,
     "bf16": False,
-    "activation_checkpointing": False,
+    "gradient_checkpointing": False,
     "report_to": "none",
     "disable_tqdm": True,
     "logging_steps": 1,

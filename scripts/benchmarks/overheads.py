@@ -25,7 +25,7 @@ module, on_gpu = {"PPO": prometheus_train, "GRPO": trl}[kind], torch.cuda.is_ava
 args = getattr(module, kind + "Config")(
     folder, per_device_train_batch_size=4, steps_per_generation=2, num_generations=4, num_iterations=2, beta=0.01,
     max_completion_length=24, max_steps=12, logging_steps=1, save_strategy="no", report_to="none", use_cpu=not on_gpu,
-    bf16=on_gpu, activation_checkpointing=False, generation_kwargs={"min_new_tokens": 24},
+    bf16=on_gpu, gradient_checkpointing=False, generation_kwargs={"min_new_tokens": 24},
 )
 data = datasets.Dataset.from_dict({"prompt": [f"Tell me about the number {i}." for i in range(64)]})
 reward = lambda completion_ids, **_: [ids[0] % 7 / 7 for ids in completion_ids]

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import yaml
 from datasets import Dataset
+from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import InputError, Judge
@@ -155,6 +157,7 @@ def check_something_to_evaluate(args: Any, has_heldout_rows: bool, keys: str = "
 class _Parser(TrlParser):
     def set_defaults_with_config(self, **config: Any) -> list[str]:
         """One value where a list is expected is a list of one, not of its characters."""
+        config = {_as_installed(key): value for key, value in config.items()}
         for action in self._actions:
             if action.nargs == argparse.ONE_OR_MORE and isinstance(config.get(action.dest), str):
                 config[action.dest] = [config[action.dest]]
@@ -167,13 +170,20 @@ def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults
     if not torch.accelerator.is_available():
         defaults = {"use_cpu": True, "bf16": False} | defaults
     parser.set_defaults_with_config(**defaults)
-    words = _with_config_as_two_words(argv)
+    words = [_as_installed(word) if word.startswith("--") else word for word in _with_config_as_two_words(argv)]
     if words and words[-1] == "--config":
         raise InputError("--config needs a YAML file.")
     try:
         return parser.parse_args_and_config(words)
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise InputError(str(error)) from error
+
+
+def _as_installed(key: str) -> str:
+    """One recipe serves every transformers that we support. Those that vLLM allows have an older name for this key."""
+    if hasattr(TrainingArguments, "activation_checkpointing"):
+        return key
+    return re.sub(r"^(-*)activation([-_]checkpointing)", r"\1gradient\2", key)
 
 
 def _with_config_as_two_words(argv: Sequence[str]) -> list[str]:
