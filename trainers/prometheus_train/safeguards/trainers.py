@@ -14,6 +14,7 @@ from prometheus_reward.rewards import BaseJudgeReward, Rollout
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.safeguards import preflight
 from prometheus_train.safeguards.failures import cap_group_advantages
+from prometheus_train.safeguards.placement import Placement
 from prometheus_train.safeguards.rollouts import Rollouts, Row
 from prometheus_train.schedule import ScheduleCallback
 
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 Batch = dict[str, Any]
 
 
-class Safeguards(Rollouts):
+class Safeguards(Placement, Rollouts):
     """Checks judge rewards before the first step, heeds what they report, and saves a checkpoint if the judge fails."""
 
     _failed: Tensor

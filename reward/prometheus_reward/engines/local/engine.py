@@ -2,25 +2,23 @@
 
 import asyncio
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
 from prometheus_reward.engines.local.architectures import can_pack
 from prometheus_reward.engines.local.decoding import Runner, decode
+from prometheus_reward.engines.local.loading import load_model
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.local.plain import PlainRunner
 from prometheus_reward.engines.local.transfer import to_device
-from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.errors import Failure
 
 T = TypeVar("T")
-_DTYPES = ("float32", "bfloat16", "float16")
 _MAX_SAMPLES = 512  # At once: each has several copies of a row of logits.
 _NOT_A_NUMBER = Failure("not a number: the model's output overflowed; use dtype bfloat16 or float32")
 
@@ -41,21 +39,8 @@ class LocalEngine:
     @staticmethod
     def load(source: Source) -> "LocalEngine":
         assert source.model is not None
-        if source.dtype not in (None, *_DTYPES):
-            raise InputError(f"`dtype` must be one of {', '.join(_DTYPES)}, not {source.dtype!r}.")
         tokenizer = Tokenizer(source.tokenizer or source.model, source.chat_template)
-        own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        try:
-            device = torch.empty(0, device=source.device or (own_gpu if torch.cuda.is_available() else "cpu")).device
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(f"Can't use the device {source.device!r}: {error}") from error
-        dtype = source.dtype or ("float32" if device.type == "cpu" else "bfloat16")
-        # For an adapter, transformers applies the revision to its base, but doesn't look it up by itself.
-        revision = hub.base_revision(source.model)
-        pinned = {"revision": revision, "adapter_kwargs": {"revision": "main"}} if revision else {}
-        with hub.loading(source.model):
-            model = AutoModelForCausalLM.from_pretrained(source.model, dtype=dtype, device_map={"": device}, **pinned)
-        return LocalEngine(source.model, model.eval(), tokenizer)
+        return LocalEngine(source.model, load_model(source), tokenizer)
 
     @property
     def batch_tokens(self) -> int:
