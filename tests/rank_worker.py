@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 import prometheus_train
 from prometheus_reward import Judge, JudgeReward, JudgeUnavailable
 from prometheus_reward.runtime.ranks import Ranks
-from toy import PROMPTS, QUIET, ppo
+from toy import PROMPTS, QUIET, even_share, ppo
 
 scenario, model, folder, *urls = sys.argv[1:]
 folder, rank = Path(folder), PartialState(cpu=True).process_index
@@ -121,6 +121,7 @@ if scenario == "ddp":
         train_and_resume(f"lora-{lora}", lora=lora)
 
     reward = JudgeReward(Judge(url=urls[0], feedbacks=0), method="pairwise")
+    train_and_resume("ahead", reward=[reward, even_share], num_generations=2, rollouts_ahead=1, num_iterations=1)
     prompts, completions = list("QQRRSS"), [f"quality {q}" for q in (1, 2, 3, 5, 4, 2)]
     own = slice(3 * rank, 3 * rank + 3)
     win_rates = torch.tensor([-1.0, 1, -2, 2, 2, -2]).sigmoid().tolist()
@@ -131,14 +132,18 @@ if scenario == "ddp":
             if rank == 1:
                 reward.judge = Judge(url=urls[1], deadline=0.5)
 
-    trainer = ppo(model, folder / "outage", reward, num_generations=2, max_steps=6)
-    trainer.add_callback(OutageOnRankOne())
-    with pytest.raises(JudgeUnavailable):
-        trainer.train()
-    assert (folder / "outage/checkpoint-2/trainer_state.json").exists()
+    # One rollout ahead, the second had been judged before the outage.
+    for ahead, last_step in ((0, 2), (1, 4)):
+        reward.judge = Judge(url=urls[0], feedbacks=0)
+        trainer = ppo(model, folder / f"outage-{ahead}", reward, num_generations=2, max_steps=6, rollouts_ahead=ahead)
+        trainer.add_callback(OutageOnRankOne())
+        with pytest.raises(JudgeUnavailable):
+            trainer.train()
+        assert (folder / f"outage-{ahead}/checkpoint-{last_step}/trainer_state.json").exists()
 
 if scenario == "fsdp":
     use_fsdp()
+    train_and_resume("ahead", rollouts_ahead=1, num_iterations=1)
     for lora in (True, False):
         trainer = train_and_resume(f"lora-{lora}", lora=lora)
         assert isinstance(trainer.value_head.weight, DTensor)

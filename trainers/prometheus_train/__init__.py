@@ -5,10 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prometheus_train.ppo import PPOConfig, PPOTrainer
-    from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
+    from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer
 
-__all__ = ["GRPOTrainer", "PPOConfig", "PPOTrainer", "RLOOTrainer"]
-_FOLDER_OF = {"GRPOTrainer": "safeguards", "RLOOTrainer": "safeguards", "PPOConfig": "ppo", "PPOTrainer": "ppo"}
+__all__ = ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "RLOOTrainer"]
+_FOLDER_OF = {
+    "GRPOConfig": "safeguards",
+    "GRPOTrainer": "safeguards",
+    "RLOOTrainer": "safeguards",
+    "PPOConfig": "ppo",
+    "PPOTrainer": "ppo",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,14 +8,11 @@ from prometheus_reward.rewards.scoring import Outcome
 from prometheus_reward.rows import Conversation, MaybeAnswer
 
 
-def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer], seconds: float) -> dict[str, float]:
+def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer]) -> dict[str, float]:
     """A batch's figures. One that the batch doesn't define is left out."""
-    if not outcomes:
-        return {}
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
     empty, forged = failures.count("empty"), failures.count("forged_verdict")
     figures = {
-        "seconds": seconds,
         "failed/empty": empty / len(outcomes),
         "failed/forged_verdict": forged / len(outcomes),
         "failed/unreadable": (len(failures) - empty - forged) / len(outcomes),

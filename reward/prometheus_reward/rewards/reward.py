@@ -1,7 +1,9 @@
 """The judge as a TRL reward function."""
 
+import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Method, check_method, connected, is_empty
 from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.failure_watch import FailureWatch
-from prometheus_reward.rewards.rollout import Origin, Rollout, Sampled
+from prometheus_reward.rewards.rollout import HeadStart, Origin, Rollout, Sampled
 from prometheus_reward.rewards.scoring import (
     Absolute,
     AgainstBaseline,
@@ -34,8 +36,14 @@ from prometheus_reward.rows import (
 )
 from prometheus_reward.runtime import Ranks, loop
 
-Share = list[list[Any]]
-"""One rank's part of the judging: a list of results for each rubric."""
+
+@dataclass(frozen=True)
+class _Share:
+    """One rank's part of the judging."""
+
+    results: list[list[Any]]
+    """For each rubric."""
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -107,9 +115,24 @@ class BaseJudgeReward:
     def needs_groups(self) -> bool:
         return self.method == "pairwise" and self.baseline_column is None
 
+    def start(self, rollout: Rollout, columns: Mapping[str, Any]) -> None:
+        """Hand a rollout to the judge without waiting for it. Every rank must call it."""
+        with rollout.opened():
+            ranks = self._ranks(columns)
+            rows, _ = self._rows_of_all(ranks, rollout.prompts, rollout.completions, columns)
+            rollout.head_starts[self] = HeadStart(rows, self._judging(rows, self._scorings(rows), ranks))
+
     def _ranks(self, columns: Mapping[str, Any]) -> Ranks:
         """Those that make this call together. If a wrapper drops TRL's arguments, groups must still be made whole."""
         return Ranks(together="trainer_state" in columns or (self.needs_groups and Rollout.current is not None))
+
+    def _rows_of_all(
+        self, ranks: Ranks, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
+    ) -> tuple[list[_Row], slice]:
+        """Every rank's rows, since a trainer may split a prompt's group between them, and where this rank's are."""
+        rows_by_rank = ranks.gather_from(lambda: [self._rows(prompts, completions, columns)])
+        first_own = sum(map(len, rows_by_rank[: ranks.rank]))
+        return [row for of_one_rank in rows_by_rank for row in of_one_rank], slice(first_own, first_own + len(prompts))
 
     def _rows(self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]) -> list[_Row]:
         completions = column("completions", completions, len(prompts))
@@ -172,16 +195,24 @@ class BaseJudgeReward:
             return [WithinGroup(tasks, answers) for tasks in by_rubric]
         return [AgainstBaseline(tasks, answers, baselines) for tasks in by_rubric]
 
-    @loop.in_background
-    async def _judge_own_share(self, scorings: list[Scoring], ranks: Ranks) -> Share:
-        judge = await connected(self.judge)
-        share: list[Any] = await loop.gather(scoring.judge(judge, ranks) for scoring in scorings)
-        return share
+    def _judging(self, rows: list[_Row], scorings: list[Scoring], ranks: Ranks) -> Future[_Share]:
+        """This rank's share, under way: since its head start, or else from now."""
+        head_start = Rollout.current.head_starts.get(self) if Rollout.current else None
+        if head_start and head_start.rows == rows:
+            return head_start.work
+        return loop.submit(self._judge_own_share(scorings, ranks))
 
-    def _outcomes(self, rows: list[_Row], scorings: list[Scoring], shares: list[Share]) -> list[Outcome]:
+    async def _judge_own_share(self, scorings: list[Scoring], ranks: Ranks) -> _Share:
+        started = time.perf_counter()
+        judge = await connected(self.judge)
+        results: list[Any] = await loop.gather(scoring.judge(judge, ranks) for scoring in scorings)
+        return _Share(results, time.perf_counter() - started)
+
+    def _outcomes(self, rows: list[_Row], scorings: list[Scoring], shares: list[_Share]) -> list[Outcome]:
         """From every rank's share, in rank order."""
         by_rubric = [
-            scoring.outcomes([result for share in shares for result in share[i]]) for i, scoring in enumerate(scorings)
+            scoring.outcomes([result for share in shares for result in share.results[i]])
+            for i, scoring in enumerate(scorings)
         ]
         outcomes = [blend(of_one_row, self.weighted_rubrics) for of_one_row in zip(*by_rubric, strict=True)]
         outcomes = whole_groups_unjudged(outcomes, [row.tasks[0] for row in rows])
@@ -189,12 +220,21 @@ class BaseJudgeReward:
         return outcomes
 
     def _log(
-        self, rows: list[_Row], outcomes: list[Outcome], own: slice, started: float, columns: Mapping[str, Any]
+        self,
+        rows: list[_Row],
+        outcomes: list[Outcome],
+        own: slice,
+        shares: list[_Share],
+        asked_at: float,
+        columns: Mapping[str, Any],
     ) -> None:
         """Metrics over the rows of all ranks, and columns beside this rank's `own`."""
-        if log_metric := columns.get("log_metric"):
-            seconds = time.perf_counter() - started
-            for name, value in logs.metrics(outcomes, [row.answer for row in rows], seconds).items():
+        log_metric = columns.get("log_metric")
+        if log_metric and rows:
+            figures = logs.metrics(outcomes, [row.answer for row in rows])
+            figures["seconds"] = max(share.seconds for share in shares)
+            figures["wait_seconds"] = time.perf_counter() - asked_at
+            for name, value in figures.items():
                 log_metric(f"{self.__name__}/{name}", value)
         if log_extra := columns.get("log_extra"):
             for name, values in logs.columns(outcomes[own]).items():
@@ -219,18 +259,13 @@ class JudgeReward(BaseJudgeReward):
     """A reward function for `PPOTrainer`, `GRPOTrainer` and `RLOOTrainer`. See `BaseJudgeReward` for the options."""
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
-        started = time.perf_counter()
-        # A trainer calls us on every rank and may split a prompt's group between them, so all ranks get all rows.
+        asked_at = time.perf_counter()
         ranks = self._ranks(columns)
-        rows_by_rank = ranks.gather_from(lambda: [self._rows(prompts, completions, columns)])
-        rows = [row for of_one_rank in rows_by_rank for row in of_one_rank]
-        first_own = sum(map(len, rows_by_rank[: ranks.rank]))
-        own = slice(first_own, first_own + len(prompts))
-
+        rows, own = self._rows_of_all(ranks, prompts, completions, columns)
         scorings = self._scorings(rows)
-        shares = ranks.gather_from(lambda: [loop.run(self._judge_own_share(scorings, ranks))])
+        shares = ranks.gather_from(lambda: [loop.wait(self._judging(rows, scorings, ranks))])
         outcomes = self._outcomes(rows, scorings, shares)
-        self._log(rows, outcomes, own, started, columns)
+        self._log(rows, outcomes, own, shares, asked_at, columns)
         self._report(rows[own], outcomes[own])
         return list(map(self._reward, rows[own], outcomes[own]))
 
@@ -241,15 +276,15 @@ class AsyncJudgeReward(BaseJudgeReward):
     async def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float | None]:
-        started = time.perf_counter()
+        asked_at = time.perf_counter()
         if self.needs_groups and self._ranks(columns).size > 1:
             raise InputError(
                 "This trainer may split a group across ranks, which only `JudgeReward` can follow. Use it."
             )
         rows = self._rows(prompts, completions, columns)
         scorings = self._scorings(rows)
-        share = await self._judge_own_share(scorings, Ranks(together=False))
+        share = await asyncio.wrap_future(self._judging(rows, scorings, Ranks(together=False)))
         outcomes = self._outcomes(rows, scorings, [share])
-        self._log(rows, outcomes, slice(None), started, columns)
+        self._log(rows, outcomes, slice(None), [share], asked_at, columns)
         self._report(rows, outcomes)
         return list(map(self._reward, rows, outcomes))

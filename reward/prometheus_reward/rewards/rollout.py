@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -25,14 +26,24 @@ class Sampled:
     """The schemas that the policy saw. The judge gets these, whatever the dataset's `tools` column says."""
 
 
+@dataclass(frozen=True)
+class HeadStart:
+    """Judging that began before the trainer asked for the rewards. A reward uses it only for the very same rows."""
+
+    rows: list[Any]
+    work: Future[Any]
+
+
 class Rollout:
     """One rank's rows. The trainer passes `prompts` and `completions` to its reward functions while this is open."""
 
     # Not a context variable, which a wrapper's own threads wouldn't inherit.
     current: ClassVar["Rollout | None"] = None
 
-    def __init__(self, prompts: Sequence[Text], sampled: Sequence[Sampled]) -> None:
+    def __init__(self, prompts: Sequence[Text], sampled: Sequence[Sampled], head_starts: dict[Any, HeadStart]) -> None:
         self.sampled = sampled
+        self.head_starts = head_starts
+        """By reward."""
         self.prompts = [_own_copy(prompt) for prompt in prompts]
         self.completions = [_own_copy(each.completion) for each in sampled]
         self.failed = [False] * len(sampled)

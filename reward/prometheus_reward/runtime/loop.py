@@ -39,7 +39,11 @@ def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on the background loop, and block until it is done."""
-    future = submit(work)
+    return wait(submit(work))
+
+
+def wait(future: Future[T]) -> T:
+    """Block until submitted work is done."""
     try:
         return future.result()
     finally:
@@ -70,12 +74,12 @@ async def shielded(work: Coroutine[Any, Any, T]) -> T:
 def finish_shielded_work() -> None:
     """After Ctrl-C, block until it has ended."""
 
-    async def wait() -> None:
+    async def all_ended() -> None:
         await asyncio.gather(*map(asyncio.shield, _shielded), return_exceptions=True)
 
     if _shielded:
         logger.warning("Finishing the running batch, so that it is kept. Press Ctrl-C again to drop it.")
-        run(wait())
+        run(all_ended())
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from trl import GRPOConfig
-
 from prometheus_reward import InputError
+from prometheus_train.safeguards import GRPOConfig
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """PPO as a thin subclass of `GRPOTrainer`, which keeps its generation, PEFT, logging and checkpoints."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 
 from prometheus_reward import InputError
+from prometheus_train.overridden import overridden
 from prometheus_train.ppo import algorithm, value_head
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.value_head import ValueHead
-from prometheus_train.safeguards import Batch, Safeguards, excess_of_failures, loss_mask
+from prometheus_train.safeguards import Batch, RolloutsAhead, Safeguards, excess_of_failures, loss_mask
 
 
-class PPOTrainer(Safeguards, trl.GRPOTrainer):
+class PPOTrainer(Safeguards, RolloutsAhead, trl.GRPOTrainer):
     """Takes the arguments of `trl.GRPOTrainer`, with a `PPOConfig`."""
 
     _tag_names = ["trl", "ppo"]  # noqa: RUF012
@@ -40,7 +40,8 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: list[Batch]) -> Batch:
         """A rollout: TRL samples and scores it, and we replace its group advantages with PPO's."""
-        rollout, old_values = self._rollout_with_values(inputs)
+        rollout = super()._generate_and_score_completions(inputs)
+        old_values = rollout["old_values"] + self._value_offset()
         self._mask_unscored(rollout)
         mask = loss_mask(rollout).float()
         gamma, lam = self.args.gamma, self.args.lam
@@ -64,7 +65,8 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         """TRL's clipped policy loss on our advantages, plus the clipped value loss from the same forward pass."""
         length = inputs["completion_ids"].size(1)  # TRL trims its own tensors to each micro-batch, but not ours.
         inputs = inputs | {key: inputs[key][:, :length] for key in ("advantages", "old_values", "returns")}
-        with self._without_kl_loss(), self.value_head.recording() as recorded:
+        # TRL adds the KL to the loss, but PPO has it in the rewards already.
+        with overridden(self, beta=0.0), self.value_head.recording() as recorded:
             policy_loss = super()._compute_loss(model, inputs)
 
         values = recorded[0][:, -length:]
@@ -75,23 +77,21 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
 
     # Its steps
 
-    def _rollout_with_values(self, inputs: list[Batch]) -> tuple[Batch, Tensor]:
-        """TRL's rollout, and the value before each completion token, from the pass that gave its log-probability."""
-        with self.value_head.recording() as recorded, torch.no_grad():
-            rollout = super()._generate_and_score_completions(inputs)
-            if "old_per_token_logps" not in rollout:  # TRL skips the policy's pass if a rollout gets a single update.
-                recorded.clear()
-                rollout["old_per_token_logps"] = self._policy_log_probs(rollout)
-        # TRL runs the policy first. Any later rows are from the reference, which under LoRA is the same module.
-        completions, length = rollout["old_per_token_logps"].shape
-        values = torch.cat(recorded)[:completions, -length:]
+    def _needs_old_policy(self) -> bool:
+        return True
 
-        is_first_rollout = self.value_head.offset is None and self.model.training
-        if is_first_rollout:
-            mean_score = self.accelerator.gather(self._scores).nanmean()
-            self.value_head.offset = mean_score.nan_to_num().item()
-            values = values + self.value_head.offset
-        return rollout, values
+    def _run_old_policy(self, *args: Any, **kwargs: Any) -> Batch:
+        """Also gives the value before each completion token, without the offset, which may not be known yet."""
+        with self.value_head.recording() as recorded, overridden(self.value_head, offset=None):
+            outputs = super()._run_old_policy(*args, **kwargs)
+        length = outputs["old_per_token_logps"].size(1)
+        return outputs | {"old_values": torch.cat(recorded)[:, -length:]}
+
+    def _value_offset(self) -> float:
+        """The first rollout of training sets it to its mean score."""
+        if self.value_head.offset is None and self.model.training:
+            self.value_head.offset = self.accelerator.gather(self._scores).nanmean().nan_to_num().item()
+        return self.value_head.offset or 0.0
 
     def _calculate_rewards(self, *args: Any) -> Tensor:
         """Keeps the `_scores` of this rank's completions, NaN where there is none."""
@@ -116,33 +116,7 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         """The sum over all ranks."""
         return self.accelerator.reduce(x, "sum")
 
-    @contextmanager
-    def _without_kl_loss(self) -> Iterator[None]:
-        """TRL adds the KL to the loss, but PPO has it in the rewards already."""
-        beta = self.beta
-        self.beta = 0.0
-        try:
-            yield
-        finally:
-            self.beta = beta
-
-    def _policy_log_probs(self, rollout: Batch) -> Tensor:
-        args = self.args
-        return self._get_per_token_logps_and_entropies(
-            self.model,
-            torch.cat([rollout["prompt_ids"], rollout["completion_ids"]], dim=1),
-            torch.cat([rollout["prompt_mask"], rollout["completion_mask"]], dim=1),
-            rollout["completion_ids"].size(1),
-            batch_size=args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size,
-            images=rollout.get("images"),
-            sampling_mask=rollout.get("sampling_mask"),
-        )[0]
-
     # The value head inside TRL's trainer
-
-    def _generate(self, prompts: list[Any]) -> Any:
-        with self.value_head.recording(active=False):
-            return super()._generate(prompts)
 
     def _hide_value_head_from_vllm(self) -> None:
         all_weights = self.vllm_generation._iter_model_params
@@ -183,9 +157,8 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         super()._save_optimizer_and_scheduler(output_dir)
         self.value_head.save(folder, write=self.args.should_save)
         # Between a rollout's updates, save the rollout too: the policy has changed, and couldn't sample it again.
-        steps_per_rollout = self.args.steps_per_generation * self.num_iterations
-        batches = self._buffered_inputs if self._step % steps_per_rollout else []
-        torch.save([self._step, batches], folder / self._rollout_file)
+        batches = self._buffered_inputs if self._step % self._steps_per_rollout else []
+        torch.save([self._step, batches], self._file_of_rank(output_dir, "rollout"))
         self.accelerator.wait_for_everyone()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -193,13 +166,6 @@ class PPOTrainer(Safeguards, trl.GRPOTrainer):
         if checkpoint is None:
             return
         self.value_head.load(Path(checkpoint), weights=not self.is_deepspeed_enabled)  # DeepSpeed restores them itself.
-        if (path := Path(checkpoint) / self._rollout_file).exists():
+        if (path := self._file_of_rank(checkpoint, "rollout")).exists():
             self._step, batches = torch.load(path, "cpu", weights_only=True)
             self._buffered_inputs = send_to_device(batches, self.accelerator.device)
-
-    @property
-    def _rollout_file(self) -> str:
-        """With other ranks or batches the name differs, and the resumed run samples a new rollout."""
-        args = self.args
-        shape = f"{args.per_device_train_batch_size}x{args.steps_per_generation}x{self.num_iterations}"
-        return f"rollout-{shape}-rank-{args.process_index}-of-{args.world_size}.pt"

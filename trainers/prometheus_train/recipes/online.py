@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trl import GRPOConfig, ModelConfig, RLOOConfig
+from trl import ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_train.ppo import PPOConfig, PPOTrainer
@@ -22,7 +22,7 @@ from prometheus_train.recipes.arguments import (
 from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
 from prometheus_train.recipes.saved_model import building_trainer
-from prometheus_train.safeguards import GRPOTrainer, RLOOTrainer
+from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer
 from prometheus_train.setting import setting
 
 # The trainer, its config, and the defaults that a judge's rewards call for (see each `_check_algorithm` for why).

@@ -1,8 +1,8 @@
 """The policy and the judge get the same tools, and the judge gets the answers that are in the sampled tokens."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -12,9 +12,11 @@ from prometheus_reward import InputError
 from prometheus_reward.engines import PolicyPrompt
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import checked, template_options_of, tools_of
+from prometheus_train.overridden import overridden
 from prometheus_train.safeguards.answers import AnswerReader
 
 Row = Mapping[str, Any]
+Batch = dict[str, Any]
 
 
 class Rollouts:
@@ -85,23 +87,15 @@ class Rollouts:
             images += own_images or [[]]
         return prompt_ids, images if any(images) else None
 
-    @contextmanager
-    def _rendering(self: Any, shown: PolicyPrompt) -> Iterator[None]:
+    def _rendering(self: Any, shown: PolicyPrompt) -> AbstractContextManager[None]:
         """Makes one row's tools and options the trainer's, so that TRL renders its prompt with them."""
         if isinstance(self, RLOOTrainer):
-            own: dict[str, Any] = {"chat_template_kwargs": shown.template_arguments}
-        else:
-            own = {"tools": shown.tools, "chat_template_kwargs": shown.template_options}
-        usual = {name: getattr(self, name) for name in own}
-        vars(self).update(own)
-        try:
-            yield
-        finally:
-            vars(self).update(usual)
+            return overridden(self, chat_template_kwargs=shown.template_arguments)
+        return overridden(self, tools=shown.tools, chat_template_kwargs=shown.template_options)
 
     def _generate(self: Any, prompts: list[Any]) -> Any:
         shown = [self.shown_to_policy({**row, "prompt": p}) for row, p in zip(self._rows, prompts, strict=True)]
-        generated = super()._generate(prompts)  # type: ignore[misc]
+        generated = self._sample_tokens(prompts)
         if isinstance(self, RLOOTrainer):
             prompt_ids, completion_ids, completions = generated
             masks = None
@@ -114,6 +108,9 @@ class Rollouts:
             answer = checked("completion", read, shown[i], prompt_ids[i], completion_ids[i], mask, completion)
             self._sampled.append(Sampled(completion, answer, shown[i].tools))
         return generated
+
+    def _sample_tokens(self, prompts: list[Any]) -> Any:
+        return super()._generate(prompts)  # type: ignore[misc]
 
     @functools.cached_property
     def _answer_reader(self: Any) -> AnswerReader:

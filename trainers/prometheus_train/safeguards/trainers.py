@@ -13,16 +13,17 @@ from prometheus_reward import InputError, JudgeError
 from prometheus_reward.rewards import BaseJudgeReward, Rollout
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.safeguards import preflight
+from prometheus_train.safeguards.ahead import RolloutsAhead
 from prometheus_train.safeguards.failures import cap_group_advantages
+from prometheus_train.safeguards.head_starts import HeadStarts
 from prometheus_train.safeguards.placement import Placement
-from prometheus_train.safeguards.rollouts import Rollouts, Row
+from prometheus_train.safeguards.rollouts import Batch, Row
 from prometheus_train.schedule import ScheduleCallback
 
 logger = logging.getLogger(__name__)
-Batch = dict[str, Any]
 
 
-class Safeguards(Placement, Rollouts):
+class Safeguards(Placement, HeadStarts):
     """Checks judge rewards before the first step, heeds what they report, and saves a checkpoint if the judge fails."""
 
     _failed: Tensor
@@ -83,7 +84,7 @@ class Safeguards(Placement, Rollouts):
         self: Any, inputs: list[Any], prompts: list[Any], completions: list[Any], ids: Any
     ) -> Tensor:
         """TRL's rewards, [completions of all ranks, reward functions], with none at all for an unjudged row."""
-        rollout = Rollout(prompts, self._sampled)
+        rollout = Rollout(prompts, self._sampled, self._head_starts or {})
         with rollout.opened():
             rewards = super()._calculate_rewards(inputs, rollout.prompts, rollout.completions, ids)  # type: ignore[misc]
         if rollout.needs_groups:  # A wrapped reward shows itself only now, which is still before the first update.
@@ -126,8 +127,8 @@ def loss_mask(batch: Batch) -> Tensor:
     return batch["completion_mask"] * batch.get("tool_mask", 1)
 
 
-class GRPOTrainer(Safeguards, trl.GRPOTrainer):
-    """`trl.GRPOTrainer` with the safeguards."""
+class GRPOTrainer(Safeguards, RolloutsAhead, trl.GRPOTrainer):
+    """`trl.GRPOTrainer` with the safeguards. Our `GRPOConfig` adds `rollouts_ahead`."""
 
     def _generate_and_score_completions(self, inputs: list[Any]) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
