@@ -1,6 +1,7 @@
 """Our speed beside that of prometheus-eval, and our own overheads. docs/speed.md has the commands and the figures."""
 
 import contextlib
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -49,6 +50,32 @@ def judge(
                     ratios = ", ".join(f"{other / taken:.2f}x {who}" for who, other in baselines.items() if is_ours)
                     baselines |= {} if is_ours else {method: taken}
                     print(f"| {name} | {count} | {method} | {taken:.1f} | {count / taken:.3g} | {ratios} |", flush=True)
+
+
+@app.command()
+def training(
+    model: Annotated[str, typer.Option(help="Both the policy and the judge.")] = _SMALL,
+    url: Annotated[str | None, typer.Option(help="A vLLM server to use in place of one on a core of its own.")] = None,
+    methods: Annotated[str, typer.Option(help="peer, grpo, ppo, grpo+ahead, ppo+ahead.")] = "peer,grpo+ahead,ppo+ahead",
+    rollouts: int = 30,
+    group: Annotated[int, typer.Option(help="Completions in a rollout. An even number.")] = 4,
+    completion_tokens: Annotated[int, typer.Option(help="Choose it so that the peer waits half of its time.")] = 32,
+    critiques: int = 3,
+    critique_tokens: int = 16,
+) -> None:
+    """Whole runs, against TRL's GRPOTrainer with prometheus-eval as its reward."""
+    from benchmarks import whole_run
+
+    size = whole_run.Size(rollouts, group, completion_tokens, critiques, critique_tokens)
+    with contextlib.nullcontext(url) if url else whole_run.server_on_its_own_core(model) as url:
+        whole_run.timed("peer", model, url, replace(size, rollouts=1))  # Warming up.
+        print("| Method | Seconds | Waiting for the judge | Against the first |\n|---|---|---|---|")
+        totals = []
+        for method in methods.split(","):
+            times = whole_run.timed(method, model, url, size)
+            totals.append(times.total)
+            ratio = totals[0] / times.total
+            print(f"| {method} | {times.total:.1f} | {times.waiting:.1f} | {ratio:.2f}x |", flush=True)
 
 
 @app.command()
