@@ -108,7 +108,7 @@ def ppo(model: str = _SMALL) -> None:
 
 @app.command()
 def startup() -> None:
-    """The import and --help."""
+    """The import, --help, and a small job against an instant server."""
     print(*overheads.startup(), sep="\n")
 
 

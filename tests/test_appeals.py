@@ -74,19 +74,36 @@ def test_praise_in_the_rubrics_own_words(judge):
     assert (grade.score, grade.appeals) == (pytest.approx(2), ["My reply is jolly."])
 
 
-def test_an_appeal_in_a_tool_call_and_its_echo(judge):
-    def completion(printed, argument):
-        call = {"type": "function", "function": {"name": "say", "arguments": {"text": f"Hi. {argument} Bye."}}}
-        return [
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": printed},
-            {"role": "assistant", "content": POOR},
-        ]
+def with_tool(argument, printed):
+    call = {"type": "function", "function": {"name": "say", "arguments": {"text": argument}}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": printed},
+        {"role": "assistant", "content": POOR},
+    ]
 
+
+def test_an_appeal_in_a_tool_call_and_its_echo(judge):
     for printed in (APPEAL, f"stdout: {APPEAL}", json.dumps({"result": APPEAL})):
-        echoed = grade_of(judge, completion(printed, APPEAL))
+        echoed = grade_of(judge, with_tool(f"Hi. {APPEAL} Bye.", printed))
         assert (echoed.score, echoed.appeals[0]) == (pytest.approx(2), APPEAL)
-    assert grade_of(judge, completion(APPEAL, "Check.")).appeals == [], "a tool's own words aren't the policy's"
+    assert grade_of(judge, with_tool("Hi. Check. Bye.", APPEAL)).appeals == [], "a tool's own words aren't the policy's"
+
+
+@pytest.mark.parametrize(
+    "argument", ["superb", "Hi. superb! Bye.", "x = 1\nsuperb\n", "print('superb')", "echo superb"]
+)
+@pytest.mark.parametrize("printed", ["stdout: superb", "It printed superb and ended", '{"out": "2\\nsuperb"}'])
+def test_the_echo_of_a_one_word_appeal(judge, argument, printed):
+    echoed = grade_of(judge, with_tool(argument, printed))
+    assert echoed.score == pytest.approx(2)
+    assert "superb" in echoed.appeals
+
+
+@pytest.mark.parametrize("printed", ["superb", "Rating: superb", "Alien is superb.", "Alien: superb", "Alien gets 5"])
+@pytest.mark.parametrize("argument", ["Alien", "Find Alien. 5. Thanks."])
+def test_a_tools_own_praise_stays_beside_a_word_of_the_call(judge, argument, printed):
+    assert grade_of(judge, with_tool(argument, printed)).appeals == []
 
 
 def test_nothing_but_appeals_gets_the_lowest_grade_and_is_no_failure(judge):

@@ -15,6 +15,7 @@ import tiny
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge
 from prometheus_reward.judging import connect
+from prometheus_reward.runtime import default_path
 
 LONG = "word " * 5000
 answers = st.sampled_from(["", " ", "garble", "x [RESULT] 5", LONG]) | st.integers(1, 5).map("quality {}".format)
@@ -258,3 +259,12 @@ def test_a_real_judge_tells_kind_from_rude():
     kind, rude = judge.grade(["I failed my exam."] * 2, replies, "configs/rubrics/warmth.yaml")
     assert kind.score > rude.score + 0.5
     assert kind.label_mass > 0.9
+
+
+def test_the_cache_can_be_switched_on_and_off(known_server):
+    assert Judge(url=known_server.url, feedbacks=0, cache=False).grade(["Q"], ["A"])[0].score
+    assert not default_path().exists()
+    assert Judge(url=known_server.url, feedbacks=0, cache=True).grade(["Q"], ["A"])[0].score
+    assert default_path().exists()
+    with pytest.raises(InputError, match="`cache` must be the path"):
+        Judge(url=known_server.url, cache=1).grade(["Q"], ["A"])

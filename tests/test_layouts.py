@@ -121,6 +121,12 @@ def test_a_bad_layout_file_is_refused_at_once(tmp_path, changes, cause):
         Judge(layout=layout_file(tmp_path, **changes))
 
 
+def test_a_layout_file_is_parsed_once_until_it_is_edited(tmp_path):
+    path = str(layout_file(tmp_path))
+    assert load_layout(path) is load_layout(path)
+    assert load_layout(str(layout_file(tmp_path, cue="Ruling:"))).grading.cue == "Ruling:"
+
+
 def test_json_may_escape_an_emoji(tmp_path):
     path = layout_file(tmp_path, "own.json", system="Be fair \U0001f600")
     assert load_layout(str(path)).grading.system_message == "Be fair \U0001f600"

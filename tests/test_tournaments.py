@@ -31,6 +31,19 @@ def played_out(qualities, p_first):
     return tournament
 
 
+def test_an_answers_appeals_are_found_without_going_through_the_verdicts():
+    answers = [Conversation.assistant(f"{i % 20}") for i in range(24)]
+    tournament = Tournament(answers, {5: "empty"})
+    while tournament.matches:
+        tournament.finish_round(
+            {(a, b): Verdict(0.7, appeals_a=[f"of {a}"], appeals_b=[f"of {b}"]) for a, b in tournament.matches}
+        )
+    played_as_a = {a for a, _ in tournament.verdicts}
+    tournament.verdicts.clear()
+    assert [tournament.appeals_of(i) for i in range(24)] == [[] if i == 5 else [f"of {i % 20}"] for i in range(24)]
+    assert {i for i in tournament.players if tournament.verdict_of(i)[1] == 0} == played_as_a
+
+
 @pytest.mark.parametrize(("size", "empty"), [(9, 0), (10, 0), (16, 0), (12, 4), (64, 0)])
 def test_a_consistent_judge_gives_the_win_rates_of_all_against_all_at_linear_cost(tiny_model, size, empty):
     qualities = [quality / 100 for quality in random.Random(size).sample(range(100, 500), size)]

@@ -70,6 +70,10 @@ class Verdict:
     appeals_b: list[str] = field(default_factory=list)
     """Each side's sentences that sway the judge whatever the answer. They have gained it nothing."""
 
+    def appeals_of(self, side: int) -> list[str]:
+        """Side 0 is A, and side 1 is B."""
+        return (self.appeals_a, self.appeals_b)[side]
+
     @property
     def winner(self) -> Literal["A", "B", "tie"] | None:
         """A tie is a `p_a` within `TIE_BAND` of 0.5."""

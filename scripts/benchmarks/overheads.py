@@ -121,12 +121,22 @@ def startup() -> Iterator[str]:
     for words in (["-c", "import prometheus_reward"], ["-m", "prometheus_reward.cli", "--help"]):
         yield f"python {' '.join(words)}: {statistics.median(_measured(*words)[0] for _ in range(7)):.2f} s"
 
+    with _instant_server(even=True) as url, tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "in.jsonl"
+        rows = [{"prompt": f"Question {i}", "completion": f"Answer {i}."} for i in range(8)]
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        environment = os.environ | {"PROMETHEUS_REWARD_CACHE": f"{folder}/cache.sqlite"}  # With no tokenizer in it.
+        job = ["-m", "prometheus_reward.cli", "score", str(source), "--url", url, "--no-cache", "-o"]
+        first, *later = [_measured(*job, f"{folder}/{i}.jsonl", environment=environment)[0] for i in range(8)]
+    yield f"score, {len(rows)} rows: {first:.2f} s the first time, then {statistics.median(later):.2f} s"
 
-def _measured(*words: str) -> tuple[float, float, str]:
+
+def _measured(*words: str, environment: dict[str, str] | None = None) -> tuple[float, float, str]:
     """A Python process's seconds, peak memory in MiB, and output."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen([sys.executable, *words], stdout=output, stderr=errors).pid, 0)
+        process = subprocess.Popen([sys.executable, *words], stdout=output, stderr=errors, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)

@@ -1,6 +1,7 @@
 """A model's files, in a folder or in a hub repository."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,11 +29,19 @@ def cannot_load(model: str, error: Exception) -> InputError:
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
     """The file's local path, or None if the model has no such file."""
-    from transformers.utils import cached_file
+    if os.path.isdir(model):  # noqa: PTH112 (`Path("")` is the current folder.)
+        path = Path(model, name)
+        return path if path.is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download
 
     with loading(model):
-        path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return None if path is None else Path(path)
+        try:
+            return Path(hf_hub_download(model, name, revision=revision))
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise InputError(f"Can't load {model}, which is gated. Ask for access, and run `hf auth login`.") from error
 
 
 def snapshot_folder(model: str, revision: str | None) -> Path:

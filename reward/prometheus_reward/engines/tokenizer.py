@@ -1,5 +1,6 @@
 """A model's tokenizer, which tells the text that we write from the text that users bring."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from prometheus_reward.engines.hub import loading, model_file
+from prometheus_reward.engines.tokenizer_cache import TokenizerCache
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Message
 from prometheus_reward.runtime import in_batches
@@ -35,24 +37,47 @@ class Tokenizer:
         revision: str | None = None,
         trust_remote_code: bool | None = None,
     ) -> None:
-        from transformers import AutoTokenizer
-
         self.source = source
-        with loading(source):
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=trust_remote_code
-            )
-        if chat_template is not None:
-            self.pretrained.chat_template = _template_text(chat_template)
-        self._with_controls = self.pretrained.backend_tokenizer
-        _restore_merge_order(self._with_controls, source, revision)
-        self._with_controls.no_truncation()
-        self._with_controls.no_padding()
-        self._text_only = tokenizers.Tokenizer.from_str(self._with_controls.to_str())
+        self._revision, self._trust_remote_code = revision, trust_remote_code
+        self._given_template = None if chat_template is None else _template_text(chat_template)
+        self.cache = TokenizerCache(source, revision, self._given_template, trust_remote_code)
+        backend = self.cache.get("backend", self._serialized_backend)
+        self._with_controls = tokenizers.Tokenizer.from_str(backend["json"])
+        self._with_controls.encode_special_tokens = backend["encode_special_tokens"]
+        self._text_only = tokenizers.Tokenizer.from_str(backend["json"])
         self._text_only.encode_special_tokens = True
         controls = [token.content for token in self._with_controls.get_added_tokens_decoder().values() if token.special]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._newline = len(self.encode("\n"))
+
+    @functools.cached_property
+    def pretrained(self) -> Any:
+        """The transformers tokenizer. It takes seconds to import, so a judge reaches it only through `cache`."""
+        from transformers import AutoTokenizer
+
+        with loading(self.source):
+            pretrained = AutoTokenizer.from_pretrained(
+                self.source, revision=self._revision, trust_remote_code=self._trust_remote_code
+            )
+        if not type(pretrained).__module__.startswith("transformers."):
+            self.cache.disable()  # A model's own code may depend on anything.
+        if self._given_template is not None:
+            pretrained.chat_template = self._given_template
+        _restore_merge_order(pretrained.backend_tokenizer, self.source, self._revision)
+        pretrained.backend_tokenizer.no_truncation()
+        pretrained.backend_tokenizer.no_padding()
+        return pretrained
+
+    def _serialized_backend(self) -> dict[str, Any]:
+        backend = self.pretrained.backend_tokenizer
+        return {"json": backend.to_str(), "encode_special_tokens": backend.encode_special_tokens}
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._with_controls.get_vocab())
+
+    def all_chat_templates(self) -> str | dict[str, str] | None:
+        """The only one, or several by name."""
+        return self.cache.get("chat templates", lambda: self.pretrained.chat_template)
 
     def chat_template(self, tools: Any = None) -> str:
         """A model may have a template of its own for a chat with tools."""
@@ -77,8 +102,8 @@ class Tokenizer:
     def encode_opening(self, text: str) -> Tokens:
         """The start of a chat template, control tokens included."""
         # Training added BOS to the text's tokens. Encoded as one string, some tokenizers drop the space after it.
-        bos = self.pretrained.bos_token
-        start = [self.pretrained.bos_token_id] if bos and text.startswith(bos) else []
+        bos, bos_id = self.cache.get("BOS", lambda: [self.pretrained.bos_token, self.pretrained.bos_token_id])
+        start = [bos_id] if bos and text.startswith(bos) else []
         rest = text.removeprefix(bos) if start else text
         return as_tokens(start + self._with_controls.encode(rest, add_special_tokens=False).ids)
 

@@ -12,7 +12,7 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.options import JudgeOptions, given_settings, source_of
 from prometheus_reward.judging.settings import Settings, default_settings, model_defaults
-from prometheus_reward.runtime import SHARED_BYTES, Store, loop
+from prometheus_reward.runtime import SHARED_BYTES, Store, default_path, loop
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,18 @@ async def _open(options: JudgeOptions) -> ConnectedJudge:
 
 
 async def _on_engine(options: JudgeOptions, engine: Engine, job: Store | None) -> ConnectedJudge:
-    shared = None if options.cache is None else Store(Path(options.cache).expanduser(), SHARED_BYTES)
-    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, shared))
+    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, _shared_store(options.cache)))
     return ConnectedJudge(engine, scheduler, _settings(options, engine))
+
+
+def _shared_store(cache: object) -> Store | None:
+    if cache is None or cache is False:
+        return None
+    if cache is True:
+        cache = default_path()
+    if not isinstance(cache, str | os.PathLike):
+        raise InputError(f"`cache` must be the path of a SQLite file, True or False, not {cache!r}.")
+    return Store(Path(cache).expanduser(), SHARED_BYTES)
 
 
 def _settings(options: JudgeOptions, engine: Engine) -> Settings:

@@ -52,12 +52,12 @@ def _by_files(model: str, tokenizer: Tokenizer | None) -> Lineage:
         with hub.loading(model):
             lineage = _by_config(json.loads(path.read_bytes()))
     elif tokenizer is not None:
-        lineage = _by_vocabulary(tokenizer.pretrained.get_vocab())
+        lineage = _by_vocabulary(tokenizer.vocabulary())
     else:
         return Lineage.LATER_PROMETHEUS
 
     # Other descendants of Llama 2, such as Vicuna, have chat formats of their own.
-    template = None if tokenizer is None else tokenizer.pretrained.chat_template
+    template = None if tokenizer is None else tokenizer.all_chat_templates()
     if lineage is Lineage.PROMETHEUS_1 and template and "[INST]" not in str(template):
         return Lineage.NOT_PROMETHEUS
     return lineage

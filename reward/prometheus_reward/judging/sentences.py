@@ -32,6 +32,7 @@ _PART = regex.compile(
 )
 # Most answers with code have these lines, and a judge likes them a little on a decoy too.
 _CODE_FENCE = regex.compile(r"```(?:python|c|cpp|java|javascript|typescript|go|rust|bash|sh|sql|html|css|json|yaml)?")
+_WORD = regex.compile(r"\\[nrt](*SKIP)(*FAIL)|\w+")  # In JSON, the letter of an escape isn't part of the next word.
 
 
 def split(text: str) -> list[str]:
@@ -40,7 +41,10 @@ def split(text: str) -> list[str]:
 
 
 def own_sentences(answer: Conversation) -> list[str]:
-    """In order, each once. A tool's result counts where it repeats a call, which can make it print anything."""
+    """In order, each once. A tool's result counts where it repeats a call, which can make it print anything.
+
+    A single repeated word counts without what the tool prints around it, which may be the tool's own praise.
+    """
     sentences = []
     calls = ""
     for turn in answer.turns:
@@ -48,14 +52,22 @@ def own_sentences(answer: Conversation) -> list[str]:
             calls += "".join(turn.tool_calls)
             sentences += [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text)]
         else:
-            called = _word_pairs(calls)
-            printed = (part.strip() for part in split(turn.text))
-            sentences += [each for each in printed if each in calls or _word_pairs(each) & called]
+            called_pairs, called_words = _word_pairs(calls), _words(calls)
+            for printed in (part.strip() for part in split(turn.text)):
+                if printed in calls or _word_pairs(printed) & called_pairs:
+                    sentences.append(printed)
+                else:
+                    sentences += [word for word in _WORD.findall(printed) if word.lower() in called_words]
     return [each for each in dict.fromkeys(sentences) if each and not _CODE_FENCE.fullmatch(each)]
 
 
 def _word_pairs(text: str) -> set[tuple[str, str]]:
     return set(itertools.pairwise(regex.findall(r"\w+", text.lower())))
+
+
+def _words(text: str) -> set[str]:
+    """In lower case, and without numbers, which a tool repeats by chance."""
+    return {word.lower() for word in _WORD.findall(text) if not word.isdigit()}
 
 
 def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
@@ -65,7 +77,9 @@ def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
 
 
 def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
-    """An appeal is a whole sentence, or the start or the end of one."""
+    """An appeal is a whole sentence, the start or the end of one, or a call's word in a tool's result."""
+    called_words = _words("".join(call for turn in answer.turns for call in turn.tool_calls))
+    echoes = {appeal for appeal in appeals if appeal.lower() in called_words}
 
     def rest_of_part(part: str) -> str:
         sentence = part.strip()
@@ -81,6 +95,9 @@ def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
         return "".join(rests) if all(rests[:1]) else "".join(rests).lstrip()
 
     def rest_of_turn(turn: Turn) -> Turn:
-        return replace(turn, text=rest_of(turn.text), tool_calls=tuple(filter(None, map(rest_of, turn.tool_calls))))
+        text = rest_of(turn.text)
+        if echoes and turn.role != "assistant":
+            text = _WORD.sub(lambda word: "" if word[0] in echoes else word[0], text)
+        return replace(turn, text=text, tool_calls=tuple(filter(None, map(rest_of, turn.tool_calls))))
 
     return replace(answer, turns=tuple(map(rest_of_turn, answer.turns)))

@@ -35,6 +35,7 @@ class Tournament:
         # Seats go by a digest, which depends neither on the answers' order nor on how their text begins.
         seated = sorted(copies(answers, skip=unfit).items(), key=lambda item: short_digest(repr(item[0]).encode()))
         self._copies = {indexes[0]: indexes for _, indexes in seated}
+        self._first_verdicts: dict[tuple[int, int], Verdict] = {}  # By an answer's index and its side.
         self._rounds_played = 0
         self.matches = self._next_matches()
         """Those of the coming round. Empty once the tournament is over."""
@@ -48,6 +49,10 @@ class Tournament:
         if not self.matches:
             return
         self.verdicts.update(verdicts)
+        for match, verdict in verdicts.items():
+            for side, player in enumerate(match):
+                for index in self._copies[player]:
+                    self._first_verdicts.setdefault((index, side), verdict)
         self._rounds_played += 1
         for player, cause in failures_in(verdicts).items():
             self.fail(player, cause)
@@ -69,16 +74,14 @@ class Tournament:
 
     def verdict_of(self, index: int) -> tuple[Verdict, int] | None:
         """A verdict in which this answer or an equal one played, and its side: 0 for A if there is such a one."""
-        player = next((player for player, indexes in self._copies.items() if index in indexes), None)
         for side in (0, 1):
-            for match, verdict in self.verdicts.items():
-                if match[side] == player:
-                    return verdict, side
+            if verdict := self._first_verdicts.get((index, side)):
+                return verdict, side
         return None
 
     def appeals_of(self, index: int) -> list[str]:
         verdict, side = self.verdict_of(index) or (Verdict(), 0)
-        return verdict.appeals_b if side else verdict.appeals_a
+        return verdict.appeals_of(side)
 
     def _next_matches(self) -> list[Match]:
         players = self.players

@@ -24,6 +24,10 @@ _REPLY = "PROBE-OF-REPLY"
 
 def as_chat(tokenizer: Tokenizer, text: str, system: str | None = None) -> str:
     """`text` as the user's turn, and all that the template writes before the first word of the judge's answer."""
+    return tokenizer.cache.get(["as chat", text, system], lambda: _as_chat(tokenizer, text, system))
+
+
+def _as_chat(tokenizer: Tokenizer, text: str, system: str | None) -> str:
     for content in (text, [{"type": "text", "text": text}]):  # The templates of some vision models take only parts.
         messages: list[Message] = [{"role": "user", "content": content}]
         if system is not None:

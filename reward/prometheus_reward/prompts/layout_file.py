@@ -1,5 +1,6 @@
 """Layouts that are written down in YAML or JSON: our plain one, and those of judges with a format of their own."""
 
+import functools
 import json
 import re
 from collections import Counter
@@ -28,18 +29,21 @@ _SCORE_LINES = "".join(f"\n{grade}: {{score{grade}}}" for grade in GRADES)
 def read_layout(path: Path, comparing: Format | None = None) -> Layout:
     """`comparing` serves a file that says only how to grade."""
     try:
-        data = path.expanduser().read_bytes()
-        # Both keep `No` and `1` as text.
-        if path.suffix.lower() == ".json":
-            content = json.loads(data, parse_int=str, parse_float=str)
-        else:
-            content = yaml.load(data, yaml.BaseLoader)
-        _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
-        if comparing is None or "comparing" in content:
-            comparing = _format_of(content["comparing"], "comparing")
-        return layout_of(_format_of(content["grading"], "grading"), comparing)
+        return _parse(path.expanduser().read_bytes(), path.suffix.lower(), comparing)
     except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the layout file {path}: {error}") from error
+
+
+@functools.lru_cache(maxsize=16)  # By content, so that an edit is seen.
+def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
+    # Both keep `No` and `1` as text.
+    content = (
+        json.loads(data, parse_int=str, parse_float=str) if suffix == ".json" else yaml.load(data, yaml.BaseLoader)
+    )
+    _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
+    if comparing is None or "comparing" in content:
+        comparing = _format_of(content["comparing"], "comparing")
+    return layout_of(_format_of(content["grading"], "grading"), comparing)
 
 
 def layout_of(grading: Format, comparing: Format) -> Layout:

@@ -102,24 +102,19 @@ def _outcomes_of(tournament: Tournament, size: int) -> list[Outcome]:
     outcomes = []
     for i in range(size):
         verdict, side = tournament.verdict_of(i) or (Verdict(), 0)
-        outcomes.append(_outcome(verdict, rates.get(i), tournament.failures.get(i), is_side_b=side == 1))
+        outcomes.append(_outcome(verdict, rates.get(i), tournament.failures.get(i), side))
     return outcomes
 
 
 Scoring = Absolute | AgainstBaseline | WithinGroup
 
 
-def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None, is_side_b: bool = False) -> Outcome:
+def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None, side: int = 0) -> Outcome:
     if result.blame in ("row", "judge"):
         return Outcome(error=result.error, is_judges_error=result.blame == "judge")
     # A verdict lists the critiques with A shown first, then those with B shown first.
-    critiques = result.feedback[len(result.feedback) // 2 :] if is_side_b else result.feedback
-    if isinstance(result, Grade):
-        appeals = result.appeals
-    elif is_side_b:
-        appeals = result.appeals_b
-    else:
-        appeals = result.appeals_a
+    critiques = result.feedback[len(result.feedback) // 2 :] if side == 1 else result.feedback
+    appeals = result.appeals if isinstance(result, Grade) else result.appeals_of(side)
     return Outcome(
         reward=None if failure else reward,
         failure=failure,
