@@ -23,7 +23,7 @@ from prometheus_reward.engines import Tokenizer, hub, tokenizer_cache
 from prometheus_reward.prompts.chat import as_chat
 from prometheus_reward.runtime import default_path
 
-HEAVY = {"torch", "transformers", "trl", "datasets", "pandas", "scipy", "matplotlib", "prometheus_eval"}
+HEAVY = {"torch", "transformers", "trl", "datasets", "pandas", "scipy", "matplotlib"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 JOBS = """
 import sys
