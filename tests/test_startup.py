@@ -21,7 +21,7 @@ from mock_vllm import MockVLLM, even_probs
 from prometheus_reward import InputError
 from prometheus_reward.engines import Tokenizer, hub, tokenizer_cache
 from prometheus_reward.prompts.chat import as_chat
-from prometheus_reward.runtime import default_path
+from prometheus_reward.runtime import default_path, digest
 
 HEAVY = {"torch", "transformers", "trl", "datasets", "pandas", "scipy", "matplotlib"}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,6 +120,7 @@ def test_a_stored_tokenizer_gives_the_tokens_of_transformers(name):
     with process(may_load=False):
         stored = Tokenizer(source)
     assert stored.vocabulary() == pretrained.get_vocab()
+    assert digest(stored._text_only.to_str().encode()) == digest(pretrained.backend_tokenizer.to_str().encode())
 
     @given(texts)
     def check(text):

@@ -44,8 +44,7 @@ class Tokenizer:
         backend = self.cache.get("backend", self._serialized_backend)
         self._with_controls = tokenizers.Tokenizer.from_str(backend["json"])
         self._with_controls.encode_special_tokens = backend["encode_special_tokens"]
-        self._text_only = tokenizers.Tokenizer.from_str(backend["json"])
-        self._text_only.encode_special_tokens = True
+        self._text_only = _without_controls(self._with_controls)
         controls = [token.content for token in self._with_controls.get_added_tokens_decoder().values() if token.special]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._newline = len(self.encode("\n"))
@@ -152,6 +151,16 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._with_controls.decode(ids, skip_special_tokens=True))
+
+
+def _without_controls(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy that encodes control tokens as text. It shares the vocabulary, which can take half a second to load."""
+    copy = tokenizers.Tokenizer(backend.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(copy, part, getattr(backend, part))
+    copy.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    copy.encode_special_tokens = True
+    return copy
 
 
 def _restore_merge_order(backend: tokenizers.Tokenizer, source: str, revision: str | None) -> None:
