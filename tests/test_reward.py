@@ -22,7 +22,7 @@ def test_absolute_rewards_metrics_and_logged_columns(known_server):
     first, second = judge.grade(["Q"] * 2, completions[:2])
     rewards = reward(["Q"] * 4, completions, log_metric=metrics.__setitem__, log_extra=columns.__setitem__)
     assert rewards == pytest.approx([1, 0.25, 0, 0])
-    del metrics["judge/seconds"]
+    del metrics["judge/seconds"], metrics["judge/wait_seconds"]
     assert metrics == pytest.approx(
         {
             "judge/mean": 0.625,

@@ -37,9 +37,10 @@ def read_layout(path: Path, comparing: Format | None = None) -> Layout:
 @functools.lru_cache(maxsize=16)  # By content, so that an edit is seen.
 def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
     # Both keep `No` and `1` as text.
-    content = (
-        json.loads(data, parse_int=str, parse_float=str) if suffix == ".json" else yaml.load(data, yaml.BaseLoader)
-    )
+    if suffix == ".json":  # noqa: SIM108
+        content = json.loads(data, parse_int=str, parse_float=str)
+    else:
+        content = yaml.load(data, yaml.BaseLoader)
     _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
     if comparing is None or "comparing" in content:
         comparing = _format_of(content["comparing"], "comparing")
