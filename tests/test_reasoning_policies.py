@@ -285,7 +285,10 @@ def test_a_plain_prompt_sampled_as_chat_comes_out_as_chat(scripted, pairs_of):
 def call_as_rendered(name, town="Oslo, quality 5"):
     """The message, and what the policy writes for it before its end token."""
     call = {"type": "function", "function": {"name": "forecast", "arguments": {"town": town}}}
-    message = {"role": "assistant", "content": "", "reasoning_content": THOUGHT, "tool_calls": [call]}
+    # Which key gpt-oss's template reads depends on the version of transformers.
+    keys = ("reasoning_content", "thinking")
+    messages = [{"role": "assistant", "content": "", key: THOUGHT, "tool_calls": [call]} for key in keys]
+    message = next(each for each in messages if THOUGHT in policies.render(name, [*user("Rain?"), each]))
     prompt = policies.render(name, user("Rain?"), tools=[FORECAST], add_generation_prompt=True)
     text = policies.render(name, [*user("Rain?"), message], tools=[FORECAST]).removeprefix(prompt)
     return message, Written(text.rstrip().removesuffix(END).removesuffix("<|call|>"))
