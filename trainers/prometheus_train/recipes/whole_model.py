@@ -1,11 +1,14 @@
 """Saving a trained model as whole weights, which the engines, vLLM and mergekit all load."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prometheus_reward.engines import hub
 from prometheus_train.recipes.saved_model import SavedModel
@@ -15,11 +18,14 @@ _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "to
 
 def save(trainer: Any, folder: Path) -> None:
     """With LoRA, the adapter goes to `adapter/` and the merged weights to `folder`. Every rank must call it."""
+    if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
+        trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
     if isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel):
         adapter = str(folder / "adapter")
         trainer.save_model(adapter)
         if trainer.args.should_save:
-            merge_adapter(adapter, folder, SavedModel.of(adapter, trainer.args).trust_remote_code)
+            with _without_zero(trainer.args):
+                merge_adapter(adapter, folder, SavedModel.of(adapter, trainer.args).trust_remote_code)
     else:
         trainer.save_model(str(folder))
     trainer.accelerator.wait_for_everyone()
@@ -41,3 +47,14 @@ def copy(source: Path, folder: Path) -> None:
     """The model and its tokenizer, without checkpoints and other work."""
     for path in {path for pattern in _MODEL_FILES for path in source.glob(pattern)}:
         shutil.copyfile(path, folder / path.name)
+
+
+@contextmanager
+def _without_zero(args: Any) -> Iterator[None]:
+    """Under ZeRO-3, a rank that loads a model alone would wait for the others to take their shards."""
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if args.deepspeed_plugin:
+            args.deepspeed_plugin.set_deepspeed_weakref()

@@ -19,6 +19,7 @@ from prometheus_train.recipes.arguments import (
 )
 from prometheus_train.recipes.dpo.arguments import RoundArguments
 from prometheus_train.recipes.dpo.judged_pairs import JudgedPairs
+from prometheus_train.recipes.dpo.memory import load_models_whole
 from prometheus_train.recipes.dpo.pairs import PAIR, are_pairs, problem_with_row
 from prometheus_train.recipes.dpo.rounds import Rounds
 from prometheus_train.recipes.dpo.sampling import sample_heldout
@@ -33,6 +34,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     data, judge_args, round_args, model_args, args = parse(
         command, classes, argv, max_length=None, ddp_timeout=RANKS_APART
     )
+    load_models_whole()
     # Pairs where the data have them, unless the recipe asks for rounds.
     forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
     train = data.load(*forms, check=problem_with_row)

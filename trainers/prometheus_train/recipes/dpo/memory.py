@@ -1,10 +1,51 @@
-"""The sampler and the trainer take turns on the GPU."""
+"""The sampler and each round's trainer take turns on the GPU."""
 
+import copy
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from accelerate.state import AcceleratorState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import DPOConfig
 
 
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def load_models_whole() -> None:
+    """Under ZeRO-3, transformers shards every model that it loads. Only those of a trainer can run like that."""
+    unset_hf_deepspeed_config()
+
+
+@contextmanager
+def trainers_turn(args: DPOConfig) -> Iterator[DPOConfig]:
+    """A copy of `args` for one trainer. accelerate and DeepSpeed expect a process to have no second one."""
+    free_memory()
+    own = copy.copy(args)
+    if not args.deepspeed_plugin:
+        yield own
+        return
+
+    # A trainer writes its own numbers, such as the count of steps, over the config's "auto".
+    own.deepspeed_plugin = copy.deepcopy(args.deepspeed_plugin)
+    if args.deepspeed:
+        own.hf_deepspeed_config = own.deepspeed_plugin.hf_ds_config
+    own.deepspeed_plugin.set_deepspeed_weakref()
+    try:
+        yield own
+    finally:
+        AcceleratorState._reset_state()  # Or it would refuse the next trainer's config. The ranks stay connected.
+        load_models_whole()
+
+
+def release_deepspeed(trainer: Any) -> None:
+    """DeepSpeed's hooks keep a model and its optimizer in memory until their engine is destroyed."""
+    if trainer.is_deepspeed_enabled:
+        for engine in (trainer.deepspeed, trainer.ref_model):
+            if engine is not None:
+                engine.destroy()

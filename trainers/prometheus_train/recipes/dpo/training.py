@@ -1,6 +1,5 @@
 """Training a policy on preference pairs with TRL's `DPOTrainer`."""
 
-import copy
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from prometheus_reward import InputError
 from prometheus_reward.engines import hub
 from prometheus_train.recipes import failures, run_folder, whole_model
 from prometheus_train.recipes.arguments import Rows, model_options
-from prometheus_train.recipes.dpo.memory import free_memory
+from prometheus_train.recipes.dpo.memory import release_deepspeed, trainers_turn
 from prometheus_train.recipes.dpo.tokens import PairsTrainer
 from prometheus_train.recipes.saved_model import SavedModel, building_trainer
 
@@ -29,11 +28,18 @@ class Training:
 
     def run(self, pairs: Rows, heldout_pairs: Rows, policy: str, folder: Path, reference: str | None = None) -> None:
         """Train `policy` and save it in `folder`. Without a `reference`, the policy as it is now serves as one."""
-        free_memory()
-        args = copy.copy(self.args)
-        args.output_dir = str(folder)
-        args.max_length = None  # TRL would truncate long pairs; we leave them out.
-        args.resume_from_checkpoint = self._named_checkpoint_for(folder)
+        with trainers_turn(self.args) as args:
+            args.output_dir = str(folder)
+            args.max_length = None  # TRL would truncate long pairs; we leave them out.
+            args.resume_from_checkpoint = self._named_checkpoint_for(folder)
+            trainer = self._trainer(pairs, heldout_pairs, policy, reference, args)
+            run_folder.train(trainer)
+            whole_model.save(trainer, folder)
+            release_deepspeed(trainer)
+
+    def _trainer(
+        self, pairs: Rows, heldout_pairs: Rows, policy: str, reference: str | None, args: DPOConfig
+    ) -> PairsTrainer:
         options = model_options(replace(self.model_args, model_name_or_path=policy), args)
         if reference:
             trusted = SavedModel.of(reference, args).trust_remote_code
@@ -48,8 +54,7 @@ class Training:
             trainer.train_dataset = self._without_long(trainer.train_dataset, max_length, "pairs")
             if heldout_pairs:
                 trainer.eval_dataset = self._without_long(trainer.eval_dataset, max_length, "held-out pairs")
-        run_folder.train(trainer)
-        whole_model.save(trainer, folder)
+        return trainer
 
     def _without_long(self, pairs: Dataset, max_length: int, name: str) -> Dataset:
         def fits(pair: dict[str, Any]) -> bool:
