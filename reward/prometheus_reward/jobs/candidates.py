@@ -44,8 +44,10 @@ def listed(value: Any) -> list[Any] | Failure:
 
 
 async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[Candidates]:
+    async with context.turn_to_sample:
+        all_samples = await sampler.sample([row.values for row in rows])
     results = []
-    for row, samples in zip(rows, await sampler.sample([row.values for row in rows]), strict=True):
+    for row, samples in zip(rows, all_samples, strict=True):
         prompt = _prompt(row)
         if isinstance(samples, Failure):
             results.append(_candidates(context, row, samples))

@@ -1,10 +1,12 @@
 """What an operation works with, and what it must provide."""
 
+import asyncio
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
-from prometheus_reward.engines import Sampler
+from prometheus_reward.engines import Engine, Sampler
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.judging import ConnectedJudge
@@ -14,6 +16,9 @@ from prometheus_reward.tables import Row
 OutputRow = dict[str, Any]
 Form = Sequence[str]
 """A set of columns that an operation can work from."""
+
+CANDIDATES_A_BATCH = 128
+_BATCHES_TO_FILL_A_CARD = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,26 @@ class Context:
     form: Form
     summary: Summary
     reasoning_opened: bool = False
+
+    @property
+    def batches_in_flight(self) -> int:
+        """Enough for the judge to have work while the policy samples the next ones."""
+        judging = _batches_to_keep_busy(self.judge.engine)
+        if self.sampler is None:
+            return judging
+        if self.judge.engine.concurrency == self.sampler.engine.concurrency == 1:
+            return 1  # Both are in this process, where they take turns on one device.
+        return judging + self._batches_sampling
+
+    @cached_property
+    def turn_to_sample(self) -> asyncio.Semaphore:
+        """Without it, the policy would take on all batches in flight at once, and then wait for the judge."""
+        return asyncio.Semaphore(self._batches_sampling)
+
+    @property
+    def _batches_sampling(self) -> int:
+        assert self.sampler is not None
+        return max(_batches_to_keep_busy(self.sampler.engine), _BATCHES_TO_FILL_A_CARD)
 
     def task(self, row: Row) -> MaybeTask:
         if row.error:
@@ -58,3 +83,7 @@ def refuse_to_overwrite(given: Container[str], added: Iterable[str]) -> None:
     for name in added:
         if name in given:
             raise InputError(f"The output would overwrite the input's column {name!r}. Rename or remove that column.")
+
+
+def _batches_to_keep_busy(engine: Engine) -> int:
+    return 1 + engine.concurrency // 2

@@ -12,7 +12,14 @@ from rich import progress
 
 from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import JudgeError
-from prometheus_reward.jobs.context import Context, Operation, OutputRow, Result, refuse_to_overwrite
+from prometheus_reward.jobs.context import (
+    CANDIDATES_A_BATCH,
+    Context,
+    Operation,
+    OutputRow,
+    Result,
+    refuse_to_overwrite,
+)
 from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
@@ -22,7 +29,6 @@ from prometheus_reward.runtime import by_budget, loop, stderr
 from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
 
 logger = logging.getLogger(__name__)
-_CANDIDATES_A_BATCH = 128
 _ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
 
 
@@ -74,10 +80,6 @@ def records(
     operation: Operation, context: Context, rows: Iterator[Row], length: int | None
 ) -> Generator[OutputRow, None, None]:
     """The output rows, in input order, holding only a few batches at a time."""
-    concurrency = context.judge.engine.concurrency
-    if context.sampler:
-        concurrency = max(concurrency, context.sampler.engine.concurrency)
-    max_in_flight = 1 + concurrency // 2
     in_flight: deque[tuple[list[Row], Future[list[Result]]]] = deque()
     bar = _progress_bar()
     bar_task = bar.add_task("", total=length)
@@ -92,9 +94,9 @@ def records(
 
     try:
         with bar:
-            for batch in by_budget(rows, lambda row: _candidate_count(context, row), _CANDIDATES_A_BATCH):
+            for batch in by_budget(rows, lambda row: _candidate_count(context, row), CANDIDATES_A_BATCH):
                 in_flight.append((batch, loop.submit(operation.run(context, batch))))
-                if len(in_flight) >= max_in_flight:
+                if len(in_flight) >= context.batches_in_flight:
                     yield from finish_oldest_batch()
             while in_flight:
                 yield from finish_oldest_batch()
