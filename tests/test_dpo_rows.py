@@ -138,6 +138,7 @@ def test_a_question_column_is_read_or_named(dpo, tokens_by_trl):
         ({"rejected": [["Oak."]]}, "rejected is a bad completion"),
         ({"rejected": []}, "rejected has no messages"),
         ({"tools": "tide"}, "bad tools"),
+        ({"chat_template_date": "soon"}, "chat_template_date is no date"),
         ({"chat_template_kwargs": [1]}, "bad chat_template_kwargs"),
     ],
 )

@@ -5,6 +5,7 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import jinja2
@@ -24,6 +25,8 @@ from prometheus_reward.rows import (
 
 _PROMPT_TAIL = 64  # Tokens: more than any template writes after a block's opener or closer.
 _PROBE = "PROBE-OF-REASONING"
+TEMPLATE_CLOCK = "strftime_now"
+"""The function through which a chat template reads the date."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class PolicyPrompt:
     prompt: str | list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_options: dict[str, Any] = field(default_factory=dict)
+    date: datetime | None = None
+    """What a chat template takes for now, if not the clock's time."""
 
     @staticmethod
     def of_row(row: Mapping[str, Any]) -> "PolicyPrompt":
@@ -43,7 +48,13 @@ class PolicyPrompt:
     @property
     def template_arguments(self) -> dict[str, Any]:
         # With an empty list, some templates still write their instructions on tools.
-        return {"tools": self.tools or None, **self.template_options}
+        return {"tools": self.tools or None, **self.options_and_clock}
+
+    @property
+    def options_and_clock(self) -> dict[str, Any]:
+        if self.date is None:
+            return self.template_options
+        return self.template_options | {TEMPLATE_CLOCK: self.date.strftime}
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import jinja2
 
-from prometheus_reward.engines.completions import Completion, CompletionReader, PolicyPrompt
+from prometheus_reward.engines.completions import TEMPLATE_CLOCK, Completion, CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sampling
 from prometheus_reward.engines.scheduler import Scheduler
@@ -15,7 +16,7 @@ from prometheus_reward.engines.source import Source
 from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows import checked, read_prompt
-from prometheus_reward.runtime import Store, fits, loop, short_digest
+from prometheus_reward.runtime import Store, fits, key_of, loop, short_digest
 
 POLICY_KEY_VARIABLE = "PROMETHEUS_REWARD_POLICY_API_KEY"
 
@@ -43,17 +44,25 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, engine: Engine, scheduler: Scheduler, policy: Policy) -> None:
+    def __init__(self, engine: Engine, scheduler: Scheduler, policy: Policy, date: datetime | None = None) -> None:
         self.engine = engine
         self.sampling = policy.sampling
         self._scheduler = scheduler
+        self._date = date
         self._chat = policy.chat and bool(engine.tokenizer.pretrained.chat_template)
         self._reader = CompletionReader(engine.tokenizer.pretrained)
 
     @staticmethod
     async def open(policy: Policy, seed: int, job: Store | None) -> "Sampler":
         engine = await policy.source.connect()
-        return Sampler(engine, Scheduler(engine, seed, await open_cache(engine, job, None)), policy)
+        return await Sampler.on(engine, policy, seed, job)
+
+    @staticmethod
+    async def on(engine: Engine, policy: Policy, seed: int, job: Store | None) -> "Sampler":
+        """For an engine that already runs the policy."""
+        scheduler = Scheduler(engine, seed, await open_cache(engine, job, None))
+        writes_date = TEMPLATE_CLOCK in str(engine.tokenizer.pretrained.chat_template)
+        return Sampler(engine, scheduler, policy, _start_of(job) if writes_date else None)
 
     async def sample(self, rows: Sequence[Mapping[str, Any]], attempt: int = 0) -> list[Samples | Failure]:
         """For each row's `prompt`, `tools` and `chat_template_kwargs`.
@@ -86,9 +95,9 @@ class Sampler:
     def _prompt(self, row: Mapping[str, Any]) -> PolicyPrompt:
         prompt = PolicyPrompt.of_row(row)
         if not isinstance(prompt.prompt, str):
-            return prompt
+            return replace(prompt, date=self._date)
         if self._chat:
-            return replace(prompt, prompt=[{"role": "user", "content": prompt.prompt}])
+            return replace(prompt, prompt=[{"role": "user", "content": prompt.prompt}], date=self._date)
         if prompt.tools:
             raise InputError("it is plain text, so the policy wouldn't see its `tools`; make it a list of messages")
         return prompt
@@ -118,3 +127,15 @@ class Sampler:
                 texts = [self._reader.decode(prompt_ids, sample.tokens, kept_controls) for sample in samples]
                 results.append({"texts": texts, "finished": [sample.finished for sample in samples]})
         return results
+
+
+def _start_of(job: Store | None) -> datetime:
+    """When the job first started. With the clock's date, its prompts would change at midnight and be sampled again."""
+    now = datetime.now().replace(microsecond=0)
+    if job is None:
+        return now
+    key = key_of("start of the job")
+    if stored := job.get([key], lambda value: fits(value, str)):
+        return datetime.fromisoformat(stored[key])
+    job.put({key: now.isoformat()})
+    return now

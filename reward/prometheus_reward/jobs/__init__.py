@@ -3,7 +3,7 @@
 from prometheus_reward.jobs.candidates import listed
 from prometheus_reward.jobs.context import Context, Operation
 from prometheus_reward.jobs.operations import BestOfN, Compare, Score
-from prometheus_reward.jobs.pairs import CUT_OFF, SAMPLED_TEXT, Pairs
+from prometheus_reward.jobs.pairs import CUT_OFF, SAMPLED_TEXT, TEMPLATE_DATE, Pairs
 from prometheus_reward.jobs.runner import Files, records, report, run_job
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder, workspace
@@ -11,6 +11,7 @@ from prometheus_reward.jobs.workspace import work_folder, workspace
 __all__ = [
     "CUT_OFF",
     "SAMPLED_TEXT",
+    "TEMPLATE_DATE",
     "BestOfN",
     "Compare",
     "Context",

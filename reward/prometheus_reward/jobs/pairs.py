@@ -22,6 +22,8 @@ from prometheus_reward.tables import Row, normalized
 CUT_OFF = "cut_off"
 """The end of the names of the columns that say whether the token limit cut a sample off."""
 SAMPLED_TEXT = "sampled_text"
+TEMPLATE_DATE = "chat_template_date"
+"""The column with the date that a chat template wrote into the prompt of sampled completions."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,9 @@ class Pairs:
         if self.keep_sampled_text and candidates.samples:
             for i, sample in enumerate(candidates.samples.completions):
                 sides[i].columns[SAMPLED_TEXT] = sample.text
+        if candidates.samples and (date := candidates.samples.prompt.date):
+            refuse_to_overwrite(others, [TEMPLATE_DATE])
+            shown[TEMPLATE_DATE] = date.isoformat()
         in_format = _dpo_rows if self.format == "dpo" else _kto_rows
         output = [{"prompt": prompt} | each | shown | others for each in in_format(sides, preferences.pairs)]
         return Result(output, preferences.error)

@@ -11,10 +11,10 @@ from datasets import Dataset, IterableDataset
 from trl.data_utils import common_prefix_length
 
 from prometheus_reward import InputError
-from prometheus_reward.engines import CompletionReader, PolicyPrompt
+from prometheus_reward.engines import CompletionReader
 from prometheus_reward.jobs import CUT_OFF, SAMPLED_TEXT
 from prometheus_train.recipes.arguments import Rows
-from prometheus_train.recipes.dpo.pairs import PAIR, SIDES
+from prometheus_train.recipes.dpo.pairs import PAIR, SIDES, shown_to_policy
 from prometheus_train.recipes.dpo.turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class PairsTrainer(trl.DPOTrainer):
         return any(self._turns(pair).drops_reasoning(pair[side]) for side in SIDES)
 
     def _turns(self, pair: Pair) -> Turns:
-        return Turns(self._tokenizer, self._markup, PolicyPrompt.of_row(pair))
+        return Turns(self._tokenizer, self._markup, shown_to_policy(pair))
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -95,7 +95,7 @@ class PairsTrainer(trl.DPOTrainer):
 
 def _stream_of(pairs: Rows) -> IterableDataset:
     def copies() -> Iterator[Pair]:  # TRL adds the end token in place.
-        return (dict(pair) for pair in pairs)
+        return (pair | {"chat_template_kwargs": shown_to_policy(pair).options_and_clock} for pair in pairs)
 
     return IterableDataset.from_generator(copies)
 
