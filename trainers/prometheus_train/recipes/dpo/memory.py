@@ -45,7 +45,11 @@ def trainers_turn(args: DPOConfig) -> Iterator[DPOConfig]:
 
 def release_deepspeed(trainer: Any) -> None:
     """DeepSpeed's hooks keep a model and its optimizer in memory until their engine is destroyed."""
-    if trainer.is_deepspeed_enabled:
-        for engine in (trainer.deepspeed, trainer.ref_model):
-            if engine is not None:
-                engine.destroy()
+    if not trainer.is_deepspeed_enabled:
+        return
+    from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+
+    for engine in (trainer.deepspeed, trainer.ref_model):
+        if engine is not None:
+            engine.destroy()
+    FWD_MODULE_STACK.clear()  # Activation checkpointing stops forward passes early, which leaves layers on it.
