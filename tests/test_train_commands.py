@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ from conftest import read_rows, write_rows
 from prometheus_reward import Judge
 from prometheus_reward.rows import WeightedRubrics
 from prometheus_train.recipes import heldout, run_length
-from prometheus_train.recipes.dpo import judged_pairs
+from prometheus_train.recipes.dpo.sampling import Samplers
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 
@@ -231,10 +231,10 @@ def test_round_two_trains_round_ones_policy_against_the_named_reference(
 
 
 def test_each_dpo_round_samples_the_latest_policy_with_a_new_seed(train, tiny_model, tmp_path, monkeypatch):
-    open_sampler = Mock(wraps=judged_pairs.open_sampler)
-    monkeypatch.setattr(judged_pairs, "open_sampler", open_sampler)
+    open_sampler = create_autospec(Samplers.open, side_effect=Samplers.open)
+    monkeypatch.setattr(Samplers, "open", open_sampler)
     assert train("dpo", rounds=2, learning_rate=0.0, heldout_dataset_name=None).status == 0
-    assert [call.args[0] for call in open_sampler.call_args_list] == [tiny_model, str(tmp_path / "out/round-1")]
+    assert [call.args[1] for call in open_sampler.call_args_list] == [tiny_model, str(tmp_path / "out/round-1")]
     assert read_rows(tmp_path / "out/round-1/pairs.jsonl") != read_rows(tmp_path / "out/round-2/pairs.jsonl")
 
 

@@ -17,21 +17,22 @@ from prometheus_train.recipes.arguments import (
     model_options,
     parse,
 )
-from prometheus_train.recipes.dpo.arguments import RoundArguments
+from prometheus_train.recipes.dpo.arguments import RoundArguments, VLLMArguments
 from prometheus_train.recipes.dpo.judged_pairs import JudgedPairs
 from prometheus_train.recipes.dpo.memory import load_models_whole
 from prometheus_train.recipes.dpo.pairs import PAIR, are_pairs, problem_with_row
 from prometheus_train.recipes.dpo.rounds import Rounds
-from prometheus_train.recipes.dpo.sampling import sample_heldout
+from prometheus_train.recipes.dpo.sampling import Samplers
 from prometheus_train.recipes.dpo.training import Training
+from prometheus_train.recipes.dpo.vllm_policy import VLLMPolicy, check_vllm_can_sample
 from prometheus_train.recipes.prompts import problem_with_prompt
-from prometheus_train.recipes.saved_model import check_loading_options
+from prometheus_train.recipes.saved_model import SavedModel, check_loading_options
 from prometheus_train.safeguards import will_evaluate
 
 
 def main(command: str, argv: Sequence[str]) -> None:
-    classes = (DataArguments, JudgeArguments, RoundArguments, ModelConfig, DPOConfig)
-    data, judge_args, round_args, model_args, args = parse(
+    classes = (DataArguments, JudgeArguments, RoundArguments, VLLMArguments, ModelConfig, DPOConfig)
+    data, judge_args, round_args, vllm_args, model_args, args = parse(
         command, classes, argv, max_length=None, ddp_timeout=RANKS_APART
     )
     load_models_whole()
@@ -51,17 +52,20 @@ def main(command: str, argv: Sequence[str]) -> None:
     check_loading_options(args)
     folder = Path(args.output_dir)
     judge = judge_args.build(args.seed, folder)
+    if vllm_args.use_vllm:
+        check_vllm_can_sample(vllm_args, SavedModel.of(start, args), judge)
     rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
     settings = (data, judge_args, round_args, model_args, args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric], rounds=round_count):
         return
 
+    samplers = Samplers(round_args, args, VLLMPolicy(vllm_args, args) if vllm_args.use_vllm else None)
     samples = round_args.heldout_samples
     before = heldout.completions_before(
-        folder, [heldout_rows, samples], lambda: sample_heldout(start, heldout_rows, round_args, args)
+        folder, [heldout_rows, samples], lambda: samplers.sample_heldout(start, heldout_rows)
     )
     training = Training(model_args, args, round_args.max_failure_rate)
-    rounds = Rounds(start, JudgedPairs(judge, rubric, round_args, args), training, evaluation_rows)
+    rounds = Rounds(start, JudgedPairs(judge, rubric, samplers, round_args, args), training, evaluation_rows)
     if on_own_pairs:
         rounds.run_on_pairs(rows, folder)
     else:
@@ -70,7 +74,7 @@ def main(command: str, argv: Sequence[str]) -> None:
             whole_model.copy(last_round, folder)
     Ranks().wait()
 
-    after = sample_heldout(str(folder), heldout_rows, round_args, args)
+    after = samplers.sample_heldout(str(folder), heldout_rows)
     if heldout_rows and args.process_index == 0:
         repeated = [row for row in heldout_rows for _ in range(samples)]
         compared = [row | {"before": old, "after": new} for row, old, new in zip(repeated, before, after, strict=True)]

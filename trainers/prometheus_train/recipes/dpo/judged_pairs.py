@@ -17,7 +17,7 @@ from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import failures
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.arguments import RoundArguments
-from prometheus_train.recipes.dpo.sampling import open_sampler
+from prometheus_train.recipes.dpo.sampling import Samplers
 from prometheus_train.recipes.prompts import in_trl_form
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class _Share(NamedTuple):
 class JudgedPairs:
     judge: Judge
     rubric: Rubric | None
+    samplers: Samplers
     round_args: RoundArguments
     args: DPOConfig
 
@@ -49,7 +50,8 @@ class JudgedPairs:
         ranks = Ranks()
         own_rows = ranks.share([Row(f"prompt {i}", {}, in_trl_form(row)) for i, row in enumerate(prompts, 1)])
         with work_folder(file.with_name(f"{file.stem}-{ranks.rank}.partial")) as store:
-            shares = ranks.gather_from(lambda: [self._judge(own_rows, policy, round_number, store)])
+            with self.samplers.turn_of(policy):
+                shares = ranks.gather_from(lambda: [self._judge(own_rows, policy, round_number, store)])
             errors = [error for share in shares for error in share.errors]
             failures.stop_if_too_many(errors, len(prompts), name, self.round_args.max_failure_rate)
             pairs = [pair for share in shares for pair in share.pairs]
@@ -62,7 +64,7 @@ class JudgedPairs:
         round_args, summary = self.round_args, Summary()
         judge = connect(self.judge, store)
         seed = self.args.seed + round_number
-        sampler = open_sampler(policy, round_args, self.args, round_args.num_generations, seed, store)
+        sampler = self.samplers.open(policy, round_args.num_generations, seed, store)
         context = Context(judge, self.rubric, sampler, ["prompt"], ["prompt"], summary)
         method = cast(Method, round_args.method)
         operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)

@@ -1,0 +1,136 @@
+"""The policy under vLLM. TRL starts or finds one vLLM for the whole run, and sends it each round's weights."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from trl import DPOConfig
+from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer.utils import create_model_from_path
+
+from prometheus_reward import InputError, Judge
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Engine, Source, hub
+from prometheus_reward.runtime import Ranks, loop
+from prometheus_train.recipes.dpo.arguments import VLLMArguments
+from prometheus_train.recipes.dpo.colocated_engine import SEQUENCES_AT_ONCE, ColocatedEngine
+from prometheus_train.recipes.dpo.memory import free_memory
+from prometheus_train.recipes.saved_model import SavedModel
+
+_THIS_MACHINE = ("localhost", "0.0.0.0", "[::1]")
+
+
+class VLLMPolicy:
+    def __init__(self, keys: VLLMArguments, args: DPOConfig) -> None:
+        self._keys, self._args = keys, args
+        self._is_colocated = keys.vllm_mode == "colocate"
+        self._sleeps = self._is_colocated and keys.vllm_enable_sleep_mode and args.device.type != "cpu"
+        self._generation: Any = None
+        # vLLM samples beside the loop that talks to the judge. Its card and its stream belong to a thread.
+        self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(args.device,))
+
+    def load(self, policy: SavedModel) -> None:
+        """Give vLLM these weights. Every rank must call it, and none returns before vLLM has them."""
+        self._on_all_ranks(self._read, policy)
+        self._on_all_ranks(self._send)
+
+    def engine(self, policy: SavedModel) -> Engine:
+        """For the policy that was loaded last."""
+        if self._is_colocated:
+            return ColocatedEngine(self._generation.llm, policy, self._thread)
+        source = Source(None, (self._keys.server_url,), _folder_of(policy), key_variable=POLICY_KEY_VARIABLE)
+        return loop.run(source.connect())
+
+    def sleep(self) -> None:
+        """Leave the card to the trainer, until the next `load`."""
+        self._thread.submit(self._generation.sleep).result()
+
+    def _read(self, policy: SavedModel) -> None:
+        free_memory()
+        device = self._args.device
+        # With this setting of FSDP, transformers would give all ranks but the first zeros for weights.
+        with hub.loading(policy.name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+            model = create_model_from_path(
+                policy.name,
+                revision=policy.revision,
+                trust_remote_code=policy.trust_remote_code,
+                dtype="float32" if device.type == "cpu" else "bfloat16",
+                device_map={"": device},
+            )
+        if self._generation is None:
+            model.name_or_path = _folder_of(policy)  # TRL would start vLLM on a hub model's latest revision.
+            self._generation = self._start(model, policy)
+        self._generation.model = model
+
+    def _send(self) -> None:
+        self._generation.sync_weights()
+        self._generation.model = None
+        free_memory()
+        if self._sleeps:
+            self._generation.llm.wake_up(tags=["kv_cache"])  # TRL has woken only the weights.
+
+    def _start(self, model: Any, policy: SavedModel) -> VLLMGeneration:
+        keys = self._keys
+        try:
+            return VLLMGeneration(
+                model,
+                _unsharded_accelerator(self._args),
+                policy.tokenizer().pretrained,
+                mode=keys.vllm_mode,
+                server_base_url=keys.server_url,
+                server_timeout=keys.vllm_server_timeout,
+                group_port=keys.vllm_group_port,
+                gpu_memory_utilization=keys.vllm_gpu_memory_utilization,
+                max_model_length=keys.vllm_max_model_length,
+                max_num_seqs=SEQUENCES_AT_ONCE,
+                enable_sleep_mode=self._sleeps,
+                model_impl=keys.vllm_model_impl,
+                trust_remote_code=policy.trust_remote_code,
+            )
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
+            raise InputError(f"Can't sample with vLLM: {error}") from error
+
+    def _on_all_ranks(self, step: Callable[..., None], *arguments: Any) -> None:
+        Ranks().gather_from(lambda: self._thread.submit(step, *arguments).result())
+
+
+def check_vllm_can_sample(keys: VLLMArguments, start: SavedModel, judge: Judge) -> None:
+    if hub.model_file(start.name, "adapter_config.json", start.revision):
+        raise InputError(f"{start.name} is an adapter, and `use_vllm` needs whole weights. Merge it into its base.")
+    judge_urls = [judge.url] if isinstance(judge.url, str) else judge.url or []
+    if keys.vllm_mode == "server" and _address(keys.server_url) in map(_address, judge_urls):
+        raise InputError(
+            f"{keys.server_url} is the judge's server, whose weights the policy's would replace. "
+            "Start another vLLM for the policy, and name its port in `vllm_server_port`."
+        )
+
+
+def _address(url: str) -> str:
+    [address] = Source(None, (url,)).urls
+    for name in _THIS_MACHINE:
+        address = address.replace(f"//{name}:", "//127.0.0.1:")
+    return address
+
+
+def _folder_of(policy: SavedModel) -> str:
+    return str(hub.snapshot_folder(policy.name, policy.revision))
+
+
+def _use_device(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index or 0)
+
+
+def _unsharded_accelerator(args: DPOConfig) -> Any:
+    """What TRL reads of an `Accelerator`. With the trainer's, it would gather shards of a model that is whole."""
+    return SimpleNamespace(
+        state=SimpleNamespace(deepspeed_plugin=None),
+        device=args.device,
+        num_processes=args.world_size,
+        process_index=args.process_index,
+        local_process_index=args.local_process_index,
+        is_main_process=args.process_index == 0,
+        wait_for_everyone=lambda: None,  # We wait where one rank's error reaches the others.
+    )
