@@ -138,7 +138,6 @@ def test_a_question_column_is_read_or_named(dpo, tokens_by_trl):
         ({"rejected": [["Oak."]]}, "rejected is a bad completion"),
         ({"rejected": []}, "rejected has no messages"),
         ({"tools": "tide"}, "bad tools"),
-        ({"chat_template_date": "soon"}, "chat_template_date is no date"),
         ({"chat_template_kwargs": [1]}, "bad chat_template_kwargs"),
     ],
 )
@@ -147,6 +146,12 @@ def test_a_bad_row_is_named(dpo, bad, message):
     assert (ran.status, trained) == (2, [])
     assert "line 2" in ran.err
     assert message in ran.err
+
+
+def test_a_bad_date_is_named(dpo):
+    ran, trained = dpo([chat_pair(), chat_pair(chat_template_date="soon")])
+    assert (ran.status, trained) == (2, [])
+    assert "`chat_template_date` must be a date such as 2026-01-31, not 'soon'" in ran.err
 
 
 def test_a_pair_that_the_template_refuses_is_named(dpo, tmp_path):

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from prometheus_reward.engines import PolicyPrompt
-from prometheus_reward.errors import Failure
+from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import CUT_OFF, TEMPLATE_DATE
 from prometheus_reward.rows import answer_of, in_one_form
 from prometheus_train.recipes.arguments import Rows
@@ -23,10 +23,6 @@ def problem_with_row(row: Mapping[str, Any]) -> str | None:
     """For a pair or a lone prompt."""
     if problem := problem_with_prompt(row):
         return problem
-    try:
-        _template_date(row)
-    except ValueError:
-        return f"its {TEMPLATE_DATE} is no date such as 2026-01-31"
     for side in SIDES:
         if side in row:
             answer = answer_of(row[side], row["prompt"])
@@ -55,14 +51,17 @@ def shown_to_policy(pair: Mapping[str, Any]) -> PolicyPrompt:
 
 def _template_date(row: Mapping[str, Any]) -> datetime | None:
     date = row.get(TEMPLATE_DATE)
-    return datetime.fromisoformat(str(date)) if date else None
+    try:
+        return datetime.fromisoformat(str(date)) if date else None
+    except ValueError:
+        raise InputError(f"`{TEMPLATE_DATE}` must be a date such as 2026-01-31, not {date!r}.") from None
 
 
 def _pair(row: dict[str, Any]) -> dict[str, Any]:
     shown = PolicyPrompt.of_row(row)
     prompt, completions = in_one_form(row["prompt"], [row[side] for side in SIDES], has_tools=bool(shown.tools))
     pair: dict[str, Any] = {"prompt": prompt, "tools": shown.tools, "chat_template_kwargs": shown.template_options}
-    pair[TEMPLATE_DATE] = row.get(TEMPLATE_DATE)
+    pair[TEMPLATE_DATE] = _template_date(row)
     for side, completion in zip(SIDES, completions, strict=True):
         is_cut_off = str(row.get(f"{side}_{CUT_OFF}")).lower() in ("true", "1")  # In a CSV file it is text.
         pair |= {side: completion, f"{side}_{CUT_OFF}": is_cut_off}
