@@ -155,7 +155,8 @@ class PPOTrainer(Safeguards, RolloutsAhead, trl.GRPOTrainer):
         folder = Path(output_dir)
         folder.mkdir(parents=True, exist_ok=True)
         super()._save_optimizer_and_scheduler(output_dir)
-        self.value_head.save(folder, write=self.args.should_save)
+        with self._dist.gather_params(list(self.value_head.parameters())):  # Under ZeRO-3 they are empty otherwise.
+            self.value_head.save(folder, write=self.args.should_save)
         # Between a rollout's updates, save the rollout too: the policy has changed, and couldn't sample it again.
         batches = self._buffered_inputs if self._step % self._steps_per_rollout else []
         torch.save([self._step, batches], self._file_of_rank(output_dir, "rollout"))
