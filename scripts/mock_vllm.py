@@ -138,11 +138,17 @@ class MockVLLM:
     def _choices(self, body: dict[str, Any]) -> list[dict[str, Any]]:
         if body.get("logprob_token_ids"):
             return _read_choices(body, self.probs)
-        texts = [self.write(prompt, body["seed"] + i) for prompt in body["prompt"] for i in range(body["n"])]
+        seeds = [body.get("seed", 0) + i for i in range(body.get("n", 1))]
+        texts = [self.write(prompt, seed) for prompt in body["prompt"] for seed in seeds]
         limit, end = body["max_tokens"], self.tokenizer.pretrained.eos_token_id
         samples = [[*self.tokenizer.encode(text).tolist(), end] for text in texts]
         return [
-            {"index": index, "token_ids": tokens[:limit], "finish_reason": "length" if len(tokens) > limit else "stop"}
+            {
+                "index": index,
+                "text": self.tokenizer.decode(tokens[:limit]),
+                "token_ids": tokens[:limit],
+                "finish_reason": "length" if len(tokens) > limit else "stop",
+            }
             for index, tokens in enumerate(samples)
         ]
 

@@ -106,7 +106,8 @@ def check_ppo(name, resume_from, **settings):
         whole_model.save(trainer, output)
         resumed = ppo_run("again", stage, output / resume_from, **settings)
         assert_close(weights_of(resumed), expected, **CLOSE)
-        assert_close(load_file(output / "model.safetensors"), load_file(plain_output / "model.safetensors"), **CLOSE)
+        for file in ("model.safetensors", "checkpoint-4/value_head.safetensors"):
+            assert_close(load_file(output / file), load_file(plain_output / file), **CLOSE)
 
 
 check_dpo(lora=False)

@@ -47,6 +47,17 @@ def test_the_benchmark_runs_every_method(tiny_model, data, capsys):
         assert shown == pytest.approx(expected, rel=0.03, abs=0.02)
 
 
+def test_the_benchmark_times_whole_runs(tiny_model, known_server, capsys):
+    import benchmark
+
+    methods = "peer,grpo,grpo+ahead,ppo+ahead"
+    benchmark.training(tiny_model, known_server.url, methods, rollouts=2, completion_tokens=3, critiques=1)
+    _header, _rule, *lines = capsys.readouterr().out.splitlines()
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+    assert [row[0] for row in rows] == methods.split(",")
+    assert all(float(waiting) <= float(total) for _, total, waiting, _ in rows)
+
+
 def test_split_gpus_runs_judge_and_trainer_and_ends_both(tiny_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
