@@ -60,7 +60,12 @@ class JudgeOptions:
         None, str, "Where a served judge's tokenizer and judge.json are, if the server's path doesn't exist here."
     )
     chat_template: str | None = _option(None, str, "A Jinja file or text, for a judge without a chat template.")
-    device: str | None = _option(None, str, "For a model in this process, such as cuda:1. Default: this rank's GPU.")
+    device: str | None = _option(
+        None,
+        str,
+        "For a model in this process: cuda:1, cuda:0,cuda:1, or auto for all free GPUs. "
+        "Default: this rank's GPU, and the other free ones if that is too small.",
+    )
     dtype: str | None = _option(None, str, "For a model in this process. Default: bfloat16 on a GPU, else float32.")
     timeout: float = _option(Source.timeout, float, "Seconds to wait for one answer from a server.")
     deadline: float = _option(Source.deadline, float, "Seconds for which a failing server is tried again.")

@@ -31,6 +31,7 @@ from prometheus_train.recipes import (
     run_folder,
     whole_model,
 )
+from prometheus_train.safeguards import Placement
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -82,6 +83,10 @@ class ExpertArguments:
         return replace(example, task=task, critique=example.critique if self.use_critique else "")
 
 
+class _ExpertTrainer(Placement, SFTTrainer):
+    """TRL's, on the cards that have room."""
+
+
 def main(command: str, argv: Sequence[str]) -> None:
     expert, model_args, args = parse(
         command, (ExpertArguments, ModelConfig, SFTConfig), argv, max_length=Settings.max_length
@@ -101,7 +106,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 
     args.chat_template_path = None  # It is in the tokenizer already.
     with building_trainer(start.name):
-        trainer = SFTTrainer(
+        trainer = _ExpertTrainer(
             train_dataset=dataset, eval_dataset=heldout, processing_class=tokenizer.pretrained, **options
         )
     trainer.add_callback(DefaultsCallback(settings))

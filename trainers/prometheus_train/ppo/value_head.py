@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import find_device
 from peft import PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -35,7 +36,7 @@ class ValueHead(nn.Linear):
         model.add_module(NAME, self)
         model._keys_to_ignore_on_save = {*(model._keys_to_ignore_on_save or ()), f"{NAME}.weight", f"{NAME}.bias"}
         model.base_model.register_forward_hook(self._after_trunk)
-        policy.register_forward_hook(self._after_policy)
+        policy.register_forward_hook(self._after_policy, with_kwargs=True)
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
@@ -45,14 +46,16 @@ class ValueHead(nn.Linear):
         # At unit length one learning rate suits every model's width and scale. In 16 bits, values would be too coarse.
         with torch.autocast(hidden.device.type, enabled=False):
             features = nn.functional.normalize(hidden.float(), dim=-1)
-            return nn.functional.linear(features, self.weight.float(), self.bias.float())[..., 0] + (self.offset or 0)
+            # If the policy is spread over cards, the head's few weights go to the last layer's.
+            weight, bias = self.weight.to(features), self.bias.to(features)
+            return nn.functional.linear(features, weight, bias)[..., 0] + (self.offset or 0)
 
     @contextmanager
-    def recording(self, active: bool = True) -> Iterator[list[Tensor]]:
+    def recording(self) -> Iterator[list[Tensor]]:
         """Collects, for each forward pass of the policy, the value before each token but the first."""
         outer = self._recorded
         values: list[Tensor] = []
-        self._recorded = values if active else None
+        self._recorded = values
         try:
             yield values
         finally:
@@ -62,8 +65,11 @@ class ValueHead(nn.Linear):
         if self._recorded is not None:
             self._recorded.append(self(output.last_hidden_state[:, :-1]))
 
-    def _after_policy(self, policy: nn.Module, inputs: Any, output: Any) -> None:
-        if self._recorded and torch.is_grad_enabled():
+    def _after_policy(self, policy: nn.Module, inputs: Any, named_inputs: Any, output: Any) -> None:
+        if not self._recorded:
+            return
+        self._recorded[-1] = self._recorded[-1].to(find_device([inputs, named_inputs]))  # To the batch's card.
+        if torch.is_grad_enabled():
             # DDP and FSDP follow the policy's outputs to find the backward pass, so the values must be among them.
             output["hidden_states"] = (self._recorded[-1],)
 

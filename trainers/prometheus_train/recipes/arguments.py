@@ -19,7 +19,7 @@ from prometheus_reward.judging import JudgeOptions, default_settings
 from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.saved_model import SavedModel
-from prometheus_train.safeguards import will_evaluate
+from prometheus_train.safeguards import check_room_to_train, default_dtype, will_evaluate
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
@@ -133,20 +133,28 @@ def as_dataset(rows: Rows) -> Dataset:
 
 
 def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
-    """What a TRL trainer needs to load the model as `ModelConfig` says. Sets `args.model_init_kwargs`."""
+    """What a TRL trainer needs to load the model as `ModelConfig` says. Sets `args.model_init_kwargs`.
+
+    It stops if the cards can't hold the run, which a trainer would find only after hours of sampling and judging.
+    Every rank must call it.
+    """
     if model.model_name_or_path is None:
         raise InputError("Name the model to train in `model_name_or_path`.")
+    peft_config = get_peft_config(model)
+    if model.dtype is None:  # A run keeps the one that it began with.
+        model.dtype = run_folder.recorded_recipe(Path(args.output_dir)).get("dtype", default_dtype(args, peft_config))
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
-    peft_config = get_peft_config(model)
     if peft_config:  # The adapter names its base's revision, and is merged into that.
         peft_config.revision = SavedModel.of(model.model_name_or_path, args).revision
-    return {
+    options = {
         "model": model.model_name_or_path,
         "args": args,
         "peft_config": peft_config,
         "quantization_config": get_quantization_config(model),
     }
+    check_room_to_train(options)
+    return options
 
 
 def check_something_to_evaluate(args: Any, has_heldout_rows: bool, keys: str = "`heldout_dataset_name`") -> None:
@@ -169,6 +177,8 @@ def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults
     parser = _Parser(tuple(classes), prog=f"prometheus-train {command} [--config FILE]", allow_abbrev=False)
     if not torch.accelerator.is_available():
         defaults = {"use_cpu": True, "bf16": False} | defaults
+    if ModelConfig in classes:
+        defaults = {"dtype": None} | defaults  # `model_options` chooses it.
     parser.set_defaults_with_config(**defaults)
     words = [_as_installed(word) if word.startswith("--") else word for word in _with_config_as_two_words(argv)]
     if words and words[-1] == "--config":

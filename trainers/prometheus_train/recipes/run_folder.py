@@ -43,14 +43,20 @@ def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> boo
     return on_rank_zero(lambda: _claim(folder, recipe, rounds, checkpoint_named=bool(checkpoint)))
 
 
+def recorded_recipe(folder: Path) -> dict[str, Any]:
+    """The recipe of the work in `folder`. It is empty if there is none. Every rank must call it."""
+
+    def read() -> dict[str, Any]:
+        recipe_file = folder / _RECIPE_FILE
+        return json.loads(recipe_file.read_bytes()) if recipe_file.exists() and _holds_work(folder) else {}
+
+    return on_rank_zero(read)
+
+
 def is_from_first_release(folder: Path) -> bool:
     """Whether the folder holds work that release 0.1.0 judged. Its recipe then lacks a key, and never gets it."""
-
-    def check() -> bool:
-        recipe_file = folder / _RECIPE_FILE
-        return recipe_file.exists() and _holds_work(folder) and _LATER_KEY not in json.loads(recipe_file.read_bytes())
-
-    return on_rank_zero(check)
+    recipe = recorded_recipe(folder)
+    return bool(recipe) and _LATER_KEY not in recipe
 
 
 def finish(folder: Path) -> None:

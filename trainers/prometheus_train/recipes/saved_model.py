@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import Tokenizer, hub
-from prometheus_reward.engines.local import LocalEngine
+from prometheus_reward.engines.local import LocalEngine, load_weights
 
 _OPTIONS_THAT_PICK_FILES = ("subfolder", "variant", "gguf_file")
 
@@ -37,22 +37,21 @@ class SavedModel:
 
     def within_context(self, length: int) -> int:
         """`length`, or the model's context length if that is less."""
-        config = self._load(AutoConfig).get_text_config()
+        with hub.loading(self.name):
+            config = AutoConfig.from_pretrained(self.name, **self._options).get_text_config()
         return min(length, getattr(config, "max_position_embeddings", length))
 
     def engine(self, device: torch.device | str, dtype: str | None) -> LocalEngine:
-        default_dtype = "float32" if torch.device(device).type == "cpu" else "bfloat16"
-        model = self._load(AutoModelForCausalLM, dtype=dtype or default_dtype, device_map={"": device})
+        on_own_card = torch.device(device).type == "cuda"  # Left unnamed, so that a model too big for it is spread.
+        model = load_weights(self.name, None if on_own_card else str(device), dtype, **self._options)
         tokenizer = self.tokenizer()
         # An engine finds its stored samples by the weights that its name stands for.
         name = str(hub.snapshot_folder(self.name, self.revision)) if self.revision else self.name
-        return LocalEngine(name, model.eval(), tokenizer)
+        return LocalEngine(name, model, tokenizer)
 
-    def _load(self, auto_class: Any, **options: Any) -> Any:
-        with hub.loading(self.name):
-            return auto_class.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
-            )
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 def check_loading_options(args: Any) -> None:

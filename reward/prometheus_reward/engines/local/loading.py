@@ -4,27 +4,93 @@ import os
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import AutoModelForCausalLM
 
 from prometheus_reward.engines import Source, hub
+from prometheus_reward.engines.local import cards
+from prometheus_reward.engines.local.model_size import model_size
 from prometheus_reward.errors import InputError
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_ALL_FREE_CARDS = "auto"
+_MOST_FOR_WEIGHTS = 0.9  # Of a card. A model that would take more is spread, to leave room for its keys and values.
 
 
 def load_model(source: Source) -> Any:
     assert source.model is not None
-    if source.dtype not in (None, *_DTYPES):
-        raise InputError(f"`dtype` must be one of {', '.join(_DTYPES)}, not {source.dtype!r}.")
-    own_gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    try:
-        device = torch.empty(0, device=source.device or (own_gpu if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Can't use the device {source.device!r}: {error}") from error
-    dtype = source.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     # For an adapter, transformers applies the revision to its base, but doesn't look it up by itself.
     revision = hub.base_revision(source.model)
     pinned = {"revision": revision, "adapter_kwargs": {"revision": "main"}} if revision else {}
-    with hub.loading(source.model):
-        model = AutoModelForCausalLM.from_pretrained(source.model, dtype=dtype, device_map={"": device}, **pinned)
+    return load_weights(source.model, source.device, source.dtype, **pinned)
+
+
+def load_weights(name: str, device: str | None, dtype: str | None, **options: Any) -> Any:
+    """`device` and `dtype` are as in `Judge`. It stops before any weights are read if the cards can't hold them."""
+    if dtype not in (None, *_DTYPES):
+        raise InputError(f"`dtype` must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
+    devices = _devices(device)
+    options["dtype"] = dtype or ("float32" if devices[0].type == "cpu" else "bfloat16")
+    if devices[0].type == "cuda":
+        options |= _onto_cards(name, device, devices, options)
+    else:
+        options["device_map"] = {"": devices[0]}
+    # With this setting of FSDP, transformers would give all ranks but the first zeros for weights.
+    with hub.loading(name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+    check_not_offloaded(name, model)
     return model.eval()
+
+
+def check_not_offloaded(name: str, model: Any) -> None:
+    """Layers can't be split, so cards may have room for a model's bytes and still not for all its layers."""
+    if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        raise InputError(f"Some layers of {name} don't fit on its cards, and would run from the disk. Give it more.")
+
+
+def _devices(device: str | None) -> list[torch.device]:
+    """Those that `device` names, or else this rank's."""
+    if not device or device == _ALL_FREE_CARDS:
+        if not torch.cuda.is_available():
+            return [torch.device("cpu")]
+        return [torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())]
+    devices = list(dict.fromkeys(_usable_device(name.strip()) for name in device.split(",")))
+    if len(devices) > 1 and any(each.type != "cuda" for each in devices):
+        raise InputError(f"A model can be spread only over GPUs, as in cuda:0,cuda:1, and not over {device!r}.")
+    return devices
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        if device.type != "cuda":  # A tensor on a card would take memory there, before we know that it has any.
+            return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Can't use the device {name!r}: {error}") from error
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise InputError(f"Can't use the device {name!r}: this process sees {count} GPUs, numbered from cuda:0.")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _onto_cards(name: str, device: str | None, devices: list[torch.device], options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `from_pretrained` that put the model on its cards."""
+    needed = model_size(name, **options).bytes
+    chosen = _choose_cards(needed, device, devices)
+    mend = "Give it more cards, as with the device `cuda:0,cuda:1`, or serve it on other ones."
+    if options["dtype"] == "float32":
+        mend += " In bfloat16 it takes half as much."
+    cards.check_room(f"Running {name}", needed, chosen, mend)
+    return cards.loading_options(chosen)
+
+
+def _choose_cards(needed: int, device: str | None, devices: list[torch.device]) -> list[cards.Card]:
+    visible = cards.visible_cards()
+    if device == _ALL_FREE_CARDS:
+        untaken = [card for card in visible if not card.taken]
+        return untaken if needed < cards.room_on(untaken) else visible
+    own = visible[devices[0].index]
+    has_other_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # The other cards are theirs.
+    if not device and not has_other_ranks and not own.taken and needed > own.free * _MOST_FOR_WEIGHTS:
+        return cards.with_untaken(own, visible)
+    return [visible[each.index] for each in devices]

@@ -11,7 +11,6 @@ from typing import Any
 from peft import get_peft_model
 from transformers import set_seed
 from trl import ModelConfig
-from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError, Rubric
 from prometheus_reward.engines import Sampler, hub
@@ -35,7 +34,7 @@ from prometheus_train.recipes import (
     run_folder,
     whole_model,
 )
-from prometheus_train.safeguards import will_evaluate
+from prometheus_train.safeguards import load_for_training, will_evaluate
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +130,7 @@ def _train(
     tokenizer = start.tokenizer()
     set_seed(args.seed)
     with hub.loading(start.name):
-        model = create_model_from_path(start.name, **args.model_init_kwargs | {"device_map": None})
+        model = load_for_training(start.name, args, **args.model_init_kwargs | {"device_map": None})
 
     def packed(lessons: list[Lesson], name: str) -> list[student.Pack]:
         packs = student.packs(lessons, tokenizer, settings, model.config, distill.pack_tokens)
