@@ -89,7 +89,7 @@ def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:
         return model
     if skeleton is None:
         return load()
-    # Not left on the meta device: accelerate tells an optimizer's weights apart by their addresses.
+    # Not left on the meta device: accelerate before 1.16 tells an optimizer's weights apart by their addresses.
     return _with_empty_weights(skeleton, "cpu")
 
 
