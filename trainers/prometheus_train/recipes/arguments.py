@@ -140,11 +140,9 @@ def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
     """
     if model.model_name_or_path is None:
         raise InputError("Name the model to train in `model_name_or_path`.")
-    peft_config = get_peft_config(model)
-    if model.dtype is None:  # A run keeps the one that it began with.
-        model.dtype = run_folder.recorded_recipe(Path(args.output_dir)).get("dtype", default_dtype(args, peft_config))
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    peft_config = get_peft_config(model)
     if peft_config:  # The adapter names its base's revision, and is merged into that.
         peft_config.revision = SavedModel.of(model.model_name_or_path, args).revision
     options = {
@@ -178,15 +176,26 @@ def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults
     if not torch.accelerator.is_available():
         defaults = {"use_cpu": True, "bf16": False} | defaults
     if ModelConfig in classes:
-        defaults = {"dtype": None} | defaults  # `model_options` chooses it.
+        defaults = {"dtype": None} | defaults  # To tell TRL's float32 from one that the recipe asks for.
     parser.set_defaults_with_config(**defaults)
     words = [_as_installed(word) if word.startswith("--") else word for word in _with_config_as_two_words(argv)]
     if words and words[-1] == "--config":
         raise InputError("--config needs a YAML file.")
     try:
-        return parser.parse_args_and_config(words)
+        parsed = parser.parse_args_and_config(words)
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise InputError(str(error)) from error
+    if ModelConfig in classes:
+        args = next(each for each in parsed if isinstance(each, TrainingArguments))
+        _choose_dtype(parsed[classes.index(ModelConfig)], args)
+    return parsed
+
+
+def _choose_dtype(model: ModelConfig, args: Any) -> None:
+    """Unless the recipe names one. A run keeps the dtype that it began with."""
+    if model.dtype is None:
+        recorded = run_folder.recorded_recipe(Path(args.output_dir))
+        model.dtype = recorded.get("dtype", default_dtype(args, get_peft_config(model)))
 
 
 def _as_installed(key: str) -> str:
