@@ -239,6 +239,13 @@ def test_a_recipe_stops_before_it_loads(command, machine, run, seven_b, known_se
     assert "CUDA_VISIBLE_DEVICES=2,3,4,5,6,7" in ran.err
 
 
+def test_dpo_trains_on_the_untaken_cards(machine, run, seven_b, tmp_path):
+    machine(EIGHT_WITH_A_JUDGE[::-1])
+    pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Hello", "chosen": " Hi", "rejected": " No"}])
+    flags = ["--model_name_or_path", seven_b, "--dataset_name", pairs, "--output_dir", tmp_path / "run"]
+    assert loading(run, "prometheus-train", "dpo", *flags) == Loading("float32", SIX)
+
+
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_spread_policy_gives_its_results_on_the_batchs_card(lora, monkeypatch):

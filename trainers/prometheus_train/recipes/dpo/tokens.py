@@ -16,12 +16,13 @@ from prometheus_reward.jobs import CUT_OFF, SAMPLED_TEXT
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.pairs import PAIR, SIDES, shown_to_policy
 from prometheus_train.recipes.dpo.turns import Turns
+from prometheus_train.safeguards import Placement
 
 logger = logging.getLogger(__name__)
 Pair = dict[str, Any]
 
 
-class PairsTrainer(trl.DPOTrainer):
+class PairsTrainer(Placement, trl.DPOTrainer):
     """Takes its pairs as a list, since Arrow would fill in, reorder and retype the keys of messages and tools."""
 
     def __init__(self, pairs: Rows, heldout_pairs: Rows, **options: Any) -> None:

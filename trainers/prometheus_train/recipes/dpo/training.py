@@ -7,7 +7,6 @@ from typing import Any
 
 from datasets import Dataset
 from trl import DPOConfig, ModelConfig
-from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
@@ -16,6 +15,7 @@ from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import release_deepspeed, trainers_turn
 from prometheus_train.recipes.dpo.tokens import PairsTrainer
 from prometheus_train.recipes.saved_model import SavedModel, building_trainer
+from prometheus_train.safeguards import load_for_training
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ class Training:
         options = model_options(replace(self.model_args, model_name_or_path=policy), args)
         if reference:
             trusted = SavedModel.of(reference, args).trust_remote_code
-            loading = args.model_init_kwargs | {"device_map": None, "trust_remote_code": trusted}
+            loading = args.model_init_kwargs | {"trust_remote_code": trusted}
             with hub.loading(reference):
-                options["ref_model"] = create_model_from_path(reference, **loading)
+                options["ref_model"] = load_for_training(reference, args, **loading)
         with building_trainer(policy):
             trainer = PairsTrainer(pairs, heldout_pairs, **options)
 
