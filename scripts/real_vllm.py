@@ -31,6 +31,16 @@ _CPU_VARIABLES = {
 _FLAGS = ["--dtype", "float32", "--enforce-eager", "--distributed-executor-backend", "uni"]
 
 
+def variables_to_import_vllm() -> dict[str, str]:
+    """For a process of this Python that needs vLLM as a library, as a trainer that samples with it does."""
+    its_python = Path(shutil.which(COMMAND or "vllm") or "").with_name("python")
+    ask_for_packages = [str(its_python), "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+    packages = subprocess.check_output(ask_for_packages, text=True).strip()
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), packages]))
+    # Compiling would take minutes, and a library's caller can't always pass --enforce-eager.
+    return _CPU_VARIABLES | {"PYTHONPATH": path, "TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+
+
 class RealVLLM:
     def __init__(self, model: str, key: str = "", *flags: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:

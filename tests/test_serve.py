@@ -1,16 +1,22 @@
 """`serve`, with a stand-in for the vllm command. test_real_vllm.py has the real one."""
 
+import json
+import os
+import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import real_vllm
 import tiny
+from prometheus_reward.engines.vllm import Serving
 
 
 @pytest.fixture
@@ -34,12 +40,61 @@ def test_the_command(dry_run, tiny_model):
     ):
         assert part in out
     assert out.endswith("--gpu-memory-utilization 0.8\n")
-    assert "--data-parallel-size 4 --data-parallel-backend ray" in dry_run("--ray", "--replicas", 4).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "visible", "here"),
+    [
+        ("", None, 2),
+        ("", "5", 1),
+        ("", "", 0),
+        ("--gpus 0,1,2", "5", 3),
+        ("--gpus 0,1,2,3,4,5", None, 4),
+        ("--gpus 0,1,2 --tensor-parallel 2", None, 1),
+        ("--gpus 0 --tensor-parallel 2", None, 0),
+        ("--data-parallel-size-local 1", None, 1),
+    ],
+)
+def test_under_ray_this_machine_gets_the_replicas_that_it_holds(dry_run, monkeypatch, tmp_path, flags, visible, here):
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho 'GPU 0: H100 (UUID: GPU-a)'\necho 'GPU 1: H100 (UUID: GPU-b)'"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    out = dry_run("--ray", "--replicas", 4, *flags.split()).out
+    assert "--data-parallel-size 4 --data-parallel-backend ray" in out
+    assert re.findall(r"--data-parallel-size-local (\d+)", out) == [str(here)]
+    assert "RAY_ADDRESS=auto VLLM_RAY_DP_PACK_STRATEGY=fill" in out
+
+
+@pytest.mark.skipif(not real_vllm.COMMAND, reason="NOT TESTED AGAINST REAL vLLM: PROMETHEUS_REWARD_VLLM is not set")
+def test_vllm_places_the_replicas_on_all_machines(tiny_model):
+    def case(machines, replicas, **options):
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(machines[0])))}
+        launch = Serving(tiny_model, 64, ray=True, replicas=replicas, **options).launch(visible)
+        return {"machines": machines, "words": launch.argv[1:], "variables": launch.variables}
+
+    cases = [case([4], 4), case([2, 8, 8], 12), case([0, 4], 3), case([0, 1], 1), case([8, 4], 5, gpus="0,1")]
+    cases += [case([3, 4], 3, tensor_parallel=2)]
+    placed = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name("ray_placement.py"), json.dumps(cases)],
+        env=os.environ | real_vllm.variables_to_import_vllm(),
+    )
+    assert json.loads(placed.splitlines()[-1]) == [[4], [2, 8, 2], [0, 3], [0, 1], [2, 3], [2, 4]]
+
+
+def test_a_named_ray_cluster_is_kept(dry_run, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6380")
+    assert "RAY_ADDRESS=127.0.0.1:6380" in dry_run("--ray", "--replicas", 2).out
 
 
 def test_a_mixture_of_experts_gets_two_gpus_a_replica(dry_run, tmp_path):
     out = dry_run("--gpus", "0,1,2,3", model=tiny.save(tmp_path, "mixtral")).out
     assert "--tensor-parallel-size 2 --data-parallel-size 2" in out
+    assert "--tensor-parallel-size 2 --data-parallel-size 3" in dry_run("--ray", "--replicas", 3, model=tmp_path).out
 
 
 def test_the_fingerprint_follows_the_weights(dry_run, tmp_path):

@@ -12,7 +12,9 @@ from prometheus_reward.judging import DEFAULT_JUDGE, default_settings
 def serve(
     context: Context,
     judge: Annotated[str, Option(help="Hub name or folder.")] = DEFAULT_JUDGE,
-    gpus: Annotated[str | None, Option(help="The GPUs to use, such as 0,1. Default: the first visible.")] = None,
+    gpus: Annotated[
+        str | None, Option(help="This machine's GPUs to use, such as 0,1. Default: the first, or all with --ray.")
+    ] = None,
     host: Annotated[str, Option(help="Any but loopback needs PROMETHEUS_REWARD_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 8000,
     tensor_parallel: Annotated[

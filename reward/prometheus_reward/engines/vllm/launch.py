@@ -3,6 +3,8 @@
 import ipaddress
 import json
 import os
+import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +40,12 @@ _HARMLESS = (
     "--distributed-",
     "--disable-log",
 )
+_RAY_DEFAULTS = {
+    # Fail if no cluster is running. Ray would start one of its own, on this machine alone.
+    "RAY_ADDRESS": "auto",
+    # Each other machine gets as many replicas as it holds. vLLM would give each exactly as many as this one.
+    "VLLM_RAY_DP_PACK_STRATEGY": "fill",
+}
 
 
 @dataclass(frozen=True)
@@ -70,10 +78,12 @@ class Serving:
         extra_flags = _parse_flags(self.extra)
         _refuse_reserved(extra_flags)
 
-        argv = self._command(extra_flags)
+        argv = self._command(extra_flags, self._count_gpus(environment))
         variables = {}
         if self.gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = self.gpus
+        if self.ray:
+            variables |= {name: environment.get(name, value) for name, value in _RAY_DEFAULTS.items()}
         if environment.get("VLLM_TARGET_DEVICE") == "cpu":
             # vLLM's CPU build crashes when it prefills a seeded request in chunks.
             argv += ["--no-enable-chunked-prefill"]
@@ -82,14 +92,15 @@ class Serving:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PLUGIN), environment.get("PYTHONPATH")]))
         return Launch([*argv, *self.extra], variables)
 
-    def _command(self, extra_flags: Flags) -> list[str]:
+    def _command(self, extra_flags: Flags, gpus: int) -> list[str]:
         is_folder = Path(self.model).is_dir()
         # An absolute path, so that a client in another folder finds the tokenizer.
         model = str(Path(self.model).resolve()) if is_folder else self.model
         revision = next(iter(extra_flags.get("--revision", [])), None)
         config = _read_config(model, revision)
         weights = hub.fingerprint(model, revision)
-        tensor_parallel, replicas = self._parallelism(config)
+        tensor_parallel = self._gpus_per_replica(config, gpus)
+        replicas, local_replicas = self._replicas(tensor_parallel, gpus)
 
         argv = [self.vllm, "serve", model, "--host", self.host, "--port", str(self.port)]
         argv += ["--served-model-name", model, self._fingerprint(weights, extra_flags)]
@@ -104,6 +115,9 @@ class Serving:
             argv += ["--data-parallel-size", str(replicas)]
         if self.ray:
             argv += ["--data-parallel-backend", "ray"]
+            if "--data-parallel-size-local" not in extra_flags:
+                # Without it, vLLM tries to place all replicas on this machine.
+                argv += ["--data-parallel-size-local", str(local_replicas)]
         if self.fp8:
             argv += ["--quantization", "fp8"]
         return argv
@@ -118,22 +132,44 @@ class Serving:
             return self.max_length
         return min(self.budget, config.get("max_position_embeddings", self.budget))
 
-    def _parallelism(self, config: Mapping[str, object]) -> tuple[int, int]:
-        gpus = [] if self.gpus is None else self.gpus.split(",")
+    def _count_gpus(self, environment: Mapping[str, str]) -> int:
+        """Those that this machine gives to the judge. Without Ray, 0 leaves vLLM its default, which is the first."""
+        if self.gpus is None:
+            return _count_visible_gpus(environment) if self.ray else 0
+        gpus = self.gpus.split(",")
         if len(set(gpus)) < len(gpus) or not all(gpu.isdecimal() or gpu.startswith(("GPU-", "MIG-")) for gpu in gpus):
             raise InputError(f"--gpus takes distinct GPU numbers with commas between, such as 0,1, not {self.gpus!r}.")
+        return len(gpus)
+
+    def _gpus_per_replica(self, config: Mapping[str, object], gpus: int) -> int:
+        if self.tensor_parallel:
+            return self.tensor_parallel
         # The 8x7B has 87 GiB of 16-bit weights, more than an 80 GB card holds.
-        is_mixture_of_experts = "num_local_experts" in config
-        needs_two = is_mixture_of_experts and not self.fp8 and len(gpus) > 1
-        default = 2 if needs_two else 1
-        tensor_parallel = self.tensor_parallel or default
-        if len(gpus) % tensor_parallel:
-            raise InputError(
-                f"{len(gpus)} GPUs don't divide into replicas of {tensor_parallel}. Set --tensor-parallel."
-            )
-        if self.ray and self.replicas is None:
-            raise InputError("--ray needs --replicas, the number of replicas on all machines together.")
-        return tensor_parallel, self.replicas or max(1, len(gpus) // tensor_parallel)
+        needs_two = "num_local_experts" in config and not self.fp8
+        may_have_two = self.ray or gpus > 1
+        return 2 if needs_two and may_have_two else 1
+
+    def _replicas(self, tensor_parallel: int, gpus: int) -> tuple[int, int]:
+        """In all, and on this machine."""
+        room, spare_gpus = divmod(gpus, tensor_parallel)
+        if self.ray:
+            if self.replicas is None:
+                raise InputError("--ray needs --replicas, the number of replicas on all machines together.")
+            return self.replicas, min(self.replicas, room)
+        if spare_gpus:
+            raise InputError(f"{gpus} GPUs don't divide into replicas of {tensor_parallel}. Set --tensor-parallel.")
+        replicas = self.replicas or max(1, room)
+        return replicas, replicas
+
+
+def _count_visible_gpus(environment: Mapping[str, str]) -> int:
+    """Without torch, which this environment may lack."""
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(gpu not in ("", "-1") for gpu in visible.split(","))
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
 def _read_config(model: str, revision: str | None) -> Any:
