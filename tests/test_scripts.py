@@ -1,13 +1,16 @@
 """The benchmark and the deployment script, at a size that only shows that they run."""
 
+import importlib.util
 import os
 import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 from prometheus_eval import prompts
 
 from conftest import write_rows
@@ -68,14 +71,33 @@ def test_split_gpus_runs_judge_and_trainer_and_ends_both(tiny_model, tmp_path):
     )
     stand_in.chmod(0o755)
     (tmp_path / "cpu.yaml").write_text("compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nuse_cpu: true\n")
-    (tmp_path / "recipe.yaml").write_text(f"judge: {tiny_model}\nmodel_name_or_path: {tiny_model}\nfeedbacks: 0\n")
+    recipe = f"judge: overridden\nuse_vllm: true\nmodel_name_or_path: {tiny_model}\nfeedbacks: 0\n"
+    (tmp_path / "recipe.yaml").write_text(recipe)
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{i}"} for i in range(8)])
     flags = (
         f"--dataset_name {rows} --output_dir {tmp_path}/run --max_steps 1 --max_completion_length 4 --report_to none"
     )
     settings = {"PORT": str(port), "SERVE_FLAGS": f"--vllm {stand_in}", "ACCELERATE_CONFIG": str(tmp_path / "cpu.yaml")}
     command = ["scripts/split-gpus.sh", "0,1", "2", "ppo", tmp_path / "recipe.yaml", *flags.split()]
-    subprocess.run(command, env=os.environ | settings, check=True)
+    subprocess.run([*command, "--judge", tiny_model, "--use_vllm", "false"], env=os.environ | settings, check=True)
     pid, gpus = (tmp_path / "seen").read_text().split()
     assert (gpus, psutil.pid_exists(int(pid))) == ("0,1", False)
     assert (tmp_path / "run/model.safetensors").exists()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="this environment has vLLM")
+@pytest.mark.parametrize(
+    "command", ["scripts/split-gpus.sh 0 1 ppo configs/ppo-gpu.yaml", "bash configs/slurm/ppo.sbatch"]
+)
+def test_without_vllm_a_deployment_stops_before_it_starts_the_judge(command):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    ran = subprocess.run(command.split(), env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    [message] = ran.stderr.splitlines()
+    assert (ran.returncode, message.endswith('pip install ".[train,vllm]"')) == (1, True)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo", "dpo"])
+def test_a_gpu_recipe_samples_with_vllm_away_from_the_judges_port(algorithm):
+    recipe = yaml.safe_load(Path(f"configs/{algorithm}-gpu.yaml").read_text())
+    assert recipe["use_vllm"]
+    assert not recipe["judge_url"].endswith(f":{recipe['vllm_server_port']}")

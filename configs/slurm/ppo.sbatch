@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
-# The judge on the first machine and the trainer on the others. From the repository's root: sbatch configs/slurm/ppo.sbatch
+# The judge on the first machine and the trainer on the others, where each rank samples with a vLLM of its own.
+# From the repository's root, in an environment that has ".[train,vllm]" and that all machines can read:
+#   sbatch configs/slurm/ppo.sbatch
 # A requeued job carries on from its last checkpoint.
 #SBATCH --nodes=3
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --requeue
 set -euo pipefail
-source .venv/bin/activate
+for command in prometheus-train vllm; do
+  command -v "$command" >/dev/null ||
+    { echo "Can't find $command. Submit from an environment with: pip install \".[train,vllm]\"" >&2; exit 1; }
+done
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 trainers=$((${#nodes[@]} - 1))
