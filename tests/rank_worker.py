@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import prometheus_train
+from cpu_fsdp import use_fsdp
 from prometheus_reward import Judge, JudgeReward, JudgeUnavailable
 from prometheus_reward.runtime.ranks import Ranks
 from toy import PROMPTS, QUIET, even_share, ppo
@@ -94,24 +95,6 @@ def check_that_groups_span_the_ranks():
     assert advantages("GRPO", without_columns, scale_rewards="none") == pytest.approx(centred, abs=1e-4)
     failed, worse, better, unjudged = advantages("RLOO", with_a_bad_rubric, beta=0.0)
     assert (worse - failed, better - worse, unjudged) == pytest.approx((0.01, 0.25 * 3 / 2, 0), abs=1e-4)
-
-
-def use_fsdp():
-    """accelerate offers FSDP only on accelerators, although torch runs it on CPUs too."""
-    from accelerate import DistributedType, FullyShardedDataParallelPlugin
-    from accelerate.state import AcceleratorState
-
-    start = AcceleratorState.__init__
-
-    def start_with_fsdp(self, *args, **kwargs):
-        start(self, *args, **kwargs)
-        self.distributed_type = DistributedType.FSDP
-        self.fsdp_plugin = plugin
-
-    plugin = FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
-    )
-    AcceleratorState.__init__ = start_with_fsdp
 
 
 if scenario == "ddp":
