@@ -18,12 +18,13 @@ from prometheus_train.safeguards.failures import cap_group_advantages
 from prometheus_train.safeguards.head_starts import HeadStarts
 from prometheus_train.safeguards.placement import Placement
 from prometheus_train.safeguards.rollouts import Batch, Row
+from prometheus_train.safeguards.vllm_weights import VLLMWeights
 from prometheus_train.schedule import ScheduleCallback
 
 logger = logging.getLogger(__name__)
 
 
-class Safeguards(Placement, HeadStarts):
+class Safeguards(Placement, HeadStarts, VLLMWeights):
     """Checks judge rewards before the first step, heeds what they report, and saves a checkpoint if the judge fails."""
 
     _failed: Tensor
