@@ -55,7 +55,7 @@ class JudgeOptions:
         False, bool, "Given completions start inside a <think> block, which the policy's chat template opened."
     )
     seed: int = _option(0, int, "With a row's content, it decides what is sampled.")
-    cache: str | Path | None = _option(None, Path, "A SQLite file that keeps judgments for other jobs.")
+    cache: str | Path | bool | None = _option(None, Path, "A SQLite file that keeps judgments for other jobs.")
     tokenizer: str | None = _option(
         None, str, "Where a served judge's tokenizer and judge.json are, if the server's path doesn't exist here."
     )
