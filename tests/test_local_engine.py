@@ -17,7 +17,8 @@ from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling
 from prometheus_reward.engines.local import LocalEngine, can_pack, flash, graphs, sdpa
 from prometheus_reward.engines.local.attention import Plan
-from prometheus_reward.engines.local.decoding import draw
+from prometheus_reward.engines.local.choosing import draw
+from prometheus_reward.engines.local.decoding import Stem
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
@@ -27,7 +28,7 @@ from prometheus_reward.runtime import loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-PACKED_SHAPES = [shape for shape in tiny.SHAPES if shape not in ("gemma2", "gpt2")]
+PACKED_SHAPES = [shape for shape in tiny.SHAPES if shape != "gpt2"]
 LABELS = [7, 8, 9]
 STEM = list(range(10, 40))
 PROMPTS = [[*STEM, 50, 51], [*STEM, 50, 60, 61], STEM[:5], [*STEM, 50, 51], [99], [*STEM[:20], *range(70, 95)]]
@@ -101,7 +102,7 @@ def worst_error(runner, model):
     for prompts in (PROMPTS, PROMPTS, long):
         pairs += zip(prompts, torch.cat(list(runner.next_logits(prompts))), strict=True)
     texts = dict(enumerate(prompt for prompt in PROMPTS for _ in range(3)))
-    steps = runner.steps(PROMPTS, 3, 17)
+    steps = runner.steps([Stem(prompt, [[]] * 3, 17) for prompt in PROMPTS])
     next(steps)
     for step in range(16):
         tokens = {sample: 100 + 20 * sample + step for sample in texts if (sample + 12) % 18 >= step}
@@ -193,7 +194,7 @@ def test_a_failed_pass_leaves_nothing_half_computed(tiny_model, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_overflow_fails_only_its_own_row(tiny_model, dtype):
     engine = engine_of(tiny_model, dtype=dtype, tie_word_embeddings=False)
-    engine.runner._model.model.embed_tokens.weight.data[99] = math.nan
+    engine.runner._packed._model.model.embed_tokens.weight.data[99] = math.nan
     for call in (
         engine.read(requests([[99], STEM]), LABELS),
         engine.sample(requests([[99], [5, 6], STEM]), Sampling(1, 3)),

@@ -11,6 +11,8 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _MIXED_LAYERS = ["sliding_attention", "full_attention"]
+# Low enough to change the results. Of transformers' attentions on a CPU, only the eager one applies the cap.
+_TIGHT_CAPS = {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 2.0, "attn_implementation": "eager"}
 SHAPES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": None}),
@@ -30,7 +32,7 @@ SHAPES = {
     "olmo3": ("olmo3", {"sliding_window": 12, "layer_types": _MIXED_LAYERS}),
     "phi": ("phi", {"num_key_value_heads": 4}),
     "phi3": ("phi3", {"sliding_window": 12}),
-    "gemma2": ("gemma2", {"head_dim": 8, "sliding_window": 12}),
+    "gemma2": ("gemma2", {"head_dim": 8, "sliding_window": 12, **_TIGHT_CAPS}),
     "gpt2": ("gpt2", {}),
 }
 

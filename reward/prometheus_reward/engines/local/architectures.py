@@ -4,6 +4,7 @@ from typing import Any
 
 _DENSE = {
     "gemma",
+    "gemma2",
     "gemma3_text",
     "granite",
     "llama",
@@ -31,6 +32,10 @@ def can_pack(config: Any) -> bool:
 
 def has_experts(config: Any) -> bool:
     return config.model_type in _WITH_EXPERTS
+
+
+def caps_attention_scores(config: Any) -> bool:
+    return config.model_type == "gemma2" and config.attn_logit_softcapping is not None
 
 
 def _rotary_kinds(config: Any) -> set[str]:

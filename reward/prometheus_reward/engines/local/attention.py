@@ -4,7 +4,7 @@ transformers calls `_pooled_attention` in place of its own function, and that fo
 is in `flash.py` for 16-bit models on recent GPUs, and in `sdpa.py` for all others.
 
 Shapes:
-    pool        [layers, slots, key or value, key heads, head size]
+    pool        [layers, slots, key or value, key heads, head size], for the layers on one device
     query       [tokens, heads, head size], and so is attention's output
     key_value   [tokens, key or value, key heads, head size]
 """
@@ -17,6 +17,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 NAME = "prometheus_pooled"
+Slots = list[int]
+"""Where the pool has each token of a text."""
 
 
 class Layer(NamedTuple):
@@ -24,6 +26,8 @@ class Layer(NamedTuple):
     scale: float
     window: int | None
     """How many tokens a query sees, its own included, if the layer has a sliding window."""
+    softcap: float | None
+    """The bound that tanh puts on the scores, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Prompt:
     tokens: list[int]
     node: int
     """Where it ends in the prefix tree."""
-    slots: list[int]
+    slots: Slots
     start: int
     """The first token to compute. The pool has those before it."""
 
@@ -47,16 +51,25 @@ class Attention(Protocol):
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What one forward pass writes to the pool and reads from it."""
+class Share:
+    """One device's share of a plan."""
 
     pool: Tensor
     new_slots: Tensor
     attention: Attention
 
+
+@dataclass(frozen=True)
+class Plan:
+    """What one forward pass writes to the pool and reads from it."""
+
+    places: dict[int, tuple[Share, int]]
+    """For each layer, its device's share and its index in the pool there."""
+
     def store_and_attend(self, layer: Layer, query: Tensor, key_value: Tensor) -> Tensor:
-        self.pool[layer.number].index_copy_(0, self.new_slots, key_value)
-        return self.attention.attend(layer, query)
+        share, index = self.places[layer.number]
+        share.pool[index].index_copy_(0, share.new_slots, key_value)
+        return share.attention.attend(layer._replace(number=index), query)
 
 
 def _pooled_attention(
@@ -64,7 +77,7 @@ def _pooled_attention(
 ) -> tuple[Tensor, None]:
     """transformers passes tensors of [1, heads, tokens, head size]."""
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    layer = Layer(module.layer_idx, scaling, options.get("sliding_window"))
+    layer = Layer(module.layer_idx, scaling, options.get("sliding_window"), options.get("softcap"))
     return plan.store_and_attend(layer, query, torch.stack([key, value], dim=1))[None], None
 
 

@@ -1,18 +1,43 @@
-"""Sampling in which every sample has its own random stream, so that its neighbours in a batch don't matter."""
+"""Sampling in rounds. A round takes the prompts that have room for their next tokens, and the others wait.
 
+So no sample holds room for the token limit, which few reach, and prompts that wait take the place of those that end.
+"""
+
+import itertools
 from collections.abc import Generator, Iterator, Sequence, Set
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from prometheus_reward.engines import Request, Sample, Sampling
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.choosing import Chooser
+from prometheus_reward.runtime import in_batches
 
 Steps = Generator[Tensor, dict[int, int], None]
-_REJECTED = -1
+ROUND_TOKENS = 256  # The most that a sample writes in one round. Most critiques need only one.
+_MAX_SAMPLES = 512  # In a round: each has several copies of a row of logits.
+
+
+@dataclass(frozen=True)
+class Stem:
+    """A prompt and its live samples, at the start of a round."""
+
+    prompt: list[int]
+    written: list[list[int]]
+    """By each sample. All have written equally much."""
+    ahead: int
+    """The most tokens that each may add in this round."""
+
+    @property
+    def age(self) -> int:
+        return len(self.written[0])
+
+    @property
+    def room(self) -> int:
+        return len(self.prompt) + len(self.written) * (self.age + self.ahead)
 
 
 class Runner(Protocol):
@@ -20,6 +45,8 @@ class Runner(Protocol):
 
     pads: bool
     """Whether prompts that are decoded together each take the room of the longest."""
+    resumes: bool
+    """Whether it keeps what it has computed for a later round. If not, a round lasts until its samples have ended."""
 
     @property
     def capacity(self) -> int:
@@ -28,87 +55,95 @@ class Runner(Protocol):
     def next_logits(self, prompts: Sequence[list[int]]) -> Iterator[Tensor]:
         """The logits after each prompt, in batches."""
 
-    def steps(self, prompts: Sequence[list[int]], n: int, max_tokens: int) -> Steps:
-        """Yields the logits of the live samples, and is sent each one's next token by its index (prompt * n + i)."""
+    def steps(self, stems: Sequence[Stem]) -> Steps:
+        """Yields the logits of the live samples, and is sent each one's next token by its index among all samples."""
 
 
-def decode(
-    runner: Runner, requests: Sequence[Request], sampling: Sampling, ends: Set[int], first: int
-) -> list[list[Sample] | None]:
-    """Each request's samples from number `first` on, or None where the model's output was not a number."""
-    n = sampling.n
-    prompts = [request.tokens.tolist() for request in requests]
-    streams = [np.random.default_rng([request.seed, first + i]) for request in requests for i in range(n)]
-    written: list[list[int]] = [[] for _ in streams]
-    finished: set[int] = set()
-    broken_prompts: set[int] = set()
-
-    with closing(runner.steps(prompts, n, sampling.max_tokens)) as steps:
-        logits, live = next(steps), list(range(len(streams)))
-        chooser = _Chooser(prompts, streams, sampling, logits)
-        for length in range(1, sampling.max_tokens + 1):
-            next_tokens = {}
-            for sample, token in zip(live, chooser.choose(live, logits), strict=True):
-                if token is None:
-                    broken_prompts.add(sample // n)
-                elif token in ends and not sampling.ignore_eos:
-                    finished.add(sample)
-                else:
-                    written[sample].append(token)
-                    next_tokens[sample] = token
-            if not next_tokens or length == sampling.max_tokens:
-                break
-            logits, live = steps.send(next_tokens), list(next_tokens)
-
-    samples = [Sample(tokens, sample in finished) for sample, tokens in enumerate(written)]
-    return [None if i in broken_prompts else samples[i * n : (i + 1) * n] for i in range(len(requests))]
+def round_tokens(runner: Runner, sampling: Sampling) -> int:
+    return min(ROUND_TOKENS, sampling.max_tokens) if runner.resumes else sampling.max_tokens
 
 
-class _Chooser:
-    """Chooses the samples' tokens, and remembers them for the repetition penalty."""
+@dataclass
+class _Draft:
+    """A sample that is being written."""
 
-    def __init__(
-        self, prompts: list[list[int]], streams: list[np.random.Generator], sampling: Sampling, first_logits: Tensor
-    ) -> None:
-        self._streams, self._sampling, self._device = streams, sampling, first_logits.device
-        in_prompt = np.zeros((len(prompts), first_logits.size(1)), dtype=bool)
-        for row, prompt in zip(in_prompt, prompts, strict=True):
-            row[prompt] = True
-        self._seen = to_device(in_prompt, self._device, bool).repeat_interleave(sampling.n, dim=0)
-
-    def choose(self, live: list[int], logits: Tensor) -> list[int | None]:
-        """A token for each live sample, or None where its logits overflowed."""
-        samples = to_device(live, self._device)
-        logits = logits.float()
-        overflowed = ~logits.amax(-1).isfinite()
-        logits = logits.masked_fill(overflowed[:, None], 0)
-        if (penalty := self._sampling.repetition_penalty) != 1:
-            penalized = torch.where(logits > 0, logits / penalty, logits * penalty)
-            logits = torch.where(self._seen[samples], penalized, logits)
-        tokens = draw(logits, [self._streams[sample] for sample in live], self._sampling)
-        lost = overflowed.tolist()
-        places = np.ravel_multi_index((live, tokens), self._seen.shape)
-        self._seen.view(-1).index_fill_(0, to_device(places, self._device), True)
-        return [None if is_lost else token for token, is_lost in zip(tokens, lost, strict=True)]
+    prompt: list[int]
+    stream: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    finished: bool = False
+    overflowed: bool = False
 
 
-def draw(logits: Tensor, streams: Sequence[np.random.Generator], sampling: Sampling) -> list[int]:
-    """A token for each row. Drawing again when one falls outside the top-p set spares sorting the vocabulary."""
-    if sampling.temperature == 0:
-        return logits.argmax(-1).tolist()
-    probs = (logits / sampling.temperature).softmax(-1)
-    cumulative = probs.cumsum(-1)
-    tokens = np.array(_draw_once(probs, cumulative, streams, sampling.top_p))
-    while rejected := np.flatnonzero(tokens == _REJECTED).tolist():
-        rows = to_device(rejected, probs.device)
-        tokens[rejected] = _draw_once(probs[rows], cumulative[rows], [streams[i] for i in rejected], sampling.top_p)
-    return tokens.tolist()
+class Decoder:
+    def __init__(self, runner: Runner, requests: Sequence[Request], sampling: Sampling, ends: Set[int]) -> None:
+        self._runner, self._sampling = runner, sampling
+        self._ends = set() if sampling.ignore_eos else ends
+        self._drafts = [_drafts_for(request, sampling.n) for request in requests]
+        at_once = max(1, min(runner.capacity // 2 // sampling.max_tokens, _MAX_SAMPLES))
+        # Each entry has drafts of one prompt. They go by length, so that little is padding.
+        self._queue = [siblings for drafts in self._drafts for siblings in in_batches(drafts, at_once)]
+        self._queue.sort(key=lambda siblings: len(siblings[0].prompt))
+
+    @property
+    def done(self) -> bool:
+        return not self._queue
+
+    def samples(self) -> Iterator[list[Sample] | None]:
+        """Each request's samples, or None where the model's output was not a number."""
+        for drafts in self._drafts:
+            overflowed = any(draft.overflowed for draft in drafts)
+            yield None if overflowed else [Sample(draft.tokens, draft.finished) for draft in drafts]
+
+    def run_round(self) -> None:
+        stems = list(self._stems_that_fit())
+        running, waiting = self._queue[: len(stems)], self._queue[len(stems) :]
+        drafts = list(itertools.chain(*running))
+        # Every new round has a cost, so refilling waits until half of the samples have ended.
+        refill_at = len(drafts) // 2 if waiting and self._runner.resumes else 0
+        self._write(stems, drafts, refill_at)
+        unfinished = [list(filter(self._goes_on, siblings)) for siblings in running]
+        self._queue = [siblings for siblings in unfinished if siblings] + waiting
+
+    def _stems_that_fit(self) -> Iterator[Stem]:
+        """From the head of the queue, and at least one."""
+        rooms, samples = [], 0
+        for siblings in self._queue:
+            tokens_left = self._sampling.max_tokens - len(siblings[0].tokens)
+            ahead = min(round_tokens(self._runner, self._sampling), tokens_left)
+            stem = Stem(siblings[0].prompt, [draft.tokens.copy() for draft in siblings], ahead)
+            rooms.append(stem.room)
+            samples += len(siblings)
+            needed = len(rooms) * max(rooms) if self._runner.pads else sum(rooms)
+            if len(rooms) > 1 and (needed > self._runner.capacity or samples > _MAX_SAMPLES):
+                return
+            yield stem
+
+    def _write(self, stems: list[Stem], drafts: list[_Draft], refill_at: int) -> None:
+        """Until their room is used up, or only `refill_at` drafts go on."""
+        with closing(self._runner.steps(stems)) as steps:
+            logits, live = next(steps), list(range(len(drafts)))
+            texts, streams = [draft.prompt + draft.tokens for draft in drafts], [draft.stream for draft in drafts]
+            chooser = Chooser(texts, streams, self._sampling, logits.device)
+            for steps_left in reversed(range(max(stem.ahead for stem in stems))):
+                for sample, token in zip(live, chooser.choose(live, logits), strict=True):
+                    self._add(drafts[sample], token)
+                live = [sample for sample in live if self._goes_on(drafts[sample])]
+                if not steps_left or len(live) <= refill_at:
+                    break
+                logits = steps.send({sample: drafts[sample].tokens[-1] for sample in live})
+
+    def _add(self, draft: _Draft, token: int | None) -> None:
+        if token is None:
+            draft.overflowed = True
+        elif token in self._ends:
+            draft.finished = True
+        else:
+            draft.tokens.append(token)
+
+    def _goes_on(self, draft: _Draft) -> bool:
+        return not (draft.finished or draft.overflowed) and len(draft.tokens) < self._sampling.max_tokens
 
 
-def _draw_once(probs: Tensor, cumulative: Tensor, streams: Sequence[np.random.Generator], top_p: float) -> list[int]:
-    uniform = to_device([[1 - stream.random()] for stream in streams], probs.device, np.float32)
-    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
-    if top_p < 1:
-        likelier = (probs * (probs > probs.gather(1, drawn))).sum(-1, keepdim=True)
-        drawn = drawn.masked_fill(likelier >= top_p, _REJECTED)
-    return drawn[:, 0].tolist()
+def _drafts_for(request: Request, n: int) -> list[_Draft]:
+    prompt = request.tokens.tolist()
+    return [_Draft(prompt, np.random.default_rng([request.seed, i])) for i in range(n)]

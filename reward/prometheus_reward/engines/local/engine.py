@@ -2,16 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
 from prometheus_reward.engines.local.architectures import can_pack
-from prometheus_reward.engines.local.decoding import Runner, decode
+from prometheus_reward.engines.local.decoding import Decoder, Runner
 from prometheus_reward.engines.local.loading import load_model
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.local.plain import PlainRunner
@@ -19,7 +18,6 @@ from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.errors import Failure
 
 T = TypeVar("T")
-_MAX_SAMPLES = 512  # At once: each has several copies of a row of logits.
 _NOT_A_NUMBER = Failure("not a number: the model's output overflowed; use dtype bfloat16 or float32")
 
 
@@ -65,31 +63,10 @@ class LocalEngine:
         return [_NOT_A_NUMBER if any(map(math.isnan, row)) else row for row in await self._run(work)]
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
-        capacity = self.runner.capacity
-        samples: dict[int, list[Sample] | Failure] = {i: [] for i in range(len(requests))}
-        at_once = max(1, min(capacity // 2 // sampling.max_tokens, _MAX_SAMPLES))
-        for first in range(0, sampling.n, at_once):
-            part = replace(sampling, n=min(at_once, sampling.n - first))
-            for wave in _waves([len(request.tokens) for request in requests], part, self.runner):
-                decoded = await self._run(decode, self.runner, [requests[i] for i in wave], part, self._ends, first)
-                for i, new in zip(wave, decoded, strict=True):
-                    samples[i] = _NOT_A_NUMBER if new is None or isinstance(old := samples[i], Failure) else old + new
-        return list(samples.values())
+        decoder = Decoder(self.runner, requests, sampling, self._ends)
+        while not decoder.done:
+            await self._run(decoder.run_round)
+        return [_NOT_A_NUMBER if samples is None else samples for samples in decoder.samples()]
 
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work), *arguments)
-
-
-def _waves(lengths: list[int], sampling: Sampling, runner: Runner) -> Iterator[list[int]]:
-    """Prompts to decode together. They go by length, so that little is padding."""
-    wave: list[int] = []
-    tokens = 0
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        count, longest = len(wave) + 1, lengths[index] + sampling.n * sampling.max_tokens
-        tokens = count * longest if runner.pads else tokens + longest
-        if wave and (tokens > runner.capacity or count * sampling.n > _MAX_SAMPLES):
-            yield wave
-            wave, tokens = [], longest
-        wave.append(index)
-    if wave:
-        yield wave
+    async def _run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from prometheus_reward.engines.local.attention import Layer, Prompt
+from prometheus_reward.engines.local.attention import Layer, Prompt, Slots
 from prometheus_reward.engines.local.transfer import to_device
 
 
@@ -60,7 +60,7 @@ class Prefill:
     """Each prompt's new tokens attend to its earlier tokens and to each other."""
 
     def __init__(self, pool: Tensor, prompts: Sequence[Prompt]) -> None:
-        self._pool, self._slots = pool, _slots_of(prompts, pool.device)
+        self._pool, self._slots = pool, _joined([each.slots for each in prompts], pool.device)
         self._spans = _Spans([each.new_tokens for each in prompts], [len(each.slots) for each in prompts], pool.device)
 
     def attend(self, layer: Layer, query: Tensor) -> Tensor:
@@ -76,11 +76,11 @@ class Decode:
     the two results are merged.
     """
 
-    def __init__(self, pool: Tensor, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, pool: Tensor, prompts: Sequence[Slots]) -> None:
         self._pool = pool
-        self._lengths = [len(prompt.slots) for prompt in prompts]
+        self._lengths = [len(prompt) for prompt in prompts]
         # The kernel needs keys side by side. Gathering the prompts' at every step would triple the memory traffic.
-        slots = _slots_of(prompts, pool.device)
+        slots = _joined(prompts, pool.device)
         self._prompt_key_values = [layer.index_select(0, slots) for layer in pool]
 
     def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64]) -> None:
@@ -117,5 +117,5 @@ class Decode:
         return own, _Spans(self._samples_of * group, self._lengths, device, only_last=window_left)
 
 
-def _slots_of(prompts: Sequence[Prompt], device: torch.device) -> Tensor:
-    return to_device(list(itertools.chain.from_iterable(prompt.slots for prompt in prompts)), device)
+def _joined(prompts: Sequence[Slots], device: torch.device) -> Tensor:
+    return to_device(list(itertools.chain.from_iterable(prompts)), device)

@@ -1,59 +1,51 @@
 """The fast runner: only tokens not seen before are computed, packed into one row without padding."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from prometheus_reward.engines.local import flash, sdpa
-from prometheus_reward.engines.local.attention import Attention, Plan, Prompt
-from prometheus_reward.engines.local.decoding import Steps
+from prometheus_reward.engines.local.architectures import caps_attention_scores
+from prometheus_reward.engines.local.attention import Attention, Prompt
+from prometheus_reward.engines.local.cohorts import Cohorts
+from prometheus_reward.engines.local.decoding import Stem, Steps
 from prometheus_reward.engines.local.forward import PackedModel
+from prometheus_reward.engines.local.pool import Pool
 from prometheus_reward.engines.local.prefix_tree import ROOT, PrefixTree
 from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.runtime import by_budget
 
-_CPU_POOL_BYTES = 2 * 2**30
-_GPU_POOL_SHARE = 0.3  # Of the free memory. Decoding copies its prompts' part, and a policy may need the rest.
-_MAX_SLOTS = 2**19
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
 
 
 class PackedRunner:
+    resumes = True
+
     def __init__(self, model: Any) -> None:
-        self._model, self._on_gpu = model, model.device.type == "cuda"
-        self._device, self._packed = model.device, PackedModel(model)
-        head_size = model.base_model.layers[0].self_attn.head_dim
-        self._slot_shape = (2, model.config.num_key_value_heads, head_size)
-        self._kernels = flash if flash.supports(model.device, model.dtype, head_size) else sdpa
-        self._pass_tokens = _GPU_PASS_TOKENS if self._on_gpu else _CPU_PASS_TOKENS
+        self._device, self._pool, self._packed = model.device, Pool(model), PackedModel(model)
+        has_flash = all(flash.supports(device, model.dtype, self._pool.head_size) for device in self._pool.devices)
+        self._kernels = flash if has_flash and not caps_attention_scores(model.config) else sdpa
+        self._pass_tokens = _GPU_PASS_TOKENS if self._device.type == "cuda" else _CPU_PASS_TOKENS
+        self._tree = PrefixTree(0)
         self.pads = self._kernels is sdpa
         self.computed_tokens = 0
-        self.resize(0)
 
     @property
     def capacity(self) -> int:
         """The pool is made on first use, when the job's other models have their memory."""
         if not self._tree.capacity:
-            model, room = self._model, float(_CPU_POOL_BYTES)
-            if self._on_gpu:
-                torch.cuda.empty_cache()
-                room = torch.cuda.mem_get_info(self._device)[0] * _GPU_POOL_SHARE
-            slot_bytes = model.config.num_hidden_layers * math.prod(self._slot_shape) * model.dtype.itemsize
-            self.resize(max(1, min(int(room // slot_bytes), _MAX_SLOTS)))
+            self.resize(self._pool.affordable_slots())
         return self._tree.capacity
 
     def resize(self, capacity: int) -> None:
         """Start again with an empty pool of `capacity` tokens."""
-        self._tree, self._pool = PrefixTree(0), torch.empty(0)  # Free the old pool first.
-        shape = (self._model.config.num_hidden_layers, capacity, *self._slot_shape)
-        self._pool = torch.empty(shape, dtype=self._model.dtype, device=self._device)
+        self._tree = PrefixTree(0)  # In case there isn't the memory.
+        self._pool.resize(capacity)
         self._tree = PrefixTree(capacity)
 
     def forget(self) -> None:
@@ -65,11 +57,19 @@ class PackedRunner:
             with self._holding(sum(map(len, wave))):
                 yield from self._prefill(map(self._enter, wave))
 
-    def steps(self, prompts: Sequence[list[int]], n: int, max_tokens: int) -> Steps:
-        with self._holding(sum(len(prompt) + n * max_tokens for prompt in prompts)):
-            to_prefill, entered = itertools.tee(map(self._enter, prompts))
-            logits = torch.cat(list(self._prefill(to_prefill)))
-            yield from self._decode(list(entered), logits, n, max_tokens)
+    def steps(self, stems: Sequence[Stem]) -> Steps:
+        texts: list[list[int]] = []
+        text_of: list[int] = []  # For each sample. Those of a new prompt have the same.
+        for stem in stems:
+            for i, written in enumerate(stem.written):
+                if written or i == 0:
+                    texts.append(stem.prompt + written)
+                text_of.append(len(texts) - 1)
+        with self._holding(sum(stem.room for stem in stems)):
+            to_prefill, to_keep = itertools.tee(map(self._enter, texts))
+            logits = torch.cat(list(self._prefill(to_prefill)))[to_device(text_of, self._device)]
+            entered = list(to_keep)
+            yield from self._decode(stems, [entered[text] for text in text_of], logits)
 
     @contextmanager
     def _holding(self, tokens: int) -> Iterator[None]:
@@ -98,29 +98,44 @@ class PackedRunner:
                 positions += range(prompt.start, len(prompt.tokens))
                 slots += prompt.slots[prompt.start :]
                 ends.append(len(tokens) - 1)
-            yield self._forward(tokens, positions, slots, self._kernels.Prefill(self._pool, batch), ends)
+            attentions = [self._kernels.Prefill(part, batch) for part in self._pool.parts]
+            yield self._forward(tokens, positions, slots, attentions, ends)
 
-    def _decode(self, prompts: list[Prompt], logits: Tensor, n: int, max_tokens: int) -> Steps:
-        """What the samples write enters the tree too, so that a read after them needn't compute it again."""
-        attention = self._kernels.Decode(self._pool, prompts)
-        lengths = np.array([len(prompt.tokens) for prompt in prompts])
-        nodes = [prompt.node for prompt in prompts for _ in range(n)]
-        own_slots = np.empty((len(nodes), max_tokens), dtype=np.int64)
-        logits = logits.repeat_interleave(n, dim=0)
-        for step in range(max_tokens):
+    def _decode(self, stems: Sequence[Stem], samples: list[Prompt], logits: Tensor) -> Steps:
+        """What the samples write enters the tree too, so that a read or a round after this one finds it computed."""
+        stem_of = np.repeat(np.arange(len(stems)), [len(stem.written) for stem in stems])
+        lengths = np.array([len(stem.prompt) for stem in stems])[stem_of]
+        written = np.array([stem.age for stem in stems])[stem_of]
+        nodes = [sample.node for sample in samples]
+        own_slots = np.empty((len(samples), max(stem.age + stem.ahead for stem in stems)), dtype=np.int64)
+        for i, sample in enumerate(samples):
+            own_slots[i, : written[i]] = sample.slots[lengths[i] :]
+        sample_of_stem = dict(zip(stem_of.tolist(), samples, strict=True))
+        prompt_slots = [sample.slots[: len(stems[i].prompt)] for i, sample in sample_of_stem.items()]
+        ages = [stem.age for stem in stems]
+        attentions = [Cohorts(self._kernels.Decode, part, prompt_slots, ages) for part in self._pool.parts]
+
+        while True:
             next_tokens = yield logits
-            for sample, token in next_tokens.items():
-                nodes[sample], [own_slots[sample, step]], _ = self._tree.extend(nodes[sample], [token])
-            live = np.array(list(next_tokens))
-            prompt_of = live // n
-            attention.advance(prompt_of, own_slots[live, : step + 1])
-            tokens, positions = list(next_tokens.values()), lengths[prompt_of] + step
-            logits = self._forward(tokens, positions, own_slots[live, step], attention, range(len(live)))
+            live, slots = np.array(list(next_tokens)), []
+            for i, token in next_tokens.items():
+                nodes[i], [slot], _ = self._tree.extend(nodes[i], [token])
+                slots.append(slot)
+            own_slots[live, written[live]] = slots
+            positions = (lengths + written)[live].tolist()
+            written[live] += 1
+            for attention in attentions:
+                attention.advance(stem_of[live], own_slots[live], written[live])
+            logits = self._forward(list(next_tokens.values()), positions, slots, attentions, range(len(live)))
 
     def _forward(
-        self, tokens: list[int], positions: ArrayLike, slots: ArrayLike, attention: Attention, read_at: ArrayLike
+        self,
+        tokens: list[int],
+        positions: list[int],
+        slots: list[int],
+        attentions: Sequence[Attention],
+        read_at: Sequence[int],
     ) -> Tensor:
         self.computed_tokens += len(tokens)
-        inputs = to_device(np.array([tokens, positions, slots]), self._device)
-        plan = Plan(self._pool, inputs[2], attention)
-        return self._packed.logits(inputs[0], inputs[1], plan, to_device(read_at, self._device))
+        inputs = to_device([tokens, positions], self._device)
+        return self._packed.logits(inputs[0], inputs[1], self._pool.plan(slots, attentions), np.array(read_at))

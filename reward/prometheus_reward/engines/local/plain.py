@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from prometheus_reward.engines.local.decoding import Steps
+from prometheus_reward.engines.local.decoding import Stem, Steps
 
 
 class PlainRunner:
     capacity = 8192
     pads = False
+    resumes = False
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -22,9 +23,9 @@ class PlainRunner:
         for prompt in prompts:
             yield self._forward(prompt, use_cache=False).logits[:, -1]
 
-    def steps(self, prompts: Sequence[list[int]], n: int, max_tokens: int) -> Steps:
-        prefills = [self._forward(prompt, use_cache=True) for prompt in prompts]
-        outputs = dict(enumerate(copy.deepcopy(prefill) for prefill in prefills for _ in range(n)))
+    def steps(self, stems: Sequence[Stem]) -> Steps:
+        prefills = [(self._forward(stem.prompt, use_cache=True), len(stem.written)) for stem in stems]
+        outputs = dict(enumerate(copy.deepcopy(prefill) for prefill, samples in prefills for _ in range(samples)))
         while True:
             going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
             outputs = {

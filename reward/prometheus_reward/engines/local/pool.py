@@ -1,0 +1,59 @@
+"""The memory for keys and values. Each device holds the part for the layers that run on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prometheus_reward.engines.local.attention import Attention, Plan, Share
+from prometheus_reward.engines.local.transfer import to_device
+
+# Decoding copies its prompts' part of the pool, and a policy may need the rest of a GPU.
+_CPU_BYTES = 2 * 2**30
+_SHARE_OF_FREE_GPU_MEMORY = 0.3
+_MAX_SLOTS = 2**19
+
+
+class Pool:
+    def __init__(self, model: Any) -> None:
+        layers = model.base_model.layers
+        self.head_size: int = layers[0].self_attn.head_dim
+        self._slot_shape, self._dtype = (2, model.config.num_key_value_heads, self.head_size), model.dtype
+        self._layers_on: dict[torch.device, list[int]] = {}
+        for number, layer in enumerate(layers):
+            self._layers_on.setdefault(next(layer.parameters()).device, []).append(number)
+        self.parts: list[Tensor] = []
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(self._layers_on)
+
+    def affordable_slots(self) -> int:
+        """A token takes a slot on every device, so the one with the least room for each of its layers decides."""
+        bytes_a_layer = min(_affordable_bytes(device) / len(layers) for device, layers in self._layers_on.items())
+        slots = int(bytes_a_layer // (math.prod(self._slot_shape) * self._dtype.itemsize))
+        return max(1, min(slots, _MAX_SLOTS))
+
+    def resize(self, slots: int) -> None:
+        self.parts = []  # Free the old ones first.
+        self.parts = [
+            torch.empty(len(layers), slots, *self._slot_shape, dtype=self._dtype, device=device)
+            for device, layers in self._layers_on.items()
+        ]
+
+    def plan(self, new_slots: Sequence[int], attentions: Sequence[Attention]) -> Plan:
+        """For a pass that writes to `new_slots`, with an attention for each of `parts`."""
+        places = {}
+        for part, layers, attention in zip(self.parts, self._layers_on.values(), attentions, strict=True):
+            share = Share(part, to_device(new_slots, part.device), attention)
+            places |= {number: (share, index) for index, number in enumerate(layers)}
+        return Plan(places)
+
+
+def _affordable_bytes(device: torch.device) -> float:
+    if device.type != "cuda":
+        return _CPU_BYTES
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY
