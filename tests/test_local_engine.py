@@ -8,14 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from accelerate import dispatch_model
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling
-from prometheus_reward.engines.local import LocalEngine, can_pack, flash, graphs, sdpa
+from prometheus_reward.engines.local import LocalEngine, can_pack, decoding, flash, graphs, onednn, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
 from prometheus_reward.engines.local.choosing import draw
 from prometheus_reward.engines.local.decoding import Stem
@@ -36,6 +40,13 @@ PROMPTS = [[*STEM, 50, 51], [*STEM, 50, 60, 61], STEM[:5], [*STEM, 50, 51], [99]
 
 def engine_of(tiny_model, shape="llama", dtype=torch.float32, **options):
     return LocalEngine("tiny", tiny.model(shape, **options).to(DEVICE, dtype), Tokenizer(tiny_model))
+
+
+def rounded_to(model, dtype):
+    """Unlike `model.to`, this leaves the rotary frequencies in float32, as loading does."""
+    rounded = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=dtype).eval()
+    rounded.load_state_dict(model.state_dict())
+    return rounded
 
 
 def requests(prompts):
@@ -93,17 +104,24 @@ def flash_by_definition(query, keys, values, query_starts, key_starts, most_quer
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values), scores.logsumexp(-1)
 
 
+# Three cohorts. The first is past the sliding windows, and the last has just begun.
+STEMS = [
+    Stem(prompt, [list(range(200 + i, 200 + i + age)) for i in range(3)], ahead=17)
+    for prompt, age in zip(PROMPTS, [14, 3, 3, 0, 0, 0], strict=True)
+]
+
+
 @torch.inference_mode()
 def worst_error(runner, model):
-    """Against the plain model, over prefills and 16 steps of samples that end at different times."""
+    """Against the plain model, over prefills and 16 steps of samples that begin and end at different times."""
     long = [[*STEM, *range(100 + i, 400)] for i in range(2)]
     assert sum(map(len, long)) > graphs.MAX_TOKENS
     pairs = []
     for prompts in (PROMPTS, PROMPTS, long):
         pairs += zip(prompts, torch.cat(list(runner.next_logits(prompts))), strict=True)
-    texts = dict(enumerate(prompt for prompt in PROMPTS for _ in range(3)))
-    steps = runner.steps([Stem(prompt, [[]] * 3, 17) for prompt in PROMPTS])
-    next(steps)
+    texts = dict(enumerate(stem.prompt + written for stem in STEMS for written in stem.written))
+    steps = runner.steps(STEMS)
+    pairs += zip(texts.values(), next(steps), strict=True)
     for step in range(16):
         tokens = {sample: 100 + 20 * sample + step for sample in texts if (sample + 12) % 18 >= step}
         texts = {sample: texts[sample] + [token] for sample, token in tokens.items()}
@@ -122,6 +140,129 @@ def test_every_step_has_the_plain_models_logits(shape, kernels, monkeypatch):
     assert worst_error(PackedRunner(tiny.model(shape)), tiny.model(shape)) < 1e-5
 
 
+def test_gemma_2s_scores_are_capped_even_where_there_is_flash_attention(monkeypatch):
+    monkeypatch.setattr(flash, "supports", lambda *_: True)
+    assert worst_error(PackedRunner(tiny.model("gemma2")), tiny.model("gemma2")) < 1e-5
+    uncapped = tiny.model("gemma2", attn_logit_softcapping=None)
+    assert not np.allclose(plain(uncapped, PROMPTS), plain(tiny.model("gemma2"), PROMPTS), atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", ["qwen2", "phi", "olmo2"])
+def test_the_faster_layers_keep_the_biases_and_the_norms_weights(shape):
+    model = tiny.model(shape)
+    for weight in model.parameters():
+        if weight.dim() == 1:  # They start out as all zeros or all ones.
+            weight.data += 0.1 * torch.randn_like(weight)
+    packed = copy.deepcopy(model)
+    assert worst_error(PackedRunner(packed), model) < 1e-5
+    assert isinstance(packed.lm_head, torch.nn.Linear) != onednn.supports(model)
+
+
+def test_a_model_with_an_adapter_matches_its_plain_forward_pass():
+    model = tiny.model()
+    model.add_adapter(LoraConfig(target_modules="all-linear", init_lora_weights=False, use_dora=True))
+    assert worst_error(PackedRunner(copy.deepcopy(model).eval()), model.eval()) < 1e-5
+
+
+@pytest.mark.parametrize("shape", ["qwen2-window", "mixtral"])
+def test_bfloat16_without_flash_attention_is_close_to_the_plain_model(shape):
+    options = {"num_experts_per_tok": 4} if shape == "mixtral" else {}
+    model = tiny.model(shape, **options)
+    assert worst_error(PackedRunner(rounded_to(model, torch.bfloat16)), model) < 0.05
+
+
+def rounds_of(engine, monkeypatch):
+    """Records the stems of every round."""
+    rounds, steps = [], engine.runner.steps
+    monkeypatch.setattr(engine.runner, "steps", lambda stems: rounds.append(stems) or steps(stems))
+    return rounds
+
+
+@pytest.mark.parametrize("shape", ["llama", "qwen2-window"])
+@pytest.mark.parametrize("capacity", [120, 1000])
+def test_samples_that_outgrow_their_room_wait_and_still_match_generate(tiny_model, monkeypatch, shape, capacity):
+    monkeypatch.setattr(decoding, "ROUND_TOKENS", 5)
+    engine, model = engine_of(tiny_model, shape), tiny.model(shape)
+    engine.runner.resize(capacity)
+    rounds, greedy = rounds_of(engine, monkeypatch), Sampling(2, 23, temperature=0, repetition_penalty=1.3)
+    for prompt, samples in zip(PROMPTS, loop.run(engine.sample(requests(PROMPTS), greedy)), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=23, do_sample=False, repetition_penalty=1.3)
+        assert [s.tokens + [2] * s.finished for s in samples] == [expected[0, len(prompt) :].tolist()] * 2
+    assert engine.runner.capacity == capacity
+    assert len(rounds[0]) > capacity // (45 + 2 * 23) or len(rounds[0]) == len(PROMPTS)
+    assert (len(rounds) == 5) == (capacity == 1000)
+
+
+def test_waiting_prompts_take_the_place_of_samples_that_end(tiny_model, monkeypatch):
+    engine, sampling = engine_of(tiny_model), Sampling(2, 200, top_p=0.9, repetition_penalty=1.03)
+    engine._ends = set(range(300, 330))
+    prompts = [[*STEM, 100 + i] for i in range(24)]
+    at_once = loop.run(engine.sample(requests(prompts), sampling))
+    engine.forget()
+    monkeypatch.setattr(decoding, "_MAX_SAMPLES", 8)
+    rounds, before = rounds_of(engine, monkeypatch), engine.runner.computed_tokens
+    assert loop.run(engine.sample(requests(prompts), sampling)) == at_once
+    assert sum(stems[0].age > 0 and stems[-1].age == 0 for stems in rounds) > 3
+    written = sum(len(sample.tokens) for samples in at_once for sample in samples)
+    assert engine.runner.computed_tokens - before <= len(STEM) + len(prompts) + written
+
+
+def spread(model, devices):
+    """As `from_pretrained` does for a device map, with a layer on each device."""
+    first, last = devices[0], devices[-1]
+    ends = {"model.embed_tokens": first, "model.rotary_emb": last, "model.norm": last, "lm_head": last}
+    return dispatch_model(model, ends | {f"model.layers.{i}": device for i, device in enumerate(devices)})
+
+
+class IndicesStayOnTheirCard(TorchDispatchMode):
+    """A rule of real GPUs that fake tensors leave out."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator is torch.ops.aten.index.Tensor:
+            tensor, indices = arguments
+            assert {each.device.index for each in indices if each is not None} <= {None, tensor.device.index}
+        return operator(*arguments, **options or {})
+
+
+def move_fake_tensor(module, name, device, **_):
+    """accelerate's own function can't make a fake parameter."""
+    owner, _, name = name.rpartition(".")
+    owner = module.get_submodule(owner)
+    tensors = owner._parameters if name in owner._parameters else owner._buffers
+    tensors[name] = torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device=device)
+
+
+@pytest.mark.parametrize("kernels", ["sdpa", "flash"])
+def test_a_spread_model_mixes_no_tensors_of_two_cards(kernels, monkeypatch):
+    """Fake tensors have a device and a shape but no values, and refuse to meet those of another device."""
+    monkeypatch.setattr(flash, "supports", lambda *_: kernels == "flash")
+    monkeypatch.setattr("accelerate.hooks.set_module_tensor_to_device", move_fake_tensor)
+    monkeypatch.setattr(pool, "_affordable_bytes", lambda device: [4 * 10**6, 6 * 10**6][device.index])
+    cards = ["lazy:0", "lazy:1", "lazy:1"]  # Without CUDA, torch can't index even a fake tensor on a GPU.
+    config = tiny.model("mixtral", num_hidden_layers=3).config
+    with FakeTensorMode(allow_non_fake_inputs=True), IndicesStayOnTheirCard(), torch.no_grad():
+        model = spread(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), cards)
+        runner = PackedRunner(model)
+        steps = runner.steps(STEMS)
+        all_logits = [*runner.next_logits(PROMPTS), next(steps), steps.send({0: 5, 4: 6, 5: 7, 17: 8})]
+    assert [(len(logits), logits.device.index) for logits in all_logits] == [(6, 0), (18, 0), (4, 0)]
+    assert [(len(part), part.device.index) for part in runner._pool.parts] == [(1, 0), (2, 1)]
+    assert runner.capacity == 3 * 10**6 // (2 * 2 * 16 * 2)
+
+
+def test_a_pool_in_parts_gives_the_plain_models_logits():
+    runner = PackedRunner(tiny.model("qwen2-window", num_hidden_layers=3))
+    runner._pool._layers_on = {torch.device("cpu"): [0, 2], torch.device("cpu", 0): [1]}
+    assert worst_error(runner, tiny.model("qwen2-window", num_hidden_layers=3)) < 1e-5
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("dtype", "noise"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_a_model_on_two_cards_has_the_plain_models_logits(dtype, noise):
+    model = tiny.model("mixtral", num_experts_per_tok=4)
+    assert worst_error(PackedRunner(spread(rounded_to(model, dtype), ["cuda:0", "cuda:1"])), model) < noise
+
+
 @needs_gpu
 @pytest.mark.parametrize("shape", PACKED_SHAPES)
 @pytest.mark.parametrize(("dtype", "noise"), [(torch.bfloat16, 0.05), (torch.float16, 0.006)])
@@ -132,9 +273,7 @@ def test_16_bit_kernels_have_the_plain_models_logits(shape, dtype, noise):
     for name, weight in model.named_parameters():
         if "norm" in name:  # They start out all alike, which would hide a norm that lost its weights.
             weight.data += 0.1 * torch.randn_like(weight)
-    on_gpu = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=dtype).eval()
-    on_gpu.load_state_dict(model.state_dict())
-    assert worst_error(PackedRunner(on_gpu.cuda()), model) < noise
+    assert worst_error(PackedRunner(rounded_to(model, dtype).cuda()), model) < noise
 
 
 @needs_gpu
@@ -224,7 +363,7 @@ def test_a_real_model_matches_its_plain_forward_pass():
     np.testing.assert_allclose([g.probs for g in grades], expected / expected.sum(1, keepdims=True), atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", ["llama", "mistral-window"])
+@pytest.mark.parametrize("shape", ["llama", "mistral-window", "gemma2"])
 def test_a_long_prompt_attends_in_blocks_with_the_same_result(tiny_model, monkeypatch, shape):
     monkeypatch.setattr(sdpa, "QUERIES_A_CALL", 7)
     read = loop.run(engine_of(tiny_model, shape).read(requests(PROMPTS), LABELS))

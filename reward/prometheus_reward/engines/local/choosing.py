@@ -46,7 +46,9 @@ def draw(logits: Tensor, streams: Sequence[np.random.Generator], sampling: Sampl
     """A token for each row. Drawing again when one falls outside the top-p set spares sorting the vocabulary."""
     if sampling.temperature == 0:
         return logits.argmax(-1).tolist()
-    probs = (logits / sampling.temperature).softmax(-1)
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    probs = logits.softmax(-1)
     cumulative = probs.cumsum(-1)
     tokens = np.array(_draw_once(probs, cumulative, streams, sampling.top_p))
     while rejected := np.flatnonzero(tokens == _REJECTED).tolist():
@@ -59,6 +61,8 @@ def _draw_once(probs: Tensor, cumulative: Tensor, streams: Sequence[np.random.Ge
     uniform = to_device([[1 - stream.random()] for stream in streams], probs.device, np.float32)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
     if top_p < 1:
-        likelier = (probs * (probs > probs.gather(1, drawn))).sum(-1, keepdim=True)
+        # Comparing into floats is several times as fast on a CPU as into booleans.
+        is_likelier = torch.gt(probs, probs.gather(1, drawn), out=torch.empty_like(probs))
+        likelier = is_likelier.mul_(probs).sum(-1, keepdim=True)
         drawn = drawn.masked_fill(likelier >= top_p, _REJECTED)
     return drawn[:, 0].tolist()

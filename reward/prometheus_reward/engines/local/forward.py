@@ -23,12 +23,12 @@ class PackedModel:
         model.set_attn_implementation(attention.NAME)
         if self._is_spread:
             return  # A graph belongs to one GPU, and a new layer would lack the hook that brings it its inputs.
-        if onednn.supports(model.device, model.dtype):
+        _fuse_norms(model)
+        if onednn.supports(model):
             onednn.swap_linears(model)
-        if model.device.type == "cuda":
-            _fuse_norms(model)
-            if not has_experts(model.config):  # Routing to experts may wait for the host, which a graph can't.
-                self._graphs = graphs.Graphs(functools.partial(_forward, model), model.device)
+        # Routing to experts may wait for the host, which a graph can't.
+        if model.device.type == "cuda" and not has_experts(model.config):
+            self._graphs = graphs.Graphs(functools.partial(_forward, model), model.device)
 
     def logits(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: NDArray[np.int64]) -> Tensor:
         """The logits after the tokens at the indices `read_at`, on the tokens' device."""

@@ -3,15 +3,21 @@
 torch's own go through MKL, which rearranges the weights at every call and is half as fast on AMD's cores.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 _TYPICAL_TOKENS = 64  # oneDNN chooses the weights' layout for this many. Any number works with it.
 
 
-def supports(device: torch.device, dtype: torch.dtype) -> bool:
+def supports(model: Any) -> bool:
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return False
+    if hasattr(model, "peft_config"):  # Adapters read the weights of the layers that they wrap.
+        return False
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return device.type == "cpu" and dtype == torch.float32 and x86 and torch.backends.mkldnn.is_available()
+    return x86 and torch.backends.mkldnn.is_available()
 
 
 def swap_linears(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from prometheus_reward.engines.local.prefix_tree import ROOT, PrefixTree
 from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.runtime import by_budget
 
-_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 16384
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16384
 
 
 class PackedRunner:
