@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from prometheus_reward import Judge
-from prometheus_reward.engines import Request, Sampling
+from prometheus_reward.engines import Request, Sampling, Scheduler
 from prometheus_reward.engines.local import LocalEngine, can_pack, decoding, flash, graphs, onednn, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
 from prometheus_reward.engines.local.choosing import draw
@@ -26,9 +26,10 @@ from prometheus_reward.engines.local.decoding import Stem
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
+from prometheus_reward.judging import ConnectedJudge, Settings
 from prometheus_reward.prompts import Case
 from prometheus_reward.rows import answer_of, tasks_of
-from prometheus_reward.runtime import loop
+from prometheus_reward.runtime import Cache, loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -205,6 +206,16 @@ def test_waiting_prompts_take_the_place_of_samples_that_end(tiny_model, monkeypa
     assert sum(stems[0].age > 0 and stems[-1].age == 0 for stems in rounds) > 3
     written = sum(len(sample.tokens) for samples in at_once for sample in samples)
     assert engine.runner.computed_tokens - before <= len(STEM) + len(prompts) + written
+
+
+def test_a_judges_batch_keeps_no_room_for_critiques_that_reach_the_limit(tiny_model, monkeypatch):
+    engine, settings = engine_of(tiny_model), Settings(3, "published", discount_appeals=False)
+    engine._ends = set(range(300, 400))
+    engine.runner.resize(2 * 3 * settings.max_feedback_tokens + 4000)
+    rounds, judge = rounds_of(engine, monkeypatch), ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings)
+    [task] = tasks_of(["Name a number."], None, None)
+    loop.run(judge.grade([(task, answer_of(f"It is {i}.", None)) for i in range(5)]))
+    assert [len(stems) for stems in rounds] == [5]
 
 
 def spread(model, devices):

@@ -46,6 +46,9 @@ class Engine(Protocol):
     def batch_tokens(self) -> int:
         """How many tokens one call should carry."""
 
+    def room_for(self, sampling: Sampling) -> int:
+        """How many of those tokens one prompt's samples count for."""
+
     def identity(self) -> str | None:
         """A name for exactly these weights, or None where they can't be told from others."""
 

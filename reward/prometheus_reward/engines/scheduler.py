@@ -36,7 +36,7 @@ class Scheduler:
 
         Args:
             settings: All that decides a result beside the request's tokens. Calls with equal settings share batches.
-            sampled_tokens: The most tokens that `compute` samples for one request.
+            sampled_tokens: The room in a batch for what `compute` samples for one request.
             is_sound: Whether a stored result is undamaged. If it isn't, it is computed again.
         """
         seed = self._seed if sampled_tokens else None

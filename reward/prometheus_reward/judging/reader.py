@@ -76,7 +76,7 @@ class TokenReader:
         prompts = template.prompts(cases)
         requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
         settings = ["judgment", template.cue_ids.tolist(), template.label_ids, sampling if sampling.n else None]
-        sampled_tokens = sampling.n * sampling.max_tokens
+        sampled_tokens = self._engine.room_for(sampling)
         judgments = await self._scheduler.run(requests, settings, sampled_tokens, self._judge, self._is_judgment)
         if sampling.n:
             judgments = await loop.gather(map(self._migrated, requests, judgments))

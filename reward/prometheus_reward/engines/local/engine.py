@@ -10,7 +10,7 @@ import torch
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
 from prometheus_reward.engines.local.architectures import can_pack
-from prometheus_reward.engines.local.decoding import Decoder, Runner
+from prometheus_reward.engines.local.decoding import Decoder, Runner, round_tokens
 from prometheus_reward.engines.local.loading import load_model
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.local.plain import PlainRunner
@@ -43,6 +43,9 @@ class LocalEngine:
     @property
     def batch_tokens(self) -> int:
         return self.runner.capacity
+
+    def room_for(self, sampling: Sampling) -> int:
+        return sampling.n * round_tokens(self.runner, sampling)
 
     def identity(self) -> str:
         self._identity = self._identity or f"{hub.fingerprint(self.model)} {self._dtype}"

@@ -39,6 +39,9 @@ class VLLMEngine:
         await replicas.connect()
         return VLLMEngine(replicas)
 
+    def room_for(self, sampling: Sampling) -> int:
+        return sampling.n * sampling.max_tokens
+
     def identity(self) -> str | None:
         return self._replicas.model.fingerprint
 
