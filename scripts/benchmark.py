@@ -79,6 +79,24 @@ def training(
 
 
 @app.command()
+def profile(
+    data: Data,
+    model: str = _SMALL,
+    load: str = "mt-bench",
+    rows: int = 8,
+    method: str = "1-published",
+    critique_tokens: int = 16,
+    dtype: str | None = None,
+) -> None:
+    """Where the time of one of `judge`'s methods goes, in this process."""
+    from benchmarks import side_by_side
+
+    engine, weights = side_by_side.load_weights(model, dtype)
+    side_by_side.seconds(method, engine, weights, None, loads.rows("rl-8-short", data, 2, seed=1), 2)  # Warming up.
+    print(side_by_side.profile(method, engine, weights, loads.rows(load, data, rows), critique_tokens))
+
+
+@app.command()
 def client(data: Data, rows: int = 10_000, discount: bool = False) -> None:
     """The client alone, against a server that answers at once."""
     print(*overheads.client(data, rows, discount), sep="\n")

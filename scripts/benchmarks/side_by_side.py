@@ -1,5 +1,6 @@
 """Us and the peer on the same rows, model and hardware."""
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ DISCOUNT = "+discount"
 def load_weights(name: str, dtype: str | None) -> tuple[LocalEngine, Any]:
     """`mistral-7b-shape` has random weights, which take the same time as real ones. With `:N`, only N layers."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    # cuDNN's attention builds a graph for each new shape, which would slow every step of `generate`.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     dtype = dtype or ("bfloat16" if device == "cuda" else "float32")
     if name.startswith(MISTRAL_SHAPE):
         config = MistralConfig(num_hidden_layers=int(name.partition(":")[2] or 32), sliding_window=None)
@@ -35,7 +38,9 @@ def load_weights(name: str, dtype: str | None) -> tuple[LocalEngine, Any]:
             )
     else:
         model, source = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device), name
-    return LocalEngine(name, model.eval(), Tokenizer(source)), model
+    # On a CPU the engine puts faster linear layers into its model, which `generate` must not inherit.
+    peers = copy.deepcopy(model.eval()) if device == "cpu" else model
+    return LocalEngine(name, model.eval(), Tokenizer(source)), peers
 
 
 def seconds(
@@ -69,6 +74,15 @@ def seconds(
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+def profile(method: str, engine: Engine, model: Any, rows: Sequence[Response], critique_tokens: int | None) -> str:
+    """A table of the operators that take the most time on the model's device."""
+    every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # The engine has its own.
+    with torch.profiler.profile(experimental_config=every_thread) as profiler:
+        seconds(method, engine, model, None, rows, critique_tokens)
+    order = "self_cpu_time_total" if model.device.type == "cpu" else "self_device_time_total"
+    return profiler.key_averages().table(sort_by=order, row_limit=20, max_name_column_width=60)
 
 
 def _grade(judge: ConnectedJudge, rows: Sequence[Response]) -> None:
