@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tiny
 from prometheus_reward import Judge
 from prometheus_reward.engines import Request, Sampling, Scheduler
-from prometheus_reward.engines.local import LocalEngine, can_pack, decoding, flash, graphs, onednn, pool, sdpa
+from prometheus_reward.engines.local import LocalEngine, can_pack, cohorts, decoding, flash, graphs, onednn, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
 from prometheus_reward.engines.local.choosing import draw
 from prometheus_reward.engines.local.decoding import Stem
@@ -216,6 +216,12 @@ def test_a_judges_batch_keeps_no_room_for_critiques_that_reach_the_limit(tiny_mo
     [task] = tasks_of(["Name a number."], None, None)
     loop.run(judge.grade([(task, answer_of(f"It is {i}.", None)) for i in range(5)]))
     assert [len(stems) for stems in rounds] == [5]
+
+
+def test_a_long_prompt_doesnt_pad_short_ones():
+    lengths, ages = [50, 10, 11, 12, 900, 905], [7, 0, 0, 0, 0, 0]
+    assert list(cohorts.split(lengths, ages, 20)) == [range(1), range(1, 4), range(4, 6)]
+    assert list(cohorts.split(lengths, ages, math.inf)) == [range(1), range(1, 6)]
 
 
 def spread(model, devices):

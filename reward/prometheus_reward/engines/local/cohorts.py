@@ -1,7 +1,6 @@
-"""Decoding samples that began in different rounds. Those that have written equally much are a cohort."""
+"""Decoding in cohorts: prompts whose samples have written equally much, and which need little padding together."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -18,19 +17,28 @@ class Decode(Attention, Protocol):
     def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64]) -> None: ...
 
 
+def split(lengths: Sequence[int], ages: Sequence[int], max_padding: float) -> Iterator[range]:
+    """The cohorts among prompts of these lengths, whose samples have written `ages` tokens."""
+    start = 0
+    for newest in range(1, len(lengths)):
+        together = lengths[start : newest + 1]
+        if ages[newest] != ages[start] or len(together) * max(together) - sum(together) > max_padding:
+            yield range(start, newest)
+            start = newest
+    yield range(start, len(lengths))
+
+
 class Cohorts:
     """One new token for each live sample. The cohorts attend apart, and share the rest of the forward pass."""
 
     def __init__(
-        self, decode: Callable[[Tensor, Sequence[Slots]], Decode], pool: Tensor, prompts: list[Slots], ages: list[int]
+        self,
+        decode: Callable[[Tensor, Sequence[Slots]], Decode],
+        pool: Tensor,
+        prompts: Sequence[Slots],
+        cohorts: Sequence[range],
     ) -> None:
-        """`ages` says how many tokens each prompt's samples have written."""
-        self._cohorts: list[tuple[range, Decode]] = []
-        start = 0
-        for _, members in itertools.groupby(ages):
-            end = start + len(list(members))
-            self._cohorts.append((range(start, end), decode(pool, prompts[start:end])))
-            start = end
+        self._cohorts = [(members, decode(pool, [prompts[i] for i in members])) for members in cohorts]
 
     def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64], written: NDArray[np.int64]) -> None:
         """Set up a step, given each live sample's prompt (in rising order) and its first `written` slots."""

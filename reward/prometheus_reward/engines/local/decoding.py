@@ -43,8 +43,6 @@ class Stem:
 class Runner(Protocol):
     """Runs a model's forward passes."""
 
-    pads: bool
-    """Whether prompts that are decoded together each take the room of the longest."""
     resumes: bool
     """Whether it keeps what it has computed for a later round. If not, a round lasts until its samples have ended."""
 
@@ -106,15 +104,14 @@ class Decoder:
 
     def _stems_that_fit(self) -> Iterator[Stem]:
         """From the head of the queue, and at least one."""
-        rooms, samples = [], 0
-        for siblings in self._queue:
+        room, samples = 0, 0
+        for index, siblings in enumerate(self._queue):
             tokens_left = self._sampling.max_tokens - len(siblings[0].tokens)
             ahead = min(round_tokens(self._runner, self._sampling), tokens_left)
             stem = Stem(siblings[0].prompt, [draft.tokens.copy() for draft in siblings], ahead)
-            rooms.append(stem.room)
+            room += stem.room
             samples += len(siblings)
-            needed = len(rooms) * max(rooms) if self._runner.pads else sum(rooms)
-            if len(rooms) > 1 and (needed > self._runner.capacity or samples > _MAX_SAMPLES):
+            if index > 0 and (room > self._runner.capacity or samples > _MAX_SAMPLES):
                 return
             yield stem
 

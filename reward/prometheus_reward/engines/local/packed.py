@@ -1,6 +1,7 @@
 """The fast runner: only tokens not seen before are computed, packed into one row without padding."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from prometheus_reward.engines.local import flash, sdpa
 from prometheus_reward.engines.local.architectures import caps_attention_scores
 from prometheus_reward.engines.local.attention import Attention, Prompt
-from prometheus_reward.engines.local.cohorts import Cohorts
+from prometheus_reward.engines.local.cohorts import Cohorts, split
 from prometheus_reward.engines.local.decoding import Stem, Steps
 from prometheus_reward.engines.local.forward import PackedModel
 from prometheus_reward.engines.local.pool import Pool
@@ -21,6 +22,8 @@ from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.runtime import by_budget
 
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16384
+# The most padding in a cohort, as a share of the pool. Less makes more cohorts, whose calls cost a GPU more than a CPU.
+_CPU_PADDING, _GPU_PADDING = 1 / 64, 1 / 8
 
 
 class PackedRunner:
@@ -32,7 +35,6 @@ class PackedRunner:
         self._kernels = flash if has_flash and not caps_attention_scores(model.config) else sdpa
         self._pass_tokens = _GPU_PASS_TOKENS if self._device.type == "cuda" else _CPU_PASS_TOKENS
         self._tree = PrefixTree(0)
-        self.pads = self._kernels is sdpa
         self.computed_tokens = 0
 
     @property
@@ -112,8 +114,8 @@ class PackedRunner:
             own_slots[i, : written[i]] = sample.slots[lengths[i] :]
         sample_of_stem = dict(zip(stem_of.tolist(), samples, strict=True))
         prompt_slots = [sample.slots[: len(stems[i].prompt)] for i, sample in sample_of_stem.items()]
-        ages = [stem.age for stem in stems]
-        attentions = [Cohorts(self._kernels.Decode, part, prompt_slots, ages) for part in self._pool.parts]
+        cohorts = list(split([len(stem.prompt) for stem in stems], [stem.age for stem in stems], self._max_padding()))
+        attentions = [Cohorts(self._kernels.Decode, part, prompt_slots, cohorts) for part in self._pool.parts]
 
         while True:
             next_tokens = yield logits
@@ -127,6 +129,11 @@ class PackedRunner:
             for attention in attentions:
                 attention.advance(stem_of[live], own_slots[live], written[live])
             logits = self._forward(list(next_tokens.values()), positions, slots, attentions, range(len(live)))
+
+    def _max_padding(self) -> float:
+        if self._kernels is flash:
+            return math.inf  # It pads nothing.
+        return self.capacity * (_GPU_PADDING if self._device.type == "cuda" else _CPU_PADDING)
 
     def _forward(
         self,

@@ -13,7 +13,6 @@ from prometheus_reward.engines.local.decoding import Stem, Steps
 
 class PlainRunner:
     capacity = 8192
-    pads = False
     resumes = False
 
     def __init__(self, model: Any) -> None:
