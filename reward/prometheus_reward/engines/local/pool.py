@@ -45,7 +45,7 @@ class Pool:
 
     def plan(self, new_slots: Sequence[int], attentions: Sequence[Attention]) -> Plan:
         """For a pass that writes to `new_slots`, with an attention for each of `parts`."""
-        places = {}
+        places: dict[int, tuple[Share, int]] = {}
         for part, layers, attention in zip(self.parts, self._layers_on.values(), attentions, strict=True):
             share = Share(part, to_device(new_slots, part.device), attention)
             places |= {number: (share, index) for index, number in enumerate(layers)}
