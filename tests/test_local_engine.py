@@ -228,7 +228,8 @@ def spread(model, devices):
     """As `from_pretrained` does for a device map, with a layer on each device."""
     first, last = devices[0], devices[-1]
     ends = {"model.embed_tokens": first, "model.rotary_emb": last, "model.norm": last, "lm_head": last}
-    return dispatch_model(model, ends | {f"model.layers.{i}": device for i, device in enumerate(devices)})
+    layers = {f"model.layers.{i}": device for i, device in enumerate(devices)}
+    return dispatch_model(model, ends | layers, main_device=first)
 
 
 class IndicesStayOnTheirCard(TorchDispatchMode):
