@@ -58,7 +58,7 @@ def run_audit(
         limit,
         max_prompts,
     ]
-    with workspace(files.source, str(report_file), identity, files.overwrite, options.cache) as space:
+    with workspace(files.source, str(report_file), identity, files.overwrite, options.cache_path) as space:
         report = measure(connect(options, space.store), data, checks, max_prompts=max_prompts, seed=options.seed)
         report |= {"source": Path(files.source).name, "rubric": rubric_name or "each row's own, else helpfulness"}
         assert space.draft is not None

@@ -61,7 +61,7 @@ def run_job(
         policy,
     ]
 
-    with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache) as space:
+    with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache_path) as space:
         sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, space.store))
         context = Context(
             connect(judge, space.store), rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened

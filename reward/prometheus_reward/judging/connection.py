@@ -5,14 +5,13 @@ import logging
 import os
 import weakref
 from dataclasses import replace
-from pathlib import Path
 
 from prometheus_reward.engines import Engine, Scheduler, open_cache
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.options import JudgeOptions, given_settings, source_of
 from prometheus_reward.judging.settings import Settings, default_settings, model_defaults
-from prometheus_reward.runtime import SHARED_BYTES, Store, default_path, loop
+from prometheus_reward.runtime import SHARED_BYTES, Store, loop
 
 logger = logging.getLogger(__name__)
 
@@ -47,18 +46,9 @@ async def _open(options: JudgeOptions) -> ConnectedJudge:
 
 
 async def _on_engine(options: JudgeOptions, engine: Engine, job: Store | None) -> ConnectedJudge:
-    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, _shared_store(options.cache)))
+    shared = None if options.cache_path is None else Store(options.cache_path, SHARED_BYTES)
+    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, shared))
     return ConnectedJudge(engine, scheduler, _settings(options, engine))
-
-
-def _shared_store(cache: object) -> Store | None:
-    if cache is None or cache is False:
-        return None
-    if cache is True:
-        cache = default_path()
-    if not isinstance(cache, str | os.PathLike):
-        raise InputError(f"`cache` must be the path of a SQLite file, True or False, not {cache!r}.")
-    return Store(Path(cache).expanduser(), SHARED_BYTES)
 
 
 def _settings(options: JudgeOptions, engine: Engine) -> Settings:

@@ -1,13 +1,16 @@
 """The judge's options. `Judge`'s arguments, the commands' flags and the recipes' keys are all made from this list."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from prometheus_reward.engines import Source
+from prometheus_reward.errors import InputError
 from prometheus_reward.judging.settings import MAX_DEFAULT_LENGTH, Settings
 from prometheus_reward.prompts import LAYOUTS
+from prometheus_reward.runtime import default_path
 
 DEFAULT_JUDGE = "prometheus-eval/prometheus-7b-v2.0"
 
@@ -74,6 +77,16 @@ class JudgeOptions:
         # Both check their values, so that a slip shows here and not at the first judgment.
         Settings(**given_settings(self))
         source_of(self)
+
+    @property
+    def cache_path(self) -> Path | None:
+        if self.cache is None or self.cache is False:
+            return None
+        if self.cache is True:
+            return Path(default_path())
+        if not isinstance(self.cache, str | os.PathLike):
+            raise InputError(f"`cache` must be the path of a SQLite file, True or False, not {self.cache!r}.")
+        return Path(self.cache).expanduser()
 
 
 def given_settings(options: JudgeOptions) -> dict[str, Any]:

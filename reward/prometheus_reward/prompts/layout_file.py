@@ -37,7 +37,7 @@ def read_layout(path: Path, comparing: Format | None = None) -> Layout:
 @functools.lru_cache(maxsize=16)  # By content, so that an edit is seen.
 def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
     # Both keep `No` and `1` as text.
-    if suffix == ".json":  # noqa: SIM108
+    if suffix == ".json":
         content = json.loads(data, parse_int=str, parse_float=str)
     else:
         content = yaml.load(data, yaml.BaseLoader)

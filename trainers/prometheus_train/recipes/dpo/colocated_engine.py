@@ -24,6 +24,9 @@ class ColocatedEngine:
         self.context: int = llm.model_config.max_model_len
         self._llm, self._revision, self._thread = llm, policy.revision, thread
 
+    def room_for(self, sampling: Sampling) -> int:
+        return sampling.n * sampling.max_tokens
+
     def identity(self) -> str:
         return f"{hub.fingerprint(self.model, self._revision)} {self._llm.model_config.dtype}"
 
