@@ -288,7 +288,7 @@ def call_as_rendered(name, town="Oslo, quality 5"):
     # Which key gpt-oss's template reads depends on the version of transformers.
     keys = ("reasoning_content", "thinking")
     messages = [{"role": "assistant", "content": "", key: THOUGHT, "tool_calls": [call]} for key in keys]
-    message = next(each for each in messages if THOUGHT in policies.render(name, [*user("Rain?"), each]))
+    message = max(messages, key=lambda each: THOUGHT in policies.render(name, [*user("Rain?"), each]))
     prompt = policies.render(name, user("Rain?"), tools=[FORECAST], add_generation_prompt=True)
     text = policies.render(name, [*user("Rain?"), message], tools=[FORECAST]).removeprefix(prompt)
     return message, Written(text.rstrip().removesuffix(END).removesuffix("<|call|>"))

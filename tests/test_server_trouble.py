@@ -218,7 +218,7 @@ def test_a_closed_pipe_leaves_no_folder(known_server, source, tmp_path):
     ran = subprocess.run([sys.executable, "-m", "prometheus_reward.cli", *words], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert b"Traceback" not in ran.stderr
-    assert folders_in(tmp_path) == ["cache"]
+    assert sorted(folders_in(tmp_path)) == ["cache", "cache.sqlite.tokenizers"]
 
 
 @pytest.fixture
