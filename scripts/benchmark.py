@@ -57,9 +57,9 @@ def training(
     model: Annotated[str, typer.Option(help="Both the policy and the judge.")] = _SMALL,
     url: Annotated[str | None, typer.Option(help="A vLLM server to use in place of one on a core of its own.")] = None,
     methods: Annotated[str, typer.Option(help="peer, grpo, ppo, grpo+ahead, ppo+ahead.")] = "peer,grpo+ahead,ppo+ahead",
-    rollouts: int = 30,
+    rollouts: int = 40,
     group: Annotated[int, typer.Option(help="Completions in a rollout. An even number.")] = 4,
-    completion_tokens: Annotated[int, typer.Option(help="Choose it so that the peer waits half of its time.")] = 32,
+    completion_tokens: Annotated[int, typer.Option(help="Choose it so that the peer waits half of its time.")] = 26,
     critiques: int = 3,
     critique_tokens: int = 16,
 ) -> None:
