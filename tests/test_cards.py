@@ -64,7 +64,7 @@ def test_the_cpu_gets_the_stored_weights(tiny_model):
     assert load_model(Source(tiny_model, device="auto", dtype="bfloat16")).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("device", ["cuda:9", "gpu", "cpu,meta", "cpu,"])
+@pytest.mark.parametrize("device", ["cuda:9", "gpu", "cpu,meta", "cpu,", "meta", "xla"])
 def test_a_wrong_device_is_named(device, tiny_model):
     with pytest.raises(InputError, match=r"use the device|only over GPUs"):
         load_model(Source(tiny_model, device=device))

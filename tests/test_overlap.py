@@ -181,7 +181,11 @@ def test_ratios_and_rewards_are_those_of_the_policy_and_the_tokens_that_were_sam
 
 @pytest.mark.parametrize(
     ("algorithm", "shape"),
-    [("grpo", {}), ("ppo", {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "num_iterations": 2})],
+    [
+        ("grpo", {}),
+        ("ppo", {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "num_iterations": 2}),
+        ("grpo", {"steps_per_generation": 2, "num_iterations": 2}),
+    ],
 )
 def test_a_run_resumed_from_any_checkpoint_matches(tiny_model, tmp_path, reward, algorithm, shape):
     settings = {"rollouts_ahead": 1, "max_steps": 10, "dataset": PROMPTS.take(16 if shape else 6), **shape}
@@ -255,6 +259,47 @@ def test_an_outage_leaves_a_checkpoint_from_which_the_run_matches(tiny_model, tm
     whole = trainer_for(algorithm, tiny_model, tmp_path / "whole", reward, **settings)
     whole.train()
     assert_same_weights(resumed, whole)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shape", "last_step"),
+    [
+        ("ppo", {"num_iterations": 2}, 6),  # As an epoch begins, for which the data loader has drawn a seed.
+        ("grpo", {"rollouts_ahead": 1, "num_iterations": 2}, 6),
+        ("rloo", {"num_iterations": 2}, 6),
+        ("grpo", {"rollouts_ahead": 1, "gradient_accumulation_steps": 2, "steps_per_generation": 1}, 1),
+        ("grpo", {"gradient_accumulation_steps": 2, "steps_per_generation": 3}, 1),  # With a batch of the last left.
+    ],
+)
+def test_wherever_the_judge_fails_the_resumed_run_matches(tiny_model, tmp_path, algorithm, shape, last_step):
+    def goes_down(completion_ids, trainer_state, **_):
+        at_last_step.append(trainer_state.global_step == last_step)
+        rollouts_in_a_step = 2 if shape.get("steps_per_generation") == 1 else 1
+        if sum(at_last_step) == rollouts_in_a_step:
+            raise JudgeUnavailable("down")
+        return even_share(completion_ids)
+
+    at_last_step, prompts = [], 6 if last_step == 6 else 24
+    settings = {"max_steps": last_step + 2, "dataset": PROMPTS.take(prompts), **shape}
+    with pytest.raises(JudgeUnavailable):
+        trainer_for(algorithm, tiny_model, tmp_path, goes_down, **settings).train()
+    resumed = trainer_for(algorithm, tiny_model, tmp_path, even_share, **settings)
+    resumed.train(str(tmp_path / f"checkpoint-{last_step}"))
+    whole = trainer_for(algorithm, tiny_model, tmp_path / "whole", even_share, **settings)
+    whole.train()
+    assert_same_weights(resumed, whole)
+
+
+def test_a_rollout_without_the_references_pass_is_not_resumed_with_a_kl_penalty(tiny_model, tmp_path):
+    settings = {"num_iterations": 2, "save_strategy": "steps"}
+    trainer_for("grpo", tiny_model, tmp_path, even_share, max_steps=1, beta=0.0, **settings).train()
+    resumed = trainer_for("grpo", tiny_model, tmp_path, even_share, max_steps=2, beta=0.1, **settings)
+    assert resumed.train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_too_few_prompts_for_a_rollout_are_refused(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="takes 2 prompts, but the dataset has 1"):
+        trainer_for("grpo", tiny_model, tmp_path, even_share, PROMPTS.take(1), max_steps=1).train()
 
 
 def test_evaluation_is_of_the_present_policy_and_leaves_the_next_rollout_alone(tiny_model, tmp_path, server, reward):

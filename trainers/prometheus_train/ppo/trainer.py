@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import trl
-from accelerate.utils import send_to_device
 from torch import Tensor
 
 from prometheus_reward import InputError
@@ -152,21 +151,13 @@ class PPOTrainer(Safeguards, RolloutsAhead, trl.GRPOTrainer):
     # Checkpoints
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        folder = Path(output_dir)
-        folder.mkdir(parents=True, exist_ok=True)
         super()._save_optimizer_and_scheduler(output_dir)
         with self._dist.gather_params(list(self.value_head.parameters())):  # Under ZeRO-3 they are empty otherwise.
-            self.value_head.save(folder, write=self.args.should_save)
-        # Between a rollout's updates, save the rollout too: the policy has changed, and couldn't sample it again.
-        batches = self._buffered_inputs if self._step % self._steps_per_rollout else []
-        torch.save([self._step, batches], self._file_of_rank(output_dir, "rollout"))
+            self.value_head.save(Path(output_dir), write=self.args.should_save)
         self.accelerator.wait_for_everyone()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is None:
-            return
-        self.value_head.load(Path(checkpoint), weights=not self.is_deepspeed_enabled)  # DeepSpeed restores them itself.
-        if (path := self._file_of_rank(checkpoint, "rollout")).exists():
-            self._step, batches = torch.load(path, "cpu", weights_only=True)
-            self._buffered_inputs = send_to_device(batches, self.accelerator.device)
+        if checkpoint is not None:
+            # DeepSpeed restores the weights itself.
+            self.value_head.load(Path(checkpoint), weights=not self.is_deepspeed_enabled)

@@ -184,7 +184,8 @@ def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults
     try:
         parsed = parser.parse_args_and_config(words)
     except (ValueError, OSError, yaml.YAMLError) as error:
-        raise InputError(str(error)) from error
+        # TRL adds advice on an argument of its parser, which no recipe can set.
+        raise InputError(str(error).partition(" Please remove them")[0]) from error
     if ModelConfig in classes:
         args = next(each for each in parsed if isinstance(each, TrainingArguments))
         _choose_dtype(parsed[classes.index(ModelConfig)], args)

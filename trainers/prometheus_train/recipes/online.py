@@ -14,7 +14,6 @@ from prometheus_train.recipes import failures, heldout, run_folder
 from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
-    Rows,
     check_something_to_evaluate,
     model_options,
     parse,
@@ -22,7 +21,7 @@ from prometheus_train.recipes.arguments import (
 from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
 from prometheus_train.recipes.saved_model import building_trainer
-from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer
+from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts
 from prometheus_train.setting import setting
 
 # The trainer, its config, and the defaults that a judge's rewards call for (see each `_check_algorithm` for why).
@@ -76,7 +75,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         eos_token_id=[],  # Known only once the trainer has loaded the policy.
         **reward_args.reward_options(),
     )
-    _check_enough_prompts(train_rows, args)
+    check_enough_prompts(len(train_rows), args)
     if not run_folder.claim(
         folder, *settings, content=[train.as_given, held_out.as_given, reward.weighted_rubrics.rubrics]
     ):
@@ -100,9 +99,3 @@ def main(command: str, argv: Sequence[str]) -> None:
         pairwise = reward.method == "pairwise"
         heldout.report(judge, reward.weighted_rubrics, heldout_callback.rows, folder, win_rate=pairwise)
     run_folder.finish(folder)
-
-
-def _check_enough_prompts(rows: Rows, args: Any) -> None:
-    needed = args.generation_batch_size // args.num_generations
-    if len(rows) < needed:
-        raise InputError(f"A rollout takes {needed} prompts, but the dataset has {len(rows)}. Use a smaller batch.")

@@ -5,7 +5,7 @@ from prometheus_train.safeguards.config import GRPOConfig
 from prometheus_train.safeguards.failures import excess_of_failures
 from prometheus_train.safeguards.placement import Placement, load_for_training
 from prometheus_train.safeguards.precision import default_dtype
-from prometheus_train.safeguards.preflight import will_evaluate
+from prometheus_train.safeguards.preflight import check_enough_prompts, will_evaluate
 from prometheus_train.safeguards.rollouts import Batch
 from prometheus_train.safeguards.room import check_room_to_train
 from prometheus_train.safeguards.trainers import GRPOTrainer, RLOOTrainer, Safeguards, loss_mask
@@ -18,6 +18,7 @@ __all__ = [
     "RLOOTrainer",
     "RolloutsAhead",
     "Safeguards",
+    "check_enough_prompts",
     "check_room_to_train",
     "default_dtype",
     "excess_of_failures",

@@ -7,13 +7,10 @@ draft's tokens and log-probabilities in place of new ones, and runs to the end.
 
 import json
 import logging
-import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import send_to_device
 
 from prometheus_reward import InputError
@@ -50,7 +47,7 @@ class _Drafted(Exception):
 
 
 class RolloutsAhead(OldPolicyPass):
-    """A mixin for `trl.GRPOTrainer`."""
+    """A mixin for `trl.GRPOTrainer`, beside `Checkpoints`."""
 
     _ahead: _Draft | None = None
     """The one that the policy will train on next."""
@@ -99,7 +96,6 @@ class RolloutsAhead(OldPolicyPass):
                 # At the run's end it only goes into the checkpoint, so that an extended run matches a longer one.
                 drafts[number + 1] = self._sample(number + 1, self._rows_of(number + 1), not self._is_last_rollout)
             batch = self._finish(drafts[number])
-            # Only now, so that after a failure of the judge the checkpoint gets the draft that wasn't trained on.
             self._ahead = drafts.pop(number + 1)
             return batch
         finally:
@@ -119,11 +115,6 @@ class RolloutsAhead(OldPolicyPass):
     def _rows_of(self: Any, number: int) -> list[Any]:
         self._upcoming = self._upcoming or UpcomingPrompts(self.get_train_dataloader, self._steps_per_rollout)
         return self._upcoming.of_rollout(number)
-
-    @property
-    def _steps_per_rollout(self: Any) -> int:
-        """In micro-batches, as `_step` counts."""
-        return self.args.steps_per_generation * self.args.num_iterations
 
     @property
     def _is_last_rollout(self: Any) -> bool:
@@ -156,35 +147,17 @@ class RolloutsAhead(OldPolicyPass):
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[misc]
         if draft := self._ahead:
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            stored = [draft.number, draft.origin, draft.generated, draft.old_policy]
-            torch.save(stored, self._file_of_rank(output_dir, "ahead"))
-            self.accelerator.wait_for_everyone()
+            self._save_for_rank(output_dir, "ahead", [draft.number, draft.origin, draft.generated, draft.old_policy])
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
-        if checkpoint is not None and self._samples_ahead:
-            draft = self._stored_draft(self._file_of_rank(checkpoint, "ahead"))
-            if all(Ranks().gather([draft is not None])):
-                self._ahead = draft
-
-    def _stored_draft(self: Any, path: Path) -> _Draft | None:
-        """None if the run must sample anew: it has other rows or settings now, or the draft holds images."""
-        try:
-            number, origin, generated, old_policy = torch.load(path, "cpu", weights_only=True)
-        except (FileNotFoundError, pickle.UnpicklingError):
-            return None
+        if checkpoint is None or not self._samples_ahead or not (stored := self._load_for_rank(checkpoint, "ahead")):
+            return
+        number, origin, generated, old_policy = stored
         rows = self._rows_of(number)
-        if origin != self._origin(rows):
-            return None
-        return _Draft(number, rows, origin, generated, send_to_device(old_policy, self.accelerator.device))
+        if all(Ranks().gather([origin == self._origin(rows)])):  # Otherwise the run has other rows or settings now.
+            self._ahead = _Draft(number, rows, origin, generated, send_to_device(old_policy, self.accelerator.device))
 
     def _origin(self: Any, rows: list[Any]) -> str:
         settings = [getattr(self.args, key) for key in _KEYS_THAT_SHAPE_A_DRAFT]
         return digest(json.dumps([rows, settings], default=repr).encode()).hex()
-
-    def _file_of_rank(self: Any, checkpoint: str, kind: str) -> Path:
-        """With other ranks or batches the name differs, and the resumed run samples a new rollout."""
-        args = self.args
-        shape = f"{args.per_device_train_batch_size}x{args.steps_per_generation}x{args.num_iterations}"
-        return Path(checkpoint) / f"{kind}-{shape}-rank-{args.process_index}-of-{args.world_size}.pt"

@@ -57,6 +57,13 @@ def will_evaluate(args: Any) -> bool:
     return args.eval_strategy != "no" or args.eval_on_start
 
 
+def check_enough_prompts(count: int, args: Any) -> None:
+    """TRL leaves out a rollout that it can't fill, so it would train on nothing."""
+    needed = args.generation_batch_size // args.num_generations
+    if count < needed:
+        raise InputError(f"A rollout takes {needed} prompts, but the dataset has {count}. Use a smaller batch.")
+
+
 def check_group_sizes(args: Any) -> None:
     """For a reward that compares the completions of a group."""
     if args.num_generations == 1:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from pathlib import Path
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from prometheus_reward import InputError, JudgeError
 from prometheus_reward.rewards import BaseJudgeReward, Rollout
-from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.safeguards import preflight
 from prometheus_train.safeguards.ahead import RolloutsAhead
+from prometheus_train.safeguards.checkpoints import Checkpoints
 from prometheus_train.safeguards.failures import cap_group_advantages
 from prometheus_train.safeguards.head_starts import HeadStarts
 from prometheus_train.safeguards.placement import Placement
@@ -24,7 +24,7 @@ from prometheus_train.schedule import ScheduleCallback
 logger = logging.getLogger(__name__)
 
 
-class Safeguards(Placement, HeadStarts, VLLMWeights):
+class Safeguards(Placement, Checkpoints, HeadStarts, VLLMWeights):
     """Checks judge rewards before the first step, heeds what they report, and saves a checkpoint if the judge fails."""
 
     _failed: Tensor
@@ -44,6 +44,8 @@ class Safeguards(Placement, HeadStarts, VLLMWeights):
             raise
 
     def _check_before_first_step(self: Any) -> None:
+        if isinstance(self.train_dataset, Sized):
+            preflight.check_enough_prompts(len(self.train_dataset), self.args)
         rows = preflight.sample_of(self.train_dataset)
         eval_rows = preflight.samples_of_eval(self.eval_dataset) if preflight.will_evaluate(self.args) else {}
         preflight.warn_of_unseen_columns([*rows, *itertools.chain(*eval_rows.values())])
@@ -59,27 +61,6 @@ class Safeguards(Placement, HeadStarts, VLLMWeights):
 
     def _check_algorithm(self, reward: BaseJudgeReward) -> None:
         """For an algorithm to refuse, or warn of, those of its settings that go badly with a judge's rewards."""
-
-    def _save_last_step(self: Any) -> None:
-        """`JudgeReward` raises on all ranks at once and before the update, so all can save the last good weights."""
-        checkpoint = Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}"
-        if not on_rank_zero((checkpoint / "trainer_state.json").exists):
-            self._save_checkpoint(self.model, trial=None)
-            self.accelerator.wait_for_everyone()
-        logger.warning("The run can resume from %s.", checkpoint)
-
-    def _generate_and_score_completions(self: Any, inputs: list[Any]) -> Any:
-        """If the judge fails, restore the RNG state, so that a resumed run samples the same rollout."""
-        on_cuda = self.accelerator.device.type == "cuda"
-        cpu_state = torch.get_rng_state()
-        cuda_state = torch.cuda.get_rng_state() if on_cuda else None
-        try:
-            return super()._generate_and_score_completions(inputs)
-        except JudgeError:
-            torch.set_rng_state(cpu_state)
-            if cuda_state is not None:
-                torch.cuda.set_rng_state(cuda_state)
-            raise
 
     def _calculate_rewards(
         self: Any, inputs: list[Any], prompts: list[Any], completions: list[Any], ids: Any

@@ -64,9 +64,11 @@ def _usable_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
         if device.type != "cuda":  # A tensor on a card would take memory there, before we know that it has any.
-            return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"Can't use the device {name!r}: {error}") from error
+            probe = torch.zeros(1, device=device)
+            probe.item()  # The meta device holds no values.
+            return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Can't use the device {name!r} on this machine. Name one such as cpu or cuda:0.") from error
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
         raise InputError(f"Can't use the device {name!r}: this process sees {count} GPUs, numbered from cuda:0.")
