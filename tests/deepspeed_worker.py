@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prometheus_reward.runtime import Ranks
-from prometheus_train.recipes import dpo, whole_model
+from prometheus_train.recipes import dpo, online, whole_model
 from toy import logged, ppo
 
 model, folder, url = sys.argv[1:]
@@ -110,9 +110,21 @@ def check_ppo(name, resume_from, **settings):
             assert_close(load_file(output / file), load_file(plain_output / file), **CLOSE)
 
 
+def online_recipe(name, **settings):
+    output = folder / name
+    words = f"""--model_name_or_path {model} --dataset_name {folder}/prompts.jsonl --output_dir {output}
+        --judge_url {url} --feedbacks 0 --num_generations 2 --max_steps 1 --max_completion_length 3
+        --per_device_train_batch_size 2 --report_to none --disable_tqdm true --bf16 false""".split()
+    torch.manual_seed(0)
+    online.main("grpo", [*words, *(f"--{key}={value}" for key, value in settings.items())])
+    Ranks().wait()
+    return load_file(output / "model.safetensors")
+
+
 check_dpo(lora=False)
 check_dpo(lora=True)
 check_ppo("ahead", "checkpoint-2", rollouts_ahead=1)  # Between two rollouts, with the next one sampled.
 check_ppo("lora", "checkpoint-1", lora=True)  # Within a rollout.
+assert_close(online_recipe("grpo-plain", **zero(None)), online_recipe("grpo-zero-3", **zero(3)), **CLOSE)
 torch.distributed.barrier()
 (folder / f"passed-{os.environ['RANK']}").touch()

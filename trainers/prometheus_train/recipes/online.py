@@ -10,7 +10,7 @@ from trl import ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_train.ppo import PPOConfig, PPOTrainer
-from prometheus_train.recipes import failures, heldout, run_folder
+from prometheus_train.recipes import failures, heldout, run_folder, whole_model
 from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
@@ -92,7 +92,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     heldout_callback = HeldoutCallback(trainer, heldout_rows, reward_args.heldout_samples)
     trainer.add_callback(heldout_callback)
     run_folder.train(trainer)
-    trainer.save_model()
+    whole_model.save_unmerged(trainer, folder)
 
     if heldout_rows and args.process_index == 0:
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.

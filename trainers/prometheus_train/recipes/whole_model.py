@@ -18,17 +18,22 @@ _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "to
 
 def save(trainer: Any, folder: Path) -> None:
     """With LoRA, the adapter goes to `adapter/` and the merged weights to `folder`. Every rank must call it."""
-    if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
-        trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
     if isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel):
         adapter = str(folder / "adapter")
-        trainer.save_model(adapter)
+        save_unmerged(trainer, Path(adapter))
         if trainer.args.should_save:
             with _without_zero(trainer.args):
                 merge_adapter(adapter, folder, SavedModel.of(adapter, trainer.args).trust_remote_code)
     else:
-        trainer.save_model(str(folder))
+        save_unmerged(trainer, folder)
     trainer.accelerator.wait_for_everyone()
+
+
+def save_unmerged(trainer: Any, folder: Path) -> None:
+    """The model, or with LoRA the adapter alone. Every rank must call it."""
+    if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
+        trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
+    trainer.save_model(str(folder))
 
 
 def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:
