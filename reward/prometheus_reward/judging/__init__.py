@@ -3,7 +3,7 @@
 from prometheus_reward.judging.candidates import MAX_CANDIDATES, Method, check_method
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected
-from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results
+from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results, source_of
 from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
 from prometheus_reward.judging.rules import broken_rule, is_empty
 from prometheus_reward.judging.settings import Settings, default_settings, model_defaults, write_defaults
@@ -31,5 +31,6 @@ __all__ = [
     "is_empty",
     "model_defaults",
     "options_that_affect_results",
+    "source_of",
     "write_defaults",
 ]

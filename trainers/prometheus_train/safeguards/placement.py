@@ -9,12 +9,10 @@ from typing import Any
 import torch
 import trl
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
-from accelerate.utils import patch_environment
 from torch import nn
 from trl.trainer.utils import create_model_from_path
 
-from prometheus_reward.engines import hub
-from prometheus_reward.engines.local import cards, check_not_offloaded
+from prometheus_reward.engines.local import cards, check_not_offloaded, reading_weights
 from prometheus_train.overridden import overridden
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.safeguards import sharding
@@ -70,7 +68,7 @@ def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:
     """
 
     def load() -> Any:
-        with hub.loading(name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        with reading_weights(name):
             return create_model_from_path(name, **options)
 
     reads_weights_early = getattr(args, "precompute_ref_log_probs", False)  # DPO uses them before they are sharded.

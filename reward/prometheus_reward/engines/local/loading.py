@@ -1,6 +1,8 @@
 """Loading a model onto its devices."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,11 +37,17 @@ def load_weights(name: str, device: str | None, dtype: str | None, **options: An
         options |= _onto_cards(name, device, devices, options)
     else:
         options["device_map"] = {"": devices[0]}
-    # With this setting of FSDP, transformers would give all ranks but the first zeros for weights.
-    with hub.loading(name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+    with reading_weights(name):
         model = AutoModelForCausalLM.from_pretrained(name, **options)
     check_not_offloaded(name, model)
     return model.eval()
+
+
+@contextmanager
+def reading_weights(name: str) -> Iterator[None]:
+    """On this rank. With FSDP's setting left on, transformers would give all ranks but the first zeros for weights."""
+    with hub.loading(name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        yield
 
 
 def check_not_offloaded(name: str, model: Any) -> None:

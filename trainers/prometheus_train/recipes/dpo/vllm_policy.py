@@ -6,13 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from accelerate.utils import patch_environment
 from trl import DPOConfig
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError, Judge
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Engine, Source, hub
+from prometheus_reward.engines.local import reading_weights
+from prometheus_reward.judging import source_of
 from prometheus_reward.runtime import Ranks, loop
 from prometheus_train.recipes.dpo.arguments import VLLMArguments
 from prometheus_train.recipes.dpo.colocated_engine import SEQUENCES_AT_ONCE, ColocatedEngine
@@ -50,8 +51,7 @@ class VLLMPolicy:
     def _read(self, policy: SavedModel) -> None:
         free_memory()
         device = self._args.device
-        # With this setting of FSDP, transformers would give all ranks but the first zeros for weights.
-        with hub.loading(policy.name), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
+        with reading_weights(policy.name):
             model = create_model_from_path(
                 policy.name,
                 revision=policy.revision,
@@ -99,8 +99,7 @@ class VLLMPolicy:
 def check_vllm_can_sample(keys: VLLMArguments, start: SavedModel, judge: Judge) -> None:
     if hub.model_file(start.name, "adapter_config.json", start.revision):
         raise InputError(f"{start.name} is an adapter, and `use_vllm` needs whole weights. Merge it into its base.")
-    judge_urls = [judge.url] if isinstance(judge.url, str) else judge.url or []
-    if keys.vllm_mode == "server" and _address(keys.server_url) in map(_address, judge_urls):
+    if keys.vllm_mode == "server" and _address(keys.server_url) in map(_address, source_of(judge).urls):
         raise InputError(
             f"{keys.server_url} is the judge's server, whose weights the policy's would replace. "
             "Start another vLLM for the policy, and name its port in `vllm_server_port`."
