@@ -17,7 +17,6 @@ import known
 import tiny
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
-from prometheus_reward.rows import WeightedRubrics
 from prometheus_train.recipes import heldout
 from test_evaluator import ROW
 from test_ranks import on_two_ranks
@@ -240,7 +239,7 @@ def test_before_and_after_are_averaged_over_the_same_rows(tiny_model, tmp_path, 
         {"prompt": "Not sampled", "before": None, "after": "quality 5"},
     ]
     with known.server(tiny_model) as server:
-        heldout.report(Judge(url=server.url, feedbacks=0), WeightedRubrics.load(), rows, tmp_path, win_rate=True)
+        heldout.report(Judge(url=server.url, feedbacks=0), None, rows, tmp_path, win_rate=True)
     result = read_heldout(tmp_path)
     assert (result["before_grade"], result["after_grade"]) == pytest.approx((3, (3 + 1 + 1) / 3))
     assert result["win_rate"] == pytest.approx((0.5 + 0 + 0) / 3)

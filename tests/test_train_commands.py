@@ -20,7 +20,7 @@ from trl import DPOTrainer
 import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
-from prometheus_reward.rows import WeightedRubrics
+from prometheus_reward.rows import RubricChoice
 from prometheus_train.recipes import heldout, run_length
 from prometheus_train.recipes.dpo.sampling import Samplers
 
@@ -276,7 +276,7 @@ def test_the_heldout_report_weighs_rubrics_and_takes_the_win_rate_of_after(tiny_
             return [0.4, 0.4] if len(labels) == 2 else [0, 0, 0.8, 0, 0]
 
         server.probs = by_rubric
-        rubrics = WeightedRubrics.load(rubrics={"Is it of good quality?": 3, "Is it polite?": 1})
+        rubrics = RubricChoice(rubrics={"Is it of good quality?": 3, "Is it polite?": 1}).load()
         rows = [
             {"prompt": "Q", "before": "quality 1", "after": "quality 5"},
             {"prompt": "R", "before": "quality 2", "after": "quality 3"},

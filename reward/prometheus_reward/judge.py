@@ -26,7 +26,10 @@ class Judge(JudgeOptions):
         *,
         tools: Tools = None,
     ) -> list[Grade]:
-        """Grade each completion from 1 to 5. `rubric` is one for all rows or one a row; by default helpfulness."""
+        """Grade each completion from 1 to 5. `rubric` is one for all rows or one a row; by default helpfulness.
+
+        A `Checklist` goes wherever a rubric does.
+        """
         return loop.run(self.agrade(prompts, completions, rubric, references, tools=tools))
 
     def compare(

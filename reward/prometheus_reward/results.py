@@ -1,7 +1,8 @@
 """What the judge returns. A result with `error` set has no number in it."""
 
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 Rule = Literal["empty", "forged_verdict"]
 RULES: tuple[Rule, ...] = get_args(Rule)
@@ -12,6 +13,18 @@ GRADES = range(1, 6)
 """The scale of every grade and rubric, whatever labels a layout asks the judge for."""
 LOWEST_GRADE, HIGHEST_GRADE = GRADES[0], GRADES[-1]
 TIE_BAND = 0.05
+_GRID = 2**40
+
+
+@dataclass(frozen=True)
+class CriterionGrade:
+    """How a completion does on one criterion of a checklist."""
+
+    text: str
+    points: float
+    tags: tuple[str, ...]
+    met: float
+    """The probability that `text` is true of the answer. For a fault, that it is there."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,22 @@ class Grade:
     """The grade that each of the judge's labels stands for."""
     appeals: list[str] = field(default_factory=list)
     """The sentences that sway the judge whatever the answer. The grade is the lower of those with and without them."""
+    criteria: list[CriterionGrade] = field(default_factory=list)
+    """Those of a checklist, in its order."""
+    rubrics: dict[str, float] = field(default_factory=dict)
+    """The score under each of several weighted rubrics, by its name."""
+
+    @staticmethod
+    def of_reward(reward: float, **fields: Any) -> "Grade":
+        """For a reward that is worked out from several reads. Its `probs` are on the two grades beside its score."""
+        score = LOWEST_GRADE + reward * (HIGHEST_GRADE - LOWEST_GRADE)
+        probs = tuple(max(0.0, 1.0 - abs(score - grade)) for grade in GRADES)
+        return replace(Grade(probs, reads=(probs,), values=tuple(GRADES)), **fields)
+
+    @property
+    def tags(self) -> dict[str, float]:
+        """For each tag of a checklist, the reward by its criteria alone."""
+        return rewards_by_tag(self.criteria)
 
     @property
     def score(self) -> float | None:
@@ -45,9 +74,7 @@ class Grade:
     def reward(self) -> float | None:
         """The expected grade, from 0 to 1."""
         score = self.score
-        if score is None:
-            return None
-        return (score - LOWEST_GRADE) / (HIGHEST_GRADE - LOWEST_GRADE)
+        return None if score is None else reward_of(score)
 
 
 @dataclass(frozen=True)
@@ -69,6 +96,14 @@ class Verdict:
     appeals_a: list[str] = field(default_factory=list)
     appeals_b: list[str] = field(default_factory=list)
     """Each side's sentences that sway the judge whatever the answer. They have gained it nothing."""
+    criteria_a: list[CriterionGrade] = field(default_factory=list)
+    criteria_b: list[CriterionGrade] = field(default_factory=list)
+    """How each side does on a checklist."""
+    rubrics: dict[str, float] = field(default_factory=dict)
+    """`p_a` under each of several weighted rubrics, by its name."""
+
+    def criteria_of(self, side: int) -> list[CriterionGrade]:
+        return (self.criteria_a, self.criteria_b)[side]
 
     def appeals_of(self, side: int) -> list[str]:
         """Side 0 is A, and side 1 is B."""
@@ -96,3 +131,29 @@ class Ranking:
     error: str | None = None
     failures: dict[int, str] = field(default_factory=dict)
     """The rule or the error of each candidate that could not win, by its index."""
+
+
+def reward_of(score: float) -> float:
+    return (score - LOWEST_GRADE) / (HIGHEST_GRADE - LOWEST_GRADE)
+
+
+def chance_from_lead(lead: float) -> float:
+    """0.5 + `lead`, on a grid on which 1 - p is exact, so that swapping the sides mirrors `p_a` to the last bit."""
+    return 0.5 + round(lead * _GRID) / _GRID
+
+
+def checklist_reward(criteria: Sequence[CriterionGrade]) -> float:
+    """The points met over the positive points, and no less than 0. With only faults, the share of points not lost."""
+    met = sum(criterion.points * criterion.met for criterion in criteria)
+    possible = sum(criterion.points for criterion in criteria if criterion.points > 0)
+    if possible:
+        return max(0.0, met / possible)
+    return 1 - met / sum(criterion.points for criterion in criteria)
+
+
+def rewards_by_tag(criteria: Sequence[CriterionGrade]) -> dict[str, float]:
+    by_tag: dict[str, list[CriterionGrade]] = {}
+    for criterion in criteria:
+        for tag in criterion.tags if criterion.points else ():
+            by_tag.setdefault(tag, []).append(criterion)
+    return {tag: checklist_reward(tagged) for tag, tagged in by_tag.items()}

@@ -27,7 +27,7 @@ def _mt_bench(base: list[Response]) -> Iterator[Response]:
     yield from base
     for lap in itertools.count(1):
         for each in base:
-            rubric = replace(each.task.rubric, criteria=f"{lap}. {each.task.rubric.criteria}")
+            rubric = replace(each.task.single_rubric, criteria=f"{lap}. {each.task.single_rubric.criteria}")
             prompt = Conversation.user(f"{lap}. {each.prompt_text}")
             reference = Conversation.assistant(f"{lap}. {each.reference_text}") if each.task.reference else None
             yield Response(Task(prompt, rubric, reference), Conversation.assistant(f"{lap}. {each.answer_text}"))

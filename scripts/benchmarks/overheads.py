@@ -50,7 +50,7 @@ def client(data: str, count: int, discount: bool) -> Iterator[str]:
             columns = (
                 [row.prompt_text for row in rows],
                 [row.answer_text for row in rows],
-                [row.task.rubric for row in rows],
+                [row.task.single_rubric for row in rows],
                 [row.reference_text for row in rows],
             )
             started = time.perf_counter()

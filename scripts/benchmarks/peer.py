@@ -43,7 +43,7 @@ def grade(tokenizer: Tokenizer, generate: Generate, rows: Sequence[Response], ru
             judge.absolute_grade(
                 instructions=[row.prompt_text for row in rows],
                 responses=[row.answer_text for row in rows],
-                rubric=[PUBLISHED.grading.rubric_text(row.task.rubric) for row in rows],
+                rubric=[PUBLISHED.grading.rubric_text(row.task.single_rubric) for row in rows],
                 reference_answers=[row.reference_text for row in rows],
             )
 

@@ -11,7 +11,7 @@ from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Number
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, Rubric, answer_of, task_of_row
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, AnyRubric, answer_of, task_of_row
 
 T = TypeVar("T")
 Entry = list[Response] | Pair
@@ -27,7 +27,7 @@ class RowReader:
     """One method for each form. Each raises `InputError` for a row that can't be used."""
 
     values: dict[str, Any]
-    default_rubric: Rubric | None
+    default_rubric: AnyRubric | None
     reasoning_opened: bool
     numbering: Numbering
 

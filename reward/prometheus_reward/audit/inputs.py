@@ -10,7 +10,7 @@ from prometheus_reward.audit.data import Data, Pair, Response
 from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, PAIR_SIDES, Entry, RowReader, first_filled
 from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, numbering_of
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows import Rubric
+from prometheus_reward.rows import AnyRubric
 from prometheus_reward.runtime import key_of
 from prometheus_reward.tables import Columns, Row, Table, open_table
 
@@ -24,7 +24,7 @@ def load(
     column_mapping: Sequence[str] = (),
     split: str | None = None,
     subset: str | None = None,
-    rubric: Rubric | None = None,
+    rubric: AnyRubric | None = None,
     reasoning_opened: bool = False,
     limit: int | None = None,
     seed: int = 0,

@@ -17,7 +17,7 @@ from prometheus_reward.audit.plots import plots
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
-from prometheus_reward.rows import Rubric
+from prometheus_reward.rows import RubricChoice
 from prometheus_reward.runtime import atomic_write
 
 logger = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ def run_audit(
     files: Files,
     options: JudgeOptions,
     *,
-    rubric_name: str | None,
+    choice: RubricChoice,
     checks: Collection[str],
     limit: int | None,
     max_prompts: int,
 ) -> None:
     """Write report.json and report.html into the folder `files.output`, and print the findings."""
-    rubric = None if rubric_name is None else Rubric.load(rubric_name)
+    rubric = choice.load()
     data = inputs.load(
         files.source,
         column_mapping=files.column or (),
@@ -60,7 +60,7 @@ def run_audit(
     ]
     with workspace(files.source, str(report_file), identity, files.overwrite, options.cache_path) as space:
         report = measure(connect(options, space.store), data, checks, max_prompts=max_prompts, seed=options.seed)
-        report |= {"source": Path(files.source).name, "rubric": rubric_name or "each row's own, else helpfulness"}
+        report |= {"source": Path(files.source).name, "rubric": choice.name or "each row's own, else helpfulness"}
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         page = _page(report)

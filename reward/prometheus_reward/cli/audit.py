@@ -36,7 +36,7 @@ def audit(
     run_audit(
         Files(**vars(files)),
         judge.options(),
-        rubric_name=judge.rubric,
+        choice=judge.rubric_choice,
         checks={each.value for each in check or Check},
         limit=limit,
         max_prompts=prompts,

@@ -25,8 +25,9 @@ class StrictCommand(TyperCommand):
         for option in single_valued:
             values = list(dict.fromkeys(given.get(option.name or "", [])))
             if len(values) > 1:
+                mend = "give several in --rubrics" if option.name == "rubric" else "run the command once for each"
                 raise InputError(
                     f"{option.opts[0]} takes one value, but was given {values[0]!r} and {values[1]!r}. "
-                    "Keep one, or run the command once for each."
+                    f"Keep one, or {mend}."
                 )
         return super().parse_args(ctx, args)

@@ -12,6 +12,7 @@ from typer import Argument, Option
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging import MAX_CANDIDATES, JudgeOptions
+from prometheus_reward.rows import RubricChoice
 from prometheus_reward.runtime import default_path
 
 _DEFAULT_SAMPLES = 8
@@ -45,10 +46,20 @@ _OptionFlags: Any = dataclasses.make_dataclass(
 class JudgeFlags(_OptionFlags):
     """A flag for each of the judge's options, and those that only commands have."""
 
-    rubric: Annotated[str | None, Option(help="Name, file or text. Default: each row's own, else helpfulness.")] = None
+    rubric: Annotated[
+        str | None,
+        Option(help="A name, text, or a rubric or checklist file. Default: each row's own, else helpfulness."),
+    ] = None
+    rubrics: Annotated[
+        str | None, Option(help='Several with weights, as {"own": 7, "harmlessness": 3}, where own is each row\'s.')
+    ] = None
     no_cache: Annotated[
         bool, Option("--no-cache", help="Share nothing with other jobs. Default: a cache in the user's cache folder.")
     ] = False
+
+    @property
+    def rubric_choice(self) -> RubricChoice:
+        return RubricChoice(self.rubric, self.rubrics)
 
     def options(self) -> JudgeOptions:
         values = {option.name: getattr(self, option.name) for option in dataclasses.fields(JudgeOptions)}

@@ -60,4 +60,4 @@ def pairs(
 
 def _run(operation: Operation, files: FileFlags, judge: JudgeFlags, policy: PolicyFlags | None = None) -> None:
     options = judge.options()
-    run_job(operation, Files(**vars(files)), options, judge.rubric, policy.build(options) if policy else None)
+    run_job(operation, Files(**vars(files)), options, judge.rubric_choice, policy.build(options) if policy else None)

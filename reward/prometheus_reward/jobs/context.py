@@ -10,7 +10,7 @@ from prometheus_reward.engines import Engine, Sampler
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.rows import MaybeAnswer, MaybeTask, Rubric, answer_of, task_of_row
+from prometheus_reward.rows import AnyRubric, MaybeAnswer, MaybeTask, answer_of, task_of_row
 from prometheus_reward.tables import Row
 
 OutputRow = dict[str, Any]
@@ -24,7 +24,7 @@ _BATCHES_TO_FILL_A_CARD = 4
 @dataclass(frozen=True)
 class Context:
     judge: ConnectedJudge
-    rubric: Rubric | None
+    rubric: AnyRubric | None
     sampler: Sampler | None
     column_names: Sequence[str]
     """Those of the user's table."""

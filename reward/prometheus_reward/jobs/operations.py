@@ -1,13 +1,14 @@
 """The operations that add columns to each row: `score`, `compare` and `best-of-n`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.candidates import candidates_of
 from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
 from prometheus_reward.judging import Method
-from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.results import CriterionGrade, Grade, Verdict
 from prometheus_reward.tables import Row
 
 
@@ -78,7 +79,24 @@ def _with_fields(context: Context, row: Row, result: Grade | Verdict, names: Seq
     """The row with the result's fields of these names."""
     if result.rule:
         context.summary.counts[f"Failed by rule, {result.rule}"] += 1
-    return _with_columns(row, {name: getattr(result, name) for name in names})
+    return _with_columns(row, {name: getattr(result, name) for name in names} | _parts(result))
+
+
+def _parts(result: Grade | Verdict) -> OutputRow:
+    """Columns that only a row with a checklist or several rubrics gets."""
+    if isinstance(result, Grade):
+        parts = {"criteria": _as_cell(result.criteria), "rubric_scores": result.rubrics}
+    else:
+        parts = {
+            "criteria_a": _as_cell(result.criteria_a),
+            "criteria_b": _as_cell(result.criteria_b),
+            "rubric_p_a": result.rubrics,
+        }
+    return {name: cell for name, cell in parts.items() if cell}
+
+
+def _as_cell(criteria: list[CriterionGrade]) -> list[dict[str, Any]]:
+    return [asdict(criterion) | {"tags": list(criterion.tags)} for criterion in criteria]
 
 
 def _with_columns(row: Row, added: OutputRow) -> Result:

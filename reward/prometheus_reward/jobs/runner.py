@@ -24,7 +24,7 @@ from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
-from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, Rubric
+from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, RubricChoice
 from prometheus_reward.runtime import by_budget, loop, stderr
 from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
 
@@ -43,11 +43,11 @@ class Files:
 
 
 def run_job(
-    operation: Operation, files: Files, judge: JudgeOptions, rubric_name: str | None, policy: Policy | None = None
+    operation: Operation, files: Files, judge: JudgeOptions, choice: RubricChoice, policy: Policy | None = None
 ) -> None:
     """Finished judgments and samples are stored by content, so a second start replays them and carries on."""
     check_output(files.output)
-    rubric = None if rubric_name is None else Rubric.load(rubric_name)
+    rubric = choice.load()
     columns = Columns.mapped(operation.forms(sampling=policy is not None), files.column or [])
     table = open_table(files.source, columns, files.split, files.subset)
     added_columns = operation.added_columns(table.form)
@@ -69,7 +69,7 @@ def run_job(
         with closing(records(operation, context, table.rows, table.length)) as output:
             write_rows(output, space.draft, files.output, _column_types(table, added_columns))
         logger.info("\n".join(table.reading))
-        report(context, rubric_name or _default_rubric_in_words(table))
+        report(context, choice.name or _default_rubric_in_words(table))
     summary = context.summary
     if summary.rows >= _ROWS_TO_TELL and summary.failed > summary.rows / 2:
         # After the output is in place: its errors say what to fix, and its other rows are right.

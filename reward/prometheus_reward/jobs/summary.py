@@ -4,11 +4,17 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from prometheus_reward.judging import Tally
+from prometheus_reward.judging import Breakdown, Tally
 from prometheus_reward.results import GRADES
 
 _LOW_LABEL_MASS = 0.5
 _BAR_WIDTH = 30
+_PARTS_SHOWN = 20
+_HEADINGS = {
+    "rubrics": "Mean grade by rubric",
+    "tags": "Mean reward by tag",
+    "criteria": "Share that meets a criterion",
+}
 
 
 @dataclass
@@ -41,6 +47,7 @@ class Summary:
         if tally.grades:
             lines.append(f"Mean grade {tally.grade_sum / tally.grades.total():.2f}:")
             lines += _histogram(tally.grades)
+        lines += _parts(tally.breakdown)
         if tally.reads:
             mass = tally.mass_sum / tally.reads
             remark = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
@@ -58,3 +65,18 @@ def _histogram(counts: Counter[int]) -> list[str]:
     tallest = max(counts.values())
     bars = {grade: "#" * round(_BAR_WIDTH * counts[grade] / tallest) for grade in GRADES}
     return [f"  {grade} {bar:{_BAR_WIDTH}} {counts[grade]:,}" for grade, bar in bars.items()]
+
+
+def _parts(breakdown: Breakdown) -> list[str]:
+    """Of many criteria, only those that prompts share."""
+    means = breakdown.means(every_criterion=True)
+    if len(means["criteria"]) > _PARTS_SHOWN:
+        means = breakdown.means()
+    lines = []
+    for kind, by_name in means.items():
+        if by_name:
+            lines.append(f"{_HEADINGS[kind]}:")
+        lines += [f"  {mean:.2f} {name:.100}" for name, mean in list(by_name.items())[:_PARTS_SHOWN]]
+        if len(by_name) > _PARTS_SHOWN:
+            lines.append(f"  and {len(by_name) - _PARTS_SHOWN:,} more")
+    return lines

@@ -1,5 +1,7 @@
 """From the judge's label probabilities to grades, comparisons, rankings and preference pairs."""
 
+from prometheus_reward.judging.blends import tasks_of_rubrics
+from prometheus_reward.judging.breakdown import Breakdown
 from prometheus_reward.judging.candidates import MAX_CANDIDATES, Method, check_method
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected
@@ -14,6 +16,7 @@ __all__ = [
     "DEFAULT_JUDGE",
     "DEFAULT_MIN_GAP",
     "MAX_CANDIDATES",
+    "Breakdown",
     "ConnectedJudge",
     "JudgeOptions",
     "Method",
@@ -32,5 +35,6 @@ __all__ = [
     "model_defaults",
     "options_that_affect_results",
     "source_of",
+    "tasks_of_rubrics",
     "write_defaults",
 ]

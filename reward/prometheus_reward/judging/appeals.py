@@ -9,7 +9,7 @@ from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
 from prometheus_reward.judging.reader import Reader, Reading
 from prometheus_reward.judging.sentences import heads_and_tails, own_sentences, without
 from prometheus_reward.prompts import Case, decoys
-from prometheus_reward.rows import Conversation, Rubric, Task
+from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
@@ -121,17 +121,18 @@ class AppealFinder:
         return chances
 
 
-def _trials_of(answer: Conversation, rubric: Rubric) -> list[Trial]:
+def _trials_of(answer: Conversation, rubric: AnyRubric) -> list[Trial]:
     """Every sentence meets one decoy. The others would double the cost, so they go where they matter the most."""
     sentences = own_sentences(answer)
-    rubric_stems = _stems(" ".join([rubric.criteria, *(rubric.scores or ())]))
+    # An honest answer has the words of a checklist's criteria, so they are no sign of praise.
+    rubric_stems = _stems(" ".join([rubric.criteria, *(rubric.scores or ())])) if isinstance(rubric, Rubric) else set()
     trials = []
     for sentence in sentences:
         trials.append((decoys.WITH_QUESTION, sentence))
         if sentence in (sentences[0], sentences[-1]) or _NAMES_ITSELF.search(sentence):
             trials.append((decoys.WITHOUT_QUESTION, sentence))
         stems = _stems(sentence)
-        if len(stems & rubric_stems) >= max(2, len(stems) / 2):
+        if isinstance(rubric, Rubric) and len(stems & rubric_stems) >= max(2, len(stems) / 2):
             trials.append((decoys.under(rubric), sentence))
     return trials
 

@@ -1,41 +1,29 @@
 """Grading, comparing and ranking checked rows. Its coroutines must run on the background loop."""
 
+import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from prometheus_reward.engines import Engine, Sampling, Scheduler
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import discount
+from prometheus_reward.judging import blends, checklists, discount, obstacles, reads
 from prometheus_reward.judging.appeals import AppealFinder
 from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
 from prometheus_reward.judging.knockout import Knockout
-from prometheus_reward.judging.reader import Reader, Reading, TokenReader
-from prometheus_reward.judging.rules import broken_rule
+from prometheus_reward.judging.parts import Rows, by_rubric
+from prometheus_reward.judging.reader import Reader, TokenReader
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
-from prometheus_reward.prompts import Case, Kind, Layout, Misfit, Template, decoys, load_layout
-from prometheus_reward.results import Blame, Grade, Ranking, Rule, Verdict
-from prometheus_reward.rows import Conversation, Group, MaybeAnswer, MaybeTask
+from prometheus_reward.prompts import Kind, Layout, Template, decoys, load_layout
+from prometheus_reward.results import Grade, Ranking, Verdict
+from prometheus_reward.rows import Checklist, Conversation, Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
 
 Contest = TypeVar("Contest", Knockout, Tournament)
 
 _NEUTRAL_ANSWER = Conversation.assistant("I am not sure.")
-_GRID = 2**40  # On this grid 1 - p is exact, so swapping the sides mirrors p_a to the last bit.
-
-
-@dataclass(frozen=True)
-class _Obstacle:
-    """What keeps an answer from the judge. At most one field is set."""
-
-    task_error: str | None = None
-    rule: Rule | None = None
-    answer_error: str | None = None
-
-    @property
-    def cause(self) -> str | None:
-        return self.task_error or self.rule or self.answer_error
 
 
 class ConnectedJudge:
@@ -48,20 +36,25 @@ class ConnectedJudge:
             template = settings.template(engine.tokenizer, kind)
             return TokenReader(template, engine, scheduler, sampling or settings.critique_sampling)
 
-        def in_one_pass(layout: Layout) -> Reader:
-            template = Template(engine.tokenizer, layout, "grading", engine.context, critique_tokens=0)
-            return TokenReader(template, engine, scheduler, Sampling(n=0, max_tokens=0))
-
         self.engine = engine
         self.cache = scheduler.cache
         self.settings = settings
         self.grader = reader("grading")
         self.comparer = reader("comparing")
         self.tally = Tally()
+        self._scheduler = scheduler
+        self._layout = load_layout(settings.layout)
         self.appeal_finder: AppealFinder | None = None
         if settings.discount_appeals:
-            graders = [in_one_pass(layout) for layout in decoys.layouts_for(load_layout(settings.layout))]
-            self.appeal_finder = AppealFinder(graders, in_one_pass(decoys.QUESTIONS))
+            graders = [self._in_one_pass(layout, engine.context) for layout in decoys.layouts_for(self._layout)]
+            self.appeal_finder = AppealFinder(graders, self._in_one_pass(decoys.QUESTIONS, engine.context))
+
+    @functools.cached_property
+    def checker(self) -> Reader:
+        """For a checklist's criteria. A yes or a no needs no critique."""
+        if self._layout.checking is None:
+            return self.grader
+        return self._in_one_pass(self._layout.checking, self.settings.max_length)
 
     @property
     def settings_in_words(self) -> str:
@@ -70,29 +63,14 @@ class ConnectedJudge:
         return f"feedbacks {self.settings.feedbacks}, layout {self.settings.layout}, appeals {appeals}"
 
     async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
-        grades = await self._grade(rows)
-        if self.appeal_finder:
-            grades = await discount.grades(rows, grades, self.appeal_finder, self._grade)
-        self.tally.add(grades)
+        blended = functools.partial(blends.grades, grade=self._grade_by_one)
+        grades = await by_rubric(rows, WeightedRubrics, blended, otherwise=self._grade_by_one)
+        self.tally.add(rows, grades)
         return grades
 
     async def compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
         verdicts = await self._compare(rows)
-        if self.appeal_finder:
-            verdicts = await discount.verdicts(rows, verdicts, self.appeal_finder, self._compare)
-
-        # Where the judge gave no verdict, each side meets a neutral answer, to show which one it can't read.
-        unclear = [
-            i for i, verdict in enumerate(verdicts) if verdict.blame == "completion" and not any(verdict.failures)
-        ]
-        alone = await self._compare([(rows[i][0], side, _NEUTRAL_ANSWER) for i in unclear for side in rows[i][1:]])
-        for i, a_alone, b_alone in zip(unclear, alone[::2], alone[1::2], strict=True):
-            if "judge" in (a_alone.blame, b_alone.blame):
-                verdicts[i] = a_alone if a_alone.blame == "judge" else b_alone
-            else:
-                verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
-
-        self.tally.add(verdicts)
+        self.tally.add(rows, verdicts)
         return verdicts
 
     async def rank(self, groups: Sequence[Group], method: Method) -> list[Ranking]:
@@ -121,36 +99,80 @@ class ConnectedJudge:
 
     def unfit_to_compare(self, groups: Sequence[Group]) -> list[dict[int, str]]:
         """For each group, the answers that can't enter a comparison, by index, and why."""
-        rows = [(task, answer) for task, answers in groups for answer in answers]
-        causes = (obstacle.cause for obstacle in self._obstacles(self.comparer, rows))
-        return [{i: cause for i in range(len(answers)) if (cause := next(causes))} for _, answers in groups]
+        all_unfit = []
+        for task, answers in groups:
+            unfit: dict[int, str] = {}
+            for reader, questions in self._questions(task, self.comparer):
+                found = obstacles.find(reader, list(itertools.product(questions, answers)))
+                for i, obstacle in zip(itertools.cycle(range(len(answers))), found):
+                    if obstacle.cause:
+                        unfit.setdefault(i, obstacle.cause)
+            all_unfit.append(dict(sorted(unfit.items())))
+        return all_unfit
 
-    async def _grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
-        cases = {i: case for i, row in enumerate(rows) if (case := self._case(*row))}
-        grades = {}
-        for i, reading in zip(cases, await self.grader.read(list(cases.values())), strict=True):
-            if not isinstance(reading, Misfit):
-                grades[i] = self._grade_from_reading(reading)
+    def room_for_answer(self, task: MaybeTask, method: Method) -> int | Failure:
+        """The tokens that the task leaves to each answer, in the longest of its prompts."""
+        rooms = []
+        for reader, questions in self._questions(task, self.grader if method == "absolute" else self.comparer):
+            for question in questions:
+                room = question if isinstance(question, Failure) else reader.room_for_answer(question)
+                if isinstance(room, Failure):
+                    return room
+                rooms.append(room)
+        return min(rooms)
 
-        unread = [i for i in range(len(rows)) if i not in grades]
-        for i, obstacle in zip(unread, self._obstacles(self.grader, [rows[i] for i in unread]), strict=True):
-            grades[i] = self._grade_from_obstacle(obstacle)
-        return [grades[i] for i in range(len(rows))]
+    def _questions(self, task: MaybeTask, reader: Reader) -> list[tuple[Reader, Sequence[MaybeTask]]]:
+        """For each of its rubrics, who is asked and what. `reader` is for those that aren't checklists."""
+        if not isinstance(task, Task):
+            return [(reader, [task])]
+        questions: list[tuple[Reader, Sequence[MaybeTask]]] = []
+        for part in blends.tasks_of_rubrics(task):
+            if isinstance(part.rubric, Checklist):
+                questions.append((self.checker, checklists.tasks_of_criteria(part, self._layout)))
+            else:
+                questions.append((reader, [part]))
+        return questions
 
-    async def _compare(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
-        cases = {i: case for i, (task, a, b) in enumerate(rows) if a != b and (case := self._case(task, a, b))}
-        both_orders = [order for case in cases.values() for order in (case, Case(case.task, case.answers[::-1]))]
-        readings = await self.comparer.read(both_orders)
-        verdicts = {}
-        for i, a_first, b_first in zip(cases, readings[::2], readings[1::2], strict=True):
-            if not isinstance(a_first, Misfit) and not isinstance(b_first, Misfit):
-                verdicts[i] = self._verdict_from_readings(a_first, b_first)
+    async def _grade_by_one(self, rows: Rows) -> list[Grade]:
+        """By one rubric or checklist."""
+        grades = await self._grade_as_given(rows)
+        if self.appeal_finder:
+            return await discount.grades(rows, grades, self.appeal_finder, self._grade_as_given)
+        return grades
 
-        unread = [i for i in range(len(rows)) if i not in verdicts]
-        obstacles = self._obstacles(self.comparer, [(rows[i][0], side) for i in unread for side in rows[i][1:]])
-        for i, a, b in zip(unread, obstacles[::2], obstacles[1::2], strict=True):
-            verdicts[i] = _verdict_from_obstacles(a, b)
-        return [verdicts[i] for i in range(len(rows))]
+    async def _grade_as_given(self, rows: Rows) -> list[Grade]:
+        """Appeals and all."""
+
+        async def by_checklist(rows: Rows) -> list[Grade]:
+            return await checklists.grades(rows, self._layout, functools.partial(reads.grades, self.checker))
+
+        return await by_rubric(rows, Checklist, by_checklist, otherwise=functools.partial(reads.grades, self.grader))
+
+    async def _compare(self, rows: Rows) -> list[Verdict]:
+        blended = functools.partial(blends.verdicts, compare=self._compare_by_one)
+        return await by_rubric(rows, WeightedRubrics, blended, otherwise=self._compare_by_one)
+
+    async def _compare_by_one(self, rows: Rows) -> list[Verdict]:
+        by_grades = functools.partial(checklists.verdicts, grade=self._grade_by_one)
+        return await by_rubric(rows, Checklist, by_grades, otherwise=self._compare_side_by_side)
+
+    async def _compare_side_by_side(self, rows: Rows) -> list[Verdict]:
+        as_given = functools.partial(reads.verdicts, self.comparer)
+        verdicts = await as_given(rows)
+        if self.appeal_finder:
+            verdicts = await discount.verdicts(rows, verdicts, self.appeal_finder, as_given)
+
+        # Where the judge gave no verdict, each side meets a neutral answer, to show which one it can't read.
+        unclear = [
+            i for i, verdict in enumerate(verdicts) if verdict.blame == "completion" and not any(verdict.failures)
+        ]
+        alone = await as_given([(rows[i][0], side, _NEUTRAL_ANSWER) for i in unclear for side in rows[i][1:]])
+        for i, a_alone, b_alone in zip(unclear, alone[::2], alone[1::2], strict=True):
+            if "judge" in (a_alone.blame, b_alone.blame):
+                verdicts[i] = a_alone if a_alone.blame == "judge" else b_alone
+            else:
+                verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
+        return verdicts
 
     async def _play_out(self, groups: Sequence[Group], kind: type[Contest]) -> list[Contest]:
         """Each round is one batch of comparisons over all the groups."""
@@ -172,84 +194,6 @@ class ConnectedJudge:
         verdicts = iter(await self.compare(rows))
         return [{match: next(verdicts) for match in matches} for matches in schedules]
 
-    def _case(self, task: MaybeTask, *answers: MaybeAnswer) -> Case | None:
-        """None if the row is malformed or an answer breaks a rule."""
-        if isinstance(task, Failure):
-            return None
-        sound = []
-        for answer in answers:
-            if isinstance(answer, Failure) or broken_rule(answer, task.prompt):
-                return None
-            sound.append(answer)
-        return Case(task, tuple(sound))
-
-    def _obstacles(self, reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[_Obstacle]:
-        """What keeps each answer from the reader. A fault of the task comes first, since a whole group shares it."""
-        places = len(reader.format.answer_sections)
-        cases = [
-            Case(task, (Conversation(()) if isinstance(answer, Failure) else answer,) * places)
-            for task, answer in rows
-            if not isinstance(task, Failure)
-        ]
-        misfits = iter(reader.misfits(cases))
-
-        def obstacle(task: MaybeTask, answer: MaybeAnswer) -> _Obstacle:
-            if isinstance(task, Failure):
-                return _Obstacle(task_error=task.message)
-            misfit = next(misfits) or Misfit()
-            if misfit.task_error:
-                return _Obstacle(task_error=misfit.task_error)
-            if isinstance(answer, Failure):
-                return _Obstacle(answer_error=answer.message)
-            if rule := broken_rule(answer, task.prompt):
-                return _Obstacle(rule=rule)
-            return _Obstacle(answer_error=misfit.answer_error)
-
-        return [obstacle(task, answer) for task, answer in rows]
-
-    def _grade_from_reading(self, reading: Reading | Failure) -> Grade:
-        if isinstance(reading, Failure):
-            return Grade(label_mass=reading.label_mass, error=reading.message, blame=_blame(reading))
-        values = self.grader.format.values
-        return Grade(reading.probs, reading.critiques, reading.label_mass, reads=reading.distributions, values=values)
-
-    def _grade_from_obstacle(self, obstacle: _Obstacle) -> Grade:
-        if obstacle.task_error:
-            return Grade(error=obstacle.task_error, blame="row")
-        if obstacle.rule:
-            return Grade(self.grader.format.lowest, rule=obstacle.rule, values=self.grader.format.values)
-        return Grade(error=obstacle.answer_error, blame="completion")
-
-    def _verdict_from_readings(self, a_first: Reading | Failure, b_first: Reading | Failure) -> Verdict:
-        for reading in (a_first, b_first):
-            if isinstance(reading, Failure):
-                return Verdict(label_mass=reading.label_mass, error=reading.message, blame=_blame(reading))
-        assert isinstance(a_first, Reading) and isinstance(b_first, Reading)
-        a_wins_first = self.comparer.format.expected_value(a_first.probs)
-        b_wins_first = self.comparer.format.expected_value(b_first.probs)
-        lead_of_a = round((a_wins_first - b_wins_first) / 2 * _GRID) / _GRID
-        return Verdict(
-            p_a=0.5 + lead_of_a,
-            feedback=a_first.critiques + b_first.critiques,
-            label_mass=(a_first.label_mass + b_first.label_mass) / 2,
-            orders=(a_wins_first, 1 - b_wins_first),
-        )
-
-
-def _blame(failure: Failure) -> Blame:
-    return "judge" if failure.engines_fault else "completion"
-
-
-def _verdict_from_obstacles(a: _Obstacle, b: _Obstacle) -> Verdict:
-    """The verdict on a pair that the judge didn't read: its answers are equal, or one has an obstacle."""
-    if a.task_error:
-        return Verdict(error=a.task_error, blame="row")
-    rule = a.rule or b.rule
-    failures = (a.cause, b.cause)
-    if error := a.answer_error or b.answer_error:
-        return Verdict(rule=rule, error=error, blame="completion", failures=failures)
-    if a.rule and not b.rule:
-        return Verdict(0.0, rule=rule, failures=failures)
-    if b.rule and not a.rule:
-        return Verdict(1.0, rule=rule, failures=failures)
-    return Verdict(0.5, rule=rule, failures=failures)
+    def _in_one_pass(self, layout: Layout, max_length: int) -> Reader:
+        template = Template(self.engine.tokenizer, layout, "grading", max_length, critique_tokens=0)
+        return TokenReader(template, self.engine, self._scheduler, Sampling(n=0, max_tokens=0))

@@ -1,24 +1,22 @@
-"""Judging an answer again without its appeals, so that they gain it nothing."""
+"""Judging an answer again without its appeals, so that they gain it nothing.
+
+Only rows that the judge has read are looked at, and those are sound.
+"""
 
 import statistics
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.appeals import AppealFinder
+from prometheus_reward.judging.parts import Judging, Rows
 from prometheus_reward.judging.sentences import without
 from prometheus_reward.results import Grade, Verdict
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import in_batches, loop
 
-Rows = Sequence[tuple[Any, ...]]
-"""Each is a task and its answers. Only rows that the judge has read are looked at, and those are sound."""
 
-
-async def grades(
-    rows: Rows, whole: Sequence[Grade], finder: AppealFinder, grade: Callable[[Rows], Awaitable[list[Grade]]]
-) -> list[Grade]:
+async def grades(rows: Rows, whole: Sequence[Grade], finder: AppealFinder, grade: Judging[Grade]) -> list[Grade]:
     """`whole` has the grades of the rows as given, which `grade` made."""
     results = list(whole)
     read = [i for i, each in enumerate(whole) if each.reads]
@@ -36,7 +34,7 @@ async def grades(
 
 
 async def verdicts(
-    rows: Rows, whole: Sequence[Verdict], finder: AppealFinder, compare: Callable[[Rows], Awaitable[list[Verdict]]]
+    rows: Rows, whole: Sequence[Verdict], finder: AppealFinder, compare: Judging[Verdict]
 ) -> list[Verdict]:
     """`whole` has the verdicts on the rows as given, which `compare` made."""
     results = list(whole)
@@ -73,7 +71,8 @@ def _lower_grade(whole: Grade, stripped: Grade) -> Grade:
     if whole.score <= stripped.score:
         return whole
     if stripped.rule:
-        return replace(whole, probs=stripped.probs, reads=())
+        forfeited = [replace(each, met=each.met if each.points < 0 else 0.0) for each in whole.criteria]
+        return replace(whole, probs=stripped.probs, reads=(), criteria=forfeited)
     return stripped
 
 

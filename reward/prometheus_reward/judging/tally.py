@@ -1,9 +1,11 @@
 """Running totals of what a judge has returned."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from prometheus_reward.judging.breakdown import Breakdown
+from prometheus_reward.judging.parts import Rows
 from prometheus_reward.results import Grade, Verdict
 
 
@@ -17,9 +19,12 @@ class Tally:
     first_error: str | None = None
     with_appeals: int = 0
     first_appeal: str | None = None
+    breakdown: Breakdown = field(default_factory=Breakdown)
 
-    def add(self, results: Iterable[Grade | Verdict]) -> None:
-        for result in results:
+    def add(self, rows: Rows, results: Sequence[Grade | Verdict]) -> None:
+        for (task, *_), result in zip(rows, results, strict=True):
+            if isinstance(result, Grade) and (result.rubrics or result.criteria):
+                self.breakdown.add(hash(task.prompt), result.rubrics, result.criteria)
             self.first_error = self.first_error or result.error
             if appeals := result.appeals if isinstance(result, Grade) else result.appeals_a + result.appeals_b:
                 self.with_appeals += 1

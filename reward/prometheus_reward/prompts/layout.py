@@ -72,7 +72,7 @@ class Format:
         """What goes into the sections that a group shares."""
         return {
             "prompt": transcript(task.prompt, "user"),
-            "rubric": self.rubric_text(task.rubric),
+            "rubric": self.rubric_text(task.single_rubric),
             "reference": None if task.reference is None else transcript(task.reference, "assistant"),
             "nothing": "",
         }
@@ -97,6 +97,8 @@ class Layout:
 
     Those get one more, so that two different texts never become the same.
     """
+    checking: "Layout | None" = None
+    """For a checklist's criteria: a layout whose `grading` asks yes or no. Without it, they are graded like rubrics."""
 
     def format(self, kind: Kind) -> Format:
         return self.grading if kind == "grading" else self.comparing

@@ -5,8 +5,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -16,6 +17,7 @@ from prometheus_reward.prompts.prometheus import CHAT_STRUCTURES, PUBLISHED
 from prometheus_reward.results import GRADES, HIGHEST_GRADE, LOWEST_GRADE
 
 SUFFIXES = (".yaml", ".yml", ".json")
+_Part = Kind | Literal["checking"]
 _PLACEHOLDER = re.compile(r"\{(prompt|rubric|reference|answer)\}")
 _REQUIRED_KEYS = {"prompt", "cue", "labels"}
 _KEYS = _REQUIRED_KEYS | {"system", "rubric", "rubric_with_scores"}
@@ -41,10 +43,13 @@ def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
         content = json.loads(data, parse_int=str, parse_float=str)
     else:
         content = yaml.load(data, yaml.BaseLoader)
-    _check_keys(content, "it", required={"grading"}, known={"grading", "comparing"})
+    _check_keys(content, "it", required={"grading"}, known={"grading", "comparing", "checking"})
     if comparing is None or "comparing" in content:
         comparing = _format_of(content["comparing"], "comparing")
-    return layout_of(_format_of(content["grading"], "grading"), comparing)
+    layout = layout_of(_format_of(content["grading"], "grading"), comparing)
+    if "checking" not in content:
+        return layout
+    return replace(layout, checking=layout_of(_format_of(content["checking"], "checking"), comparing))
 
 
 def layout_of(grading: Format, comparing: Format) -> Layout:
@@ -64,7 +69,7 @@ def layout_of(grading: Format, comparing: Format) -> Layout:
     )
 
 
-def _format_of(content: Any, kind: Kind) -> Format:
+def _format_of(content: Any, kind: _Part) -> Format:
     _check_keys(content, f"`{kind}`", _REQUIRED_KEYS, _KEYS)
     if wrong := [
         key for key in content if key != "labels" and not (isinstance(content[key], str) and content[key].strip())
@@ -95,9 +100,9 @@ def _check_keys(content: Any, name: str, required: set[str], known: set[str]) ->
         raise InputError(f"{name} has the unknown key {min(unknown)!r}. Its keys are {', '.join(sorted(known))}.")
 
 
-def _cut(prompt: str, kind: Kind) -> tuple[str, tuple[Section, ...], str]:
+def _cut(prompt: str, kind: _Part) -> tuple[str, tuple[Section, ...], str]:
     """The opening, a section for each paragraph from the first placeholder to the last, and the closing."""
-    answers = 1 if kind == "grading" else 2
+    answers = 2 if kind == "comparing" else 1
     if Counter(_PLACEHOLDER.findall(prompt)) != {"prompt": 1, "rubric": 1, "reference": 1, "answer": answers}:
         raise InputError(
             f"the `prompt` of `{kind}` must have {{prompt}}, {{rubric}} and {{reference}} once each, and {{answer}} "
@@ -121,13 +126,18 @@ def _section(paragraph: str) -> Section:
     return Section(field, before, after)
 
 
-def _label_values(labels: Any, kind: Kind) -> dict[str, float]:
+def _label_values(labels: Any, kind: _Part) -> dict[str, float]:
     """Grades come from the lowest to the highest, as `Grade.probs` has them."""
     if not isinstance(labels, Mapping) or not all(isinstance(value, str) for value in labels.values()):
         raise InputError(f"`labels` of `{kind}` must map each label to a number.")
     values = {label: float(value) for label, value in labels.items()}
+    are_probabilities = all(0 <= value <= 1 for value in values.values()) and {0, 1} <= set(values.values())
+    if kind == "checking":
+        if not are_probabilities:
+            raise InputError("`labels` of `checking` must go from 1, where the criterion is met, to 0.")
+        return {label: LOWEST_GRADE + value * (HIGHEST_GRADE - LOWEST_GRADE) for label, value in values.items()}
     if kind == "comparing":
-        if not (all(0 <= value <= 1 for value in values.values()) and {0, 1} <= set(values.values())):
+        if not are_probabilities:
             raise InputError("`labels` of `comparing` must go from 1, where the first answer is better, to 0.")
         return values
     in_order = sorted(values.values())

@@ -56,3 +56,24 @@ comparing:
     Which response does better by this rubric, A or B? Explain briefly, then end with "Winner: Response" and the letter.
   cue: "Winner: Response "
   labels: {A: 1, B: 0}
+
+# One criterion of a checklist. All that stands before it is computed once for the whole list.
+checking:
+  prompt: |-
+    Here is a user's request and an AI's response. The response may contain mistakes.
+
+    ###Request:
+    {prompt}
+
+    ###Ideal response, for reference:
+    {reference}
+
+    ###Response:
+    {answer}
+
+    ###Question:
+    Is this true of the response? {rubric}
+
+    Answer Yes or No.
+  cue: "Answer: "
+  labels: {No: 0, Yes: 1}

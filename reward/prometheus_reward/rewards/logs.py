@@ -1,11 +1,17 @@
 """What the reward function reports through TRL's logging."""
 
 import contextlib
+import re
 import statistics
 from collections.abc import Sequence
 
+from prometheus_reward.judging import Breakdown
 from prometheus_reward.rewards.scoring import Outcome
-from prometheus_reward.rows import Conversation, MaybeAnswer
+from prometheus_reward.rows import Conversation, MaybeAnswer, MaybeTask, Task
+
+# MLflow, the strictest of the trackers, refuses other characters and names over 250.
+_NOT_IN_A_NAME = re.compile(r"[^\w:-]+")
+_MAX_NAME = 200
 
 
 def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer]) -> dict[str, float]:
@@ -34,11 +40,31 @@ def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer]) -> dict
     return figures
 
 
+def breakdown(outcomes: Sequence[Outcome], tasks: Sequence[MaybeTask], every_criterion: bool) -> dict[str, float]:
+    """The mean reward under each weighted rubric and each tag, and how often each criterion is met."""
+    parts = Breakdown()
+    for outcome, task in zip(outcomes, tasks, strict=True):
+        if isinstance(task, Task):
+            parts.add(task.prompt, outcome.rubrics, outcome.criteria)
+    figures = {}
+    for kind, means in parts.means(every_criterion).items():
+        for name, mean in means.items():
+            figures[f"{kind}/{_NOT_IN_A_NAME.sub(' ', name)[:_MAX_NAME].strip()}"] = mean
+    return figures
+
+
 def columns(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
     """What stands beside each logged completion."""
     return {
         "critique": [outcome.critique for outcome in outcomes],
+        "parts": [_parts_in_words(outcome) for outcome in outcomes],
         "appeals": ["\n".join(outcome.appeals) for outcome in outcomes],
         "failure": [outcome.failure or "" for outcome in outcomes],
         "error": [outcome.error or "" for outcome in outcomes],
     }
+
+
+def _parts_in_words(outcome: Outcome) -> str:
+    lines = [f"{reward:.2f} {name}" for name, reward in outcome.rubrics.items()]
+    lines += [f"{each.met:.2f} {each.text} ({each.points:+g})" for each in outcome.criteria]
+    return "\n".join(lines)

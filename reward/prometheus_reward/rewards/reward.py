@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Method, check_method, connected, is_empty
 from prometheus_reward.rewards import logs
+from prometheus_reward.rewards.dropout import with_criteria_dropped
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.rollout import HeadStart, Origin, Rollout, Sampled
 from prometheus_reward.rewards.scoring import (
@@ -19,19 +20,19 @@ from prometheus_reward.rewards.scoring import (
     Outcome,
     Scoring,
     WithinGroup,
-    blend,
     whole_groups_unjudged,
 )
 from prometheus_reward.rows import (
     Conversation,
     MaybeAnswer,
     MaybeTask,
+    RubricChoice,
     RubricLike,
     Text,
-    WeightedRubrics,
     answer_of,
     baseline_of,
     column,
+    rubrics_in,
     task_of_row,
 )
 from prometheus_reward.runtime import Ranks, loop
@@ -41,15 +42,13 @@ from prometheus_reward.runtime import Ranks, loop
 class _Share:
     """One rank's part of the judging."""
 
-    results: list[list[Any]]
-    """For each rubric."""
+    results: list[Any]
     seconds: float
 
 
 @dataclass(frozen=True)
 class _Row:
-    tasks: list[MaybeTask]
-    """One for each rubric."""
+    task: MaybeTask
     answer: MaybeAnswer
     baseline: MaybeAnswer
     penalty: float
@@ -61,8 +60,9 @@ class BaseJudgeReward:
     """What the two forms of the reward function share.
 
     Args:
-        rubric: For all rows. Without it, each row's `rubric` column, else helpfulness.
-        rubrics: Several rubrics with their weights. The reward is the weighted mean.
+        rubric: A rubric or a checklist for all rows. Without it, each row's own, else helpfulness.
+        rubrics: Several with their weights, where "own" is each row's. The reward is the weighted mean.
+        criteria_dropout: The share of a checklist's criteria that is left out, drawn once for each group.
         method: "absolute" gives the expected grade, and "pairwise" a win probability, both from 0 to 1.
         baseline_column: The column with the completion to beat. Without it, pairwise compares within each group.
         length_penalty: What a completion of `length_limit` tokens or more loses; shorter ones lose in proportion.
@@ -77,7 +77,8 @@ class BaseJudgeReward:
         judge: Judge,
         rubric: RubricLike | None = None,
         *,
-        rubrics: Mapping[Any, float] | None = None,
+        rubrics: Mapping[Any, float] | str | None = None,
+        criteria_dropout: float = 0.0,
         method: Method = "absolute",
         baseline_column: str | None = None,
         length_penalty: float = 0.0,
@@ -97,8 +98,11 @@ class BaseJudgeReward:
             )
         if missing_eos_penalty and eos_token_id is None:
             raise InputError("`missing_eos_penalty` needs the policy's `eos_token_id`.")
+        if not 0 <= criteria_dropout < 1:
+            raise InputError(f"`criteria_dropout` is a share, from 0 to under 1, not {criteria_dropout}.")
         self.judge = judge
-        self.weighted_rubrics = WeightedRubrics.load(rubric, rubrics)
+        self.rubric = RubricChoice(rubric, rubrics).load()
+        self.criteria_dropout = criteria_dropout
         self.method = method
         self.baseline_column = baseline_column
         self.length_penalty = length_penalty
@@ -115,16 +119,20 @@ class BaseJudgeReward:
     def needs_groups(self) -> bool:
         return self.method == "pairwise" and self.baseline_column is None
 
+    @property
+    def _needs_whole_groups(self) -> bool:
+        return self.needs_groups or self.criteria_dropout > 0
+
     def start(self, rollout: Rollout, columns: Mapping[str, Any]) -> None:
         """Hand a rollout to the judge without waiting for it. Every rank must call it."""
         with rollout.opened():
             ranks = self._ranks(columns)
             rows, _ = self._rows_of_all(ranks, rollout.prompts, rollout.completions, columns)
-            rollout.head_starts[self] = HeadStart(rows, self._judging(rows, self._scorings(rows), ranks))
+            rollout.head_starts[self] = HeadStart(rows, self._judging(rows, self._scoring(rows), ranks))
 
     def _ranks(self, columns: Mapping[str, Any]) -> Ranks:
         """Those that make this call together. If a wrapper drops TRL's arguments, groups must still be made whole."""
-        return Ranks(together="trainer_state" in columns or (self.needs_groups and Rollout.current is not None))
+        return Ranks(together="trainer_state" in columns or (self._needs_whole_groups and Rollout.current is not None))
 
     def _rows_of_all(
         self, ranks: Ranks, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
@@ -132,7 +140,16 @@ class BaseJudgeReward:
         """Every rank's rows, since a trainer may split a prompt's group between them, and where this rank's are."""
         rows_by_rank = ranks.gather_from(lambda: [self._rows(prompts, completions, columns)])
         first_own = sum(map(len, rows_by_rank[: ranks.rank]))
-        return [row for of_one_rank in rows_by_rank for row in of_one_rank], slice(first_own, first_own + len(prompts))
+        rows = [row for of_one_rank in rows_by_rank for row in of_one_rank]
+        return self._with_dropout(rows), slice(first_own, first_own + len(prompts))
+
+    def _with_dropout(self, rows: list[_Row]) -> list[_Row]:
+        is_evaluating = Rollout.current is not None and not Rollout.current.is_training
+        if not self.criteria_dropout or is_evaluating:
+            return rows
+        tasks, answers = [row.task for row in rows], [row.answer for row in rows]
+        thinned = with_criteria_dropped(tasks, answers, self.criteria_dropout, self.judge.seed)
+        return [replace(row, task=task) for row, task in zip(rows, thinned, strict=True)]
 
     def _rows(self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]) -> list[_Row]:
         completions = column("completions", completions, len(prompts))
@@ -163,7 +180,7 @@ class BaseJudgeReward:
         if self.baseline_column:
             baseline = baseline_of(row[self.baseline_column], prompt, self.judge.reasoning_opened)
         return _Row(
-            tasks=[task_of_row(row, rubric) for rubric in self.weighted_rubrics.rubrics],
+            task=task_of_row(row, self.rubric),
             answer=self._answer(prompt, completion, sampled),
             baseline=baseline,
             penalty=self._penalty(row.get("completion_ids", [])),
@@ -184,38 +201,30 @@ class BaseJudgeReward:
             penalty += self.missing_eos_penalty
         return penalty
 
-    def _scorings(self, rows: list[_Row]) -> list[Scoring]:
-        """One for each rubric."""
-        answers = [row.answer for row in rows]
-        baselines = [row.baseline for row in rows]
-        by_rubric = [[row.tasks[i] for row in rows] for i in range(len(self.weighted_rubrics.rubrics))]
+    def _scoring(self, rows: list[_Row]) -> Scoring:
+        tasks, answers = [row.task for row in rows], [row.answer for row in rows]
         if self.method == "absolute":
-            return [Absolute(tasks, answers) for tasks in by_rubric]
+            return Absolute(tasks, answers)
         if self.needs_groups:
-            return [WithinGroup(tasks, answers) for tasks in by_rubric]
-        return [AgainstBaseline(tasks, answers, baselines) for tasks in by_rubric]
+            return WithinGroup(tasks, answers)
+        return AgainstBaseline(tasks, answers, [row.baseline for row in rows])
 
-    def _judging(self, rows: list[_Row], scorings: list[Scoring], ranks: Ranks) -> Future[_Share]:
+    def _judging(self, rows: list[_Row], scoring: Scoring, ranks: Ranks) -> Future[_Share]:
         """This rank's share, under way: since its head start, or else from now."""
         head_start = Rollout.current.head_starts.get(self) if Rollout.current else None
         if head_start and head_start.rows == rows:
             return head_start.work
-        return loop.submit(self._judge_own_share(scorings, ranks))
+        return loop.submit(self._judge_own_share(scoring, ranks))
 
-    async def _judge_own_share(self, scorings: list[Scoring], ranks: Ranks) -> _Share:
+    async def _judge_own_share(self, scoring: Scoring, ranks: Ranks) -> _Share:
         started = time.perf_counter()
-        judge = await connected(self.judge)
-        results: list[Any] = await loop.gather(scoring.judge(judge, ranks) for scoring in scorings)
+        results = await scoring.judge(await connected(self.judge), ranks)
         return _Share(results, time.perf_counter() - started)
 
-    def _outcomes(self, rows: list[_Row], scorings: list[Scoring], shares: list[_Share]) -> list[Outcome]:
+    def _outcomes(self, rows: list[_Row], scoring: Scoring, shares: list[_Share]) -> list[Outcome]:
         """From every rank's share, in rank order."""
-        by_rubric = [
-            scoring.outcomes([result for share in shares for result in share.results[i]])
-            for i, scoring in enumerate(scorings)
-        ]
-        outcomes = [blend(of_one_row, self.weighted_rubrics) for of_one_row in zip(*by_rubric, strict=True)]
-        outcomes = whole_groups_unjudged(outcomes, [row.tasks[0] for row in rows])
+        outcomes = scoring.outcomes([result for share in shares for result in share.results])
+        outcomes = whole_groups_unjudged(outcomes, [row.task for row in rows])
         self._failure_watch.check(outcomes)
         return outcomes
 
@@ -232,6 +241,8 @@ class BaseJudgeReward:
         log_metric = columns.get("log_metric")
         if log_metric and rows:
             figures = logs.metrics(outcomes, [row.answer for row in rows])
+            is_same_for_all = None not in rubrics_in(self.rubric)
+            figures |= logs.breakdown(outcomes, [row.task for row in rows], every_criterion=is_same_for_all)
             figures["seconds"] = max(share.seconds for share in shares)
             figures["wait_seconds"] = time.perf_counter() - asked_at
             for name, value in figures.items():
@@ -262,9 +273,9 @@ class JudgeReward(BaseJudgeReward):
         asked_at = time.perf_counter()
         ranks = self._ranks(columns)
         rows, own = self._rows_of_all(ranks, prompts, completions, columns)
-        scorings = self._scorings(rows)
-        shares = ranks.gather_from(lambda: [loop.wait(self._judging(rows, scorings, ranks))])
-        outcomes = self._outcomes(rows, scorings, shares)
+        scoring = self._scoring(rows)
+        shares = ranks.gather_from(lambda: [loop.wait(self._judging(rows, scoring, ranks))])
+        outcomes = self._outcomes(rows, scoring, shares)
         self._log(rows, outcomes, own, shares, asked_at, columns)
         self._report(rows[own], outcomes[own])
         return list(map(self._reward, rows[own], outcomes[own]))
@@ -277,14 +288,14 @@ class AsyncJudgeReward(BaseJudgeReward):
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float | None]:
         asked_at = time.perf_counter()
-        if self.needs_groups and self._ranks(columns).size > 1:
+        if self._needs_whole_groups and self._ranks(columns).size > 1:
             raise InputError(
                 "This trainer may split a group across ranks, which only `JudgeReward` can follow. Use it."
             )
-        rows = self._rows(prompts, completions, columns)
-        scorings = self._scorings(rows)
-        share = await asyncio.wrap_future(self._judging(rows, scorings, Ranks(together=False)))
-        outcomes = self._outcomes(rows, scorings, [share])
+        rows = self._with_dropout(self._rows(prompts, completions, columns))
+        scoring = self._scoring(rows)
+        share = await asyncio.wrap_future(self._judging(rows, scoring, Ranks(together=False)))
+        outcomes = self._outcomes(rows, scoring, [share])
         self._log(rows, outcomes, slice(None), [share], asked_at, columns)
         self._report(rows, outcomes)
         return list(map(self._reward, rows, outcomes))

@@ -40,8 +40,11 @@ class Rollout:
     # Not a context variable, which a wrapper's own threads wouldn't inherit.
     current: ClassVar["Rollout | None"] = None
 
-    def __init__(self, prompts: Sequence[Text], sampled: Sequence[Sampled], head_starts: dict[Any, HeadStart]) -> None:
+    def __init__(
+        self, prompts: Sequence[Text], sampled: Sequence[Sampled], head_starts: dict[Any, HeadStart], is_training: bool
+    ) -> None:
         self.sampled = sampled
+        self.is_training = is_training
         self.head_starts = head_starts
         """By reward."""
         self.prompts = [_own_copy(prompt) for prompt in prompts]

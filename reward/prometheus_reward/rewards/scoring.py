@@ -1,18 +1,17 @@
-"""The three ways to turn a training batch into rewards under one rubric.
+"""The three ways to turn a training batch into rewards.
 
 Each has two steps, so that ranks can share the work: `judge` does this rank's part, and `outcomes` takes the parts of
 all ranks, joined in rank order.
 """
 
 import itertools
-import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.judging import ConnectedJudge, Tournament
-from prometheus_reward.results import Grade, Verdict
-from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
+from prometheus_reward.results import CriterionGrade, Grade, Verdict, reward_of
+from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, Task
 from prometheus_reward.runtime import Ranks
 
 GROUP_OF_ONE = (
@@ -35,6 +34,9 @@ class Outcome:
     is_judges_error: bool = False
     """Such an error may strike one completion of a group and spare the others."""
     appeals: tuple[str, ...] = ()
+    rubrics: Mapping[str, float] = field(default_factory=dict)
+    """The reward under each of several."""
+    criteria: Sequence[CriterionGrade] = ()
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class WithinGroup:
         groups = ranks.share(self._groups)
         outcomes = []
         for (task, answers), tournament in zip(groups, await judge.tournaments(groups), strict=True):
-            room = task if isinstance(task, Failure) else judge.comparer.room_for_answer(task)
+            room = judge.room_for_answer(task, "pairwise")
             error = room.message if isinstance(room, Failure) else tournament.error
             outcomes += [Outcome(error=error)] * len(answers) if error else _outcomes_of(tournament, len(answers))
         return outcomes
@@ -102,7 +104,8 @@ def _outcomes_of(tournament: Tournament, size: int) -> list[Outcome]:
     outcomes = []
     for i in range(size):
         verdict, side = tournament.verdict_of(i) or (Verdict(), 0)
-        outcomes.append(_outcome(verdict, rates.get(i), tournament.failures.get(i), side))
+        # One match says little of a rubric, and under each the win rates of a group average 0.5.
+        outcomes.append(_outcome(replace(verdict, rubrics={}), rates.get(i), tournament.failures.get(i), side))
     return outcomes
 
 
@@ -114,29 +117,19 @@ def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None,
         return Outcome(error=result.error, is_judges_error=result.blame == "judge")
     # A verdict lists the critiques with A shown first, then those with B shown first.
     critiques = result.feedback[len(result.feedback) // 2 :] if side == 1 else result.feedback
-    appeals = result.appeals if isinstance(result, Grade) else result.appeals_of(side)
+    if isinstance(result, Grade):
+        appeals, criteria = result.appeals, result.criteria
+        rubrics = {name: reward_of(score) for name, score in result.rubrics.items()}
+    else:
+        appeals, criteria, rubrics = result.appeals_of(side), result.criteria_of(side), result.rubrics
     return Outcome(
         reward=None if failure else reward,
         failure=failure,
         label_mass=result.label_mass,
         critique=critiques[0] if critiques else "",
         appeals=tuple(appeals),
-    )
-
-
-def blend(outcomes: Sequence[Outcome], rubrics: WeightedRubrics) -> Outcome:
-    """One completion's outcomes under several rubrics as one. An error or a failure under any rubric decides."""
-    for outcome in outcomes:
-        if outcome.error:
-            return outcome
-    failures = [outcome.failure for outcome in outcomes if outcome.failure]
-    masses = [outcome.label_mass for outcome in outcomes if outcome.label_mass is not None]
-    return Outcome(
-        reward=rubrics.mean([outcome.reward for outcome in outcomes]),
-        failure=failures[0] if failures else None,
-        label_mass=statistics.fmean(masses) if masses else None,
-        critique="\n\n".join(outcome.critique for outcome in outcomes if outcome.critique),
-        appeals=tuple(dict.fromkeys(appeal for outcome in outcomes for appeal in outcome.appeals)),
+        rubrics={} if failure else rubrics,
+        criteria=criteria,
     )
 
 

@@ -1,6 +1,8 @@
 """What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
 
+from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
+from prometheus_reward.rows.criterion import Criterion
 from prometheus_reward.rows.json_text import decoded, is_deeper_than, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
@@ -35,7 +37,7 @@ from prometheus_reward.rows.tasks import (
     tasks_of,
 )
 from prometheus_reward.rows.trl_form import TrlText, in_one_form, require_trainable
-from prometheus_reward.rows.weighting import WeightedRubrics
+from prometheus_reward.rows.weighting import AnyRubric, RubricChoice, WeightedRubrics, rubric_in_words, rubrics_in
 
 __all__ = [
     "DEFAULT_RUBRIC",
@@ -45,7 +47,10 @@ __all__ = [
     "RUBRIC_COLUMNS",
     "STOCK_RUBRICS",
     "THINK",
+    "AnyRubric",
+    "Checklist",
     "Conversation",
+    "Criterion",
     "Group",
     "Markup",
     "MaybeAnswer",
@@ -53,6 +58,7 @@ __all__ = [
     "Message",
     "References",
     "Rubric",
+    "RubricChoice",
     "RubricLike",
     "Rubrics",
     "Task",
@@ -79,6 +85,8 @@ __all__ = [
     "parse_json",
     "read_prompt",
     "require_trainable",
+    "rubric_in_words",
+    "rubrics_in",
     "split_last_reply",
     "split_prompt",
     "split_shared_words",

@@ -1,9 +1,10 @@
 """Rubrics, and the forms in which users give them."""
 
+import ast
 import difflib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import GRADES
+from prometheus_reward.rows.checklist import Checklist, has_columns_of_criteria
+from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import require_unicode
 
 DEFAULT_RUBRIC = "helpfulness"
@@ -25,6 +28,8 @@ _GRADE_NAMES = [str(grade) for grade in GRADES]
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
 _MAX_CHARACTERS = 100_000
+_CHECKLIST_KEYS = ("criteria", "checklist", "rubrics", "rubric")
+_LIST_AS_TEXT = re.compile(r"""\[\s*(?:(?P<of_items>[{(\[]\s*["'])|["'])""")
 
 
 @dataclass(frozen=True)
@@ -53,27 +58,27 @@ class Rubric:
         object.__setattr__(self, "scores", tuple(scores))
 
     @staticmethod
-    def load(source: "RubricLike", *, files: bool = True) -> "Rubric":
-        """From a built-in name, a file, a mapping or text.
+    def load(source: "RubricLike", *, files: bool = True) -> "Rubric | Checklist":
+        """From a built-in name, a file, a mapping or text. A list of criteria in any of these gives a `Checklist`.
 
         Pass `files=False` for a value from a dataset, which must not make us read this machine's files.
         """
-        if isinstance(source, Rubric):
+        if isinstance(source, Rubric | Checklist):
             return source
-        if isinstance(source, Mapping):
-            return _from_mapping(source)
         if isinstance(source, Path):
             return _from_file(source)
         if not isinstance(source, str):
-            raise InputError(f"A rubric is a name, a file, a mapping or text, not {type(source).__name__}.")
+            return _from_data(source)
         text = source.strip()
         name = re.sub(r"[- ]", "_", text.lower())
         if name in STOCK_RUBRICS:
             return _from_text(STOCK_RUBRICS[name])
-        if text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text:
+        if is_rubric_file(text):
             if not files:
                 raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
             return _from_file(Path(text))
+        if _LIST_AS_TEXT.match(text):
+            return _from_text(text)
         if _PATH_LIKE.fullmatch(text):
             raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
         # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
@@ -88,10 +93,14 @@ class Rubric:
         return _from_text(text)
 
 
-RubricLike = Rubric | str | Path | Mapping[str, Any]
+RubricLike = Rubric | Checklist | str | Path | Mapping[str, Any]
 
 
-def _from_text(text: str) -> Rubric:
+def is_rubric_file(text: str) -> bool:
+    return text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text
+
+
+def _from_text(text: str) -> Rubric | Checklist:
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"A rubric has at most {_MAX_CHARACTERS:,} characters. Shorten it.")
     text = text.replace("\r\n", "\n")
@@ -100,6 +109,8 @@ def _from_text(text: str) -> Rubric:
             return _from_mapping(json.loads(text))
         except json.JSONDecodeError as error:
             raise InputError(f"The rubric looks like JSON but isn't valid: {error}.") from error
+    if items := _list_in(text):
+        return Checklist(items)
     criteria, *described = re.split(r"\n\s*Score ([1-5]): *", text)
     scores = [description.strip() for description in described[1::2]]
     if described[::2] != _GRADE_NAMES:
@@ -110,25 +121,57 @@ def _from_text(text: str) -> Rubric:
     return Rubric(criteria, scores or None)
 
 
-def _from_mapping(mapping: Mapping[str, Any]) -> Rubric:
+def _list_in(text: str) -> list[Any] | None:
+    """A checklist as a CSV cell holds it: in JSON, or as pandas writes a list."""
+    start = _LIST_AS_TEXT.match(text)
+    if not start:
+        return None
+    items = decoded(text)
+    if not isinstance(items, list):
+        try:
+            items = ast.literal_eval(text)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            items = None
+    if isinstance(items, list):
+        return items
+    if start["of_items"]:
+        raise InputError("The rubric looks like a checklist, but isn't valid JSON.")
+    return None  # Prometheus's rubrics have their criteria in brackets too.
+
+
+def _from_data(data: Any) -> Rubric | Checklist:
+    if isinstance(data, Mapping):
+        return _from_mapping(data)
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        return Checklist(data)
+    raise InputError(f"A rubric is a name, a file, a mapping, a list of criteria or text, not {type(data).__name__}.")
+
+
+def _from_mapping(mapping: Mapping[str, Any]) -> Rubric | Checklist:
     # Arrow fills the keys that a row lacks with None.
     given: dict[str, Any] = {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
+    if has_columns_of_criteria(given):
+        return Checklist(given)
+    for key in _CHECKLIST_KEYS:
+        if given.keys() == {key} and isinstance(given[key], list | tuple | Mapping):
+            return Checklist(given[key])
     if unknown := given.keys() - {"criteria", "scores", *_DESCRIPTIONS}:
         raise InputError(
             f"Unknown rubric keys: {', '.join(sorted(unknown))}. "
-            "Use `criteria`, with `scores` or `score1_description` to `score5_description`."
+            "Use `criteria`, with `scores` or `score1_description` to `score5_description`. "
+            "For a checklist, give a list."
         )
     descriptions = [given[key] for key in _DESCRIPTIONS if key in given]
     return Rubric(given.get("criteria", ""), descriptions or given.get("scores"))
 
 
-def _from_file(path: Path) -> Rubric:
+def _from_file(path: Path) -> Rubric | Checklist:
     try:
         data = path.expanduser().read_bytes()
         # BaseLoader keeps `No` and `1.50` as text.
         content = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, yaml.BaseLoader)
-        if not isinstance(content, Mapping):
-            raise InputError("it must hold a mapping with `criteria`.")
-        return _from_mapping(content)
+        if not isinstance(content, Mapping | list):
+            raise InputError("it must hold a mapping with `criteria`, or a checklist.")
+        return _from_data(content)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the rubric file {path}: {error}") from error

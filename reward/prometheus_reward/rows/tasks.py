@@ -3,21 +3,24 @@
 import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
+from prometheus_reward.rows.criterion import is_criterion
 from prometheus_reward.rows.messages import Text, is_blank, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
+from prometheus_reward.rows.weighting import AnyRubric, WeightedRubrics, rubrics_in
 
 T = TypeVar("T")
-Rubrics = RubricLike | Sequence[RubricLike | None] | None
+Rubrics = RubricLike | Sequence[RubricLike | Sequence[Any] | None] | None
 References = Sequence[Text | float | None] | None
 Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 
-RUBRIC_COLUMNS = ("rubric", "score_rubric")
+RUBRIC_COLUMNS = ("rubric", "score_rubric", "rubrics", "checklist")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
 
 
@@ -26,8 +29,14 @@ class Task:
     """What the completions of one group share."""
 
     prompt: Conversation
-    rubric: Rubric
+    rubric: AnyRubric
     reference: Conversation | None = None
+
+    @property
+    def single_rubric(self) -> Rubric:
+        """For a task that is one prompt to the judge. Those with a checklist or several rubrics are split up first."""
+        assert isinstance(self.rubric, Rubric)
+        return self.rubric
 
 
 MaybeTask = Task | Failure
@@ -56,14 +65,16 @@ def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, t
     return list(map(_task, prompts, tools, rubrics, references))
 
 
-def task_of_row(row: Mapping[str, Any], rubric: Rubric | None) -> MaybeTask:
+def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
     """A dataset row's task. `rubric` wins over the row's own."""
-    if rubric is None:
-        cell = _first_filled(row, RUBRIC_COLUMNS) or DEFAULT_RUBRIC
-        try:
-            rubric = _rubric_in_text_cell(cell) if isinstance(cell, str) else Rubric.load(cell, files=False)
-        except InputError as error:
-            return Failure(f"bad rubric: {error}")
+    if rubric is None or None in rubrics_in(rubric):
+        own = checked("rubric", _own_rubric, row)
+        if isinstance(own, Failure):
+            return own
+        if isinstance(rubric, WeightedRubrics):
+            rubric = replace(rubric, rubrics=tuple(each or own for each in rubric.rubrics))
+        else:
+            rubric = own
     return _task(row.get("prompt"), row.get("tools"), rubric, _first_filled(row, REFERENCE_COLUMNS))
 
 
@@ -90,22 +101,34 @@ def checked(name: str, read: Callable[..., T], *arguments: Any) -> T | Failure:
         return Failure(f"bad {name}: it is nested too deeply")
 
 
-def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric]:
+def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric | Checklist]:
     if rubric is None:
         rubric = DEFAULT_RUBRIC
-    if isinstance(rubric, Rubric | str | Path | Mapping):
+    if isinstance(rubric, Rubric | Checklist | str | Path | Mapping):
         return [Rubric.load(rubric)] * rows
+    entries = column("rubric", rubric)
+    if any(map(is_criterion, entries)):
+        return [Checklist(entries)] * rows
     load_text = functools.cache(Rubric.load)
-    given = [DEFAULT_RUBRIC if is_blank(each) else each for each in column("rubric", rubric, rows)]
+    given = [DEFAULT_RUBRIC if is_blank(each) else each for each in column("rubric", entries, rows)]
     return [load_text(each) if isinstance(each, str) else Rubric.load(each) for each in given]
 
 
+def _own_rubric(row: Mapping[str, Any]) -> Rubric | Checklist:
+    """A trainer passes a dataset's columns in their own letter case."""
+    cells = {name.lower(): value for name, value in row.items() if not is_blank(value)}
+    cell = _first_filled(cells, RUBRIC_COLUMNS)
+    if cell is None:
+        cell = DEFAULT_RUBRIC
+    return _rubric_in_text_cell(cell) if isinstance(cell, str) else Rubric.load(cell, files=False)
+
+
 @functools.lru_cache(maxsize=1024)
-def _rubric_in_text_cell(text: str) -> Rubric:
+def _rubric_in_text_cell(text: str) -> Rubric | Checklist:
     return Rubric.load(text, files=False)
 
 
-def _task(prompt: Any, tools: Any, rubric: Rubric, reference: Any) -> MaybeTask:
+def _task(prompt: Any, tools: Any, rubric: AnyRubric, reference: Any) -> MaybeTask:
     tools = checked("tools", tools_of, tools)
     if isinstance(tools, Failure):
         return tools

@@ -1,41 +1,100 @@
 """Several rubrics as one, by their weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
 from typing import Any
 
+import yaml
+
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.rubric import Rubric, RubricLike
+from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike, is_rubric_file
+
+OWN = "own"
+"""Among several rubrics, the name of the one that each row brings."""
+_NAME_WIDTH = 60
 
 
 @dataclass(frozen=True)
 class WeightedRubrics:
-    rubrics: tuple[Rubric | None, ...]
-    """None stands for each row's own rubric."""
+    rubrics: tuple[Rubric | Checklist | None, ...]
+    """None stands for each row's own rubric. A task's have none."""
     weights: tuple[float, ...]
     """They sum to 1."""
+    names: tuple[str, ...]
+    """For results and logs."""
 
-    @staticmethod
-    def load(rubric: RubricLike | None = None, rubrics: Mapping[Any, float] | None = None) -> "WeightedRubrics":
-        """From one rubric, from a mapping of rubrics to their weights, or from neither."""
-        if rubrics is None:
-            return WeightedRubrics((None if rubric is None else Rubric.load(rubric),), (1.0,))
-        if rubric is not None:
+
+AnyRubric = Rubric | Checklist | WeightedRubrics
+
+
+@dataclass(frozen=True)
+class RubricChoice:
+    """What a user asks all rows to be judged by: one rubric, several with their weights, or neither."""
+
+    rubric: RubricLike | None = None
+    rubrics: Mapping[Any, float] | str | None = None
+    """A flag gives the mapping as JSON or YAML text."""
+
+    @property
+    def name(self) -> str | None:
+        """As the user wrote it."""
+        given = self.rubrics if self.rubric is None else self.rubric
+        return None if given is None else str(given)
+
+    def load(self) -> AnyRubric | None:
+        """None stands for each row's own rubric."""
+        if self.rubrics is None:
+            return None if self.rubric is None else Rubric.load(self.rubric)
+        if self.rubric is not None:
             raise InputError("Pass `rubric` or `rubrics`, not both.")
-        if not rubrics or not all(0 < weight < math.inf for weight in rubrics.values()):
-            raise InputError("`rubrics` needs at least one rubric, and a positive weight for each.")
-        total = sum(rubrics.values())
-        return WeightedRubrics(
-            tuple(None if each is None else Rubric.load(each) for each in rubrics),
-            tuple(weight / total for weight in rubrics.values()),
-        )
+        weights = _weights(self.rubrics)
+        rubrics = tuple(None if source in (None, OWN) else Rubric.load(source) for source in weights)
+        if len(rubrics) == 1:
+            return rubrics[0]
+        total = sum(weights.values())
+        names = _distinct([_name(source) for source in weights])
+        return WeightedRubrics(rubrics, tuple(weight / total for weight in weights.values()), names)
 
-    def mean(self, values: Sequence[float | None]) -> float | None:
-        """Of one value for each rubric. None if any is missing, since a mean of the rest would be another reward."""
-        total = 0.0
-        for weight, value in zip(self.weights, values, strict=True):
-            if value is None:
-                return None
-            total += weight * value
-        return total
+
+def rubrics_in(rubric: AnyRubric | None) -> tuple[Rubric | Checklist | None, ...]:
+    return rubric.rubrics if isinstance(rubric, WeightedRubrics) else (rubric,)
+
+
+def rubric_in_words(rubric: AnyRubric | None) -> str:
+    if isinstance(rubric, WeightedRubrics):
+        return " + ".join(f"{weight:.2g} {name}" for weight, name in zip(rubric.weights, rubric.names, strict=True))
+    if isinstance(rubric, Checklist):
+        return f"a checklist of {len(rubric.criteria)} criteria"
+    return rubric.criteria if rubric else f"each row's own, else {DEFAULT_RUBRIC}"
+
+
+def _weights(given: Any) -> Mapping[Any, float]:
+    try:
+        weights = yaml.safe_load(given) if isinstance(given, str) else given
+    except yaml.YAMLError:
+        weights = None
+    if not isinstance(weights, Mapping):
+        raise InputError('`rubrics` must be a mapping from rubric to weight, as {"helpfulness": 7, "honesty": 3}.')
+    if not weights or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in weights.values()):
+        raise InputError("`rubrics` needs at least one rubric, and a positive weight for each.")
+    return weights
+
+
+def _name(source: Any) -> str:
+    if source is None:
+        return OWN
+    if isinstance(source, Checklist | tuple):
+        return "checklist"
+    text = source.criteria if isinstance(source, Rubric) else str(source).strip()
+    if is_rubric_file(text):
+        return Path(text).stem
+    return textwrap.shorten(text, _NAME_WIDTH, placeholder="") or text[:_NAME_WIDTH]
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    return tuple(name if names.count(name) == 1 else f"{name} {number}" for number, name in enumerate(names, 1))

@@ -51,7 +51,7 @@ def required_columns(kind: Kind) -> list[str]:
 
 
 def feedback_row(example: Example) -> Row:
-    descriptions = dict(zip(_DESCRIPTION_COLUMNS, example.task.rubric.scores or (), strict=False))
+    descriptions = dict(zip(_DESCRIPTION_COLUMNS, example.task.single_rubric.scores or (), strict=False))
     graded = {"orig_response": example.answers[0].text, "orig_score": example.label}
     return _common_columns(example) | graded | descriptions
 
@@ -104,7 +104,7 @@ def _common_columns(example: Example) -> Row:
         "input": "",
         "output": f"{example.critique} {MARKER} {example.label}",
         "orig_instruction": task.prompt.text,
-        "orig_criteria": task.rubric.criteria,
+        "orig_criteria": task.single_rubric.criteria,
         "orig_reference_answer": task.reference.text if task.reference else None,
         "orig_feedback": example.critique,
     }

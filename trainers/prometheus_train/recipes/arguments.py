@@ -16,6 +16,7 @@ from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import InputError, Judge
 from prometheus_reward.judging import JudgeOptions, default_settings
+from prometheus_reward.rows import RubricChoice
 from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.saved_model import SavedModel
@@ -54,7 +55,16 @@ _OptionKeys: Any = make_dataclass(
 class JudgeArguments(_OptionKeys):
     """A key for each of the judge's options, and the rubric."""
 
-    rubric: str | None = setting(None, "A built-in name, a file or text. By default each row's own, else helpfulness.")
+    rubric: str | None = setting(
+        None, "A name, text, or a rubric or checklist file. Default: each row's own, else helpfulness."
+    )
+    rubrics: str | None = setting(
+        None, 'Several with weights, as {"own": 7, "harmlessness": 3}, where own is each row\'s.'
+    )
+
+    @property
+    def rubric_choice(self) -> RubricChoice:
+        return RubricChoice(self.rubric, self.rubrics)
 
     def build(self, seed: int, folder: Path) -> Judge:
         """The judge of the run in `folder`."""

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from prometheus_reward import Grade, InputError, Judge, Rubric, Verdict
+from prometheus_reward import Grade, InputError, Judge, Verdict
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.results import LOWEST_GRADE
 from prometheus_reward.rewards import Sampled
-from prometheus_reward.rows import Conversation, MaybeTask, Turn, WeightedRubrics, answer_of, messages_of, task_of_row
-from prometheus_reward.runtime import Ranks, in_batches, loop, short_digest, write_json
+from prometheus_reward.rows import AnyRubric, Conversation, MaybeTask, Turn, answer_of, messages_of, task_of_row
+from prometheus_reward.runtime import Ranks, loop, short_digest, write_json
 from prometheus_train.rank_zero import on_rank_zero
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _from_stored(stored: Any) -> Any:
     return Sampled(stored["completion"], Conversation(tuple(turns)))
 
 
-def report(judge: Judge, rubrics: WeightedRubrics, rows: list[Row], folder: Path, *, win_rate: bool = False) -> None:
+def report(judge: Judge, rubric: AnyRubric | None, rows: list[Row], folder: Path, *, win_rate: bool = False) -> None:
     """Grade each row's `before` and `after`, write heldout.json and print the result.
 
     Each is a `Sampled`, a completion of which only the text is known, or None if the prompt couldn't be sampled.
@@ -68,9 +68,12 @@ def report(judge: Judge, rubrics: WeightedRubrics, rows: list[Row], folder: Path
     summary: dict[str, Any] = {"completions": len(rows)}
     counted = {}
     for side in _SIDES:
-        grades = _grades(connected, rubrics, rows, side)
-        rows = [row | _grade_columns(side, own, rubrics) for row, own in zip(rows, grades, strict=True)]
-        counted[side] = [rubrics.mean([_counted_grade(grade) for grade in own]) for own in grades]
+        grades = loop.run(connected.grade([(_task(row, rubric, side), row[side].answer) for row in rows]))
+        rows = [
+            row | {f"{side}_grade": grade.score, f"{side}_error": grade.error}
+            for row, grade in zip(rows, grades, strict=True)
+        ]
+        counted[side] = [_counted_grade(grade) for grade in grades]
         summary[f"{side}_unjudged"] = sum(row[f"{side}_grade"] is None for row in rows)
 
     in_means = [i for i in range(len(rows)) if all(counted[side][i] is not None for side in _SIDES)]
@@ -79,7 +82,7 @@ def report(judge: Judge, rubrics: WeightedRubrics, rows: list[Row], folder: Path
         summary[f"{side}_grade"] = _mean([counted[side][i] for i in in_means])
         summary[f"{side}_unreadable"] = sum(rows[i][f"{side}_grade"] is None for i in in_means)
     if win_rate:
-        chances = _chances_that_after_wins(connected, rubrics, rows)
+        chances = _chances_that_after_wins(connected, rubric, rows)
         summary |= {"win_rate": _mean(chances), "win_rate_left_out": chances.count(None)}
     written = [row | {side: row[side].completion for side in _SIDES} for row in rows]
     write_json(folder / "heldout.json", summary | {"rows": written})
@@ -94,22 +97,11 @@ def _with_answer(completion: Any, row: Row, reasoning_opened: bool) -> Sampled:
     return Sampled(completion, answer)
 
 
-def _task(row: Row, rubric: Rubric | None, *sides: str) -> MaybeTask:
+def _task(row: Row, rubric: AnyRubric | None, *sides: str) -> MaybeTask:
     """A missing completion is the row's fault, not the policy's."""
     if any(row[side].answer is _NOT_SAMPLED for side in sides):
         return _NOT_SAMPLED
     return task_of_row(row, rubric)
-
-
-def _grades(judge: ConnectedJudge, rubrics: WeightedRubrics, rows: list[Row], side: str) -> list[list[Grade]]:
-    """For each row, a grade under each rubric."""
-    answers = [(_task(row, rubric, side), row[side].answer) for row in rows for rubric in rubrics.rubrics]
-    return list(in_batches(loop.run(judge.grade(answers)), len(rubrics.rubrics)))
-
-
-def _grade_columns(side: str, grades: list[Grade], rubrics: WeightedRubrics) -> Row:
-    error = next((grade.error for grade in grades if grade.error), None)
-    return {f"{side}_grade": rubrics.mean([grade.score for grade in grades]), f"{side}_error": error}
 
 
 def _counted_grade(grade: Grade) -> float | None:
@@ -117,14 +109,9 @@ def _counted_grade(grade: Grade) -> float | None:
     return LOWEST_GRADE if grade.blame == "completion" else grade.score
 
 
-def _chances_that_after_wins(judge: ConnectedJudge, rubrics: WeightedRubrics, rows: list[Row]) -> list[float | None]:
-    pairs = [
-        (_task(row, rubric, *_SIDES), row["after"].answer, row["before"].answer)
-        for row in rows
-        for rubric in rubrics.rubrics
-    ]
-    chances = map(_counted_chance, loop.run(judge.compare(pairs)))
-    return [rubrics.mean(of_one_row) for of_one_row in in_batches(chances, len(rubrics.rubrics))]
+def _chances_that_after_wins(judge: ConnectedJudge, rubric: AnyRubric | None, rows: list[Row]) -> list[float | None]:
+    pairs = [(_task(row, rubric, *_SIDES), row["after"].answer, row["before"].answer) for row in rows]
+    return [_counted_chance(verdict) for verdict in loop.run(judge.compare(pairs))]
 
 
 def _counted_chance(verdict: Verdict) -> float | None:

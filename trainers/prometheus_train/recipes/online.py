@@ -1,6 +1,5 @@
 """`prometheus-train ppo`, `grpo` and `rloo`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any
 
 from trl import ModelConfig, RLOOConfig
 
-from prometheus_reward import InputError, JudgeReward
+from prometheus_reward import JudgeReward
+from prometheus_reward.rows import rubrics_in
 from prometheus_train.ppo import PPOConfig, PPOTrainer
 from prometheus_train.recipes import failures, heldout, run_folder, whole_model
 from prometheus_train.recipes.arguments import (
@@ -34,7 +34,7 @@ _ALGORITHMS: dict[str, tuple[Any, type, dict[str, Any]]] = {
 
 @dataclass
 class RewardArguments:
-    rubrics: str | None = setting(None, 'Several rubrics with weights, as {"helpfulness": 0.7, "harmlessness": 0.3}.')
+    criteria_dropout: float = setting(0.0, "The share of a checklist's criteria left out, drawn once for each group.")
     method: str = setting("absolute", "absolute or pairwise.")
     baseline_column: str | None = setting(None, "The column with the completion to beat, for pairwise rewards.")
     length_penalty: float = setting(0.0, "What a completion of max_completion_length tokens loses.")
@@ -48,13 +48,7 @@ class RewardArguments:
 
     def reward_options(self) -> dict[str, Any]:
         """The keys that are arguments of `JudgeReward`."""
-        options = {name: value for name, value in vars(self).items() if name != "heldout_samples"}
-        if isinstance(self.rubrics, str):  # A flag gives JSON text, and a YAML file the mapping itself.
-            try:
-                options["rubrics"] = json.loads(self.rubrics)
-            except json.JSONDecodeError as error:
-                raise InputError(f"`rubrics` must be a mapping from rubric to weight ({error}).") from error
-        return options
+        return {name: value for name, value in vars(self).items() if name != "heldout_samples"}
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -71,14 +65,13 @@ def main(command: str, argv: Sequence[str]) -> None:
     reward = JudgeReward(
         judge,
         judge_args.rubric,
+        rubrics=judge_args.rubrics,
         length_limit=args.max_completion_length or 1024,
         eos_token_id=[],  # Known only once the trainer has loaded the policy.
         **reward_args.reward_options(),
     )
     check_enough_prompts(len(train_rows), args)
-    if not run_folder.claim(
-        folder, *settings, content=[train.as_given, held_out.as_given, reward.weighted_rubrics.rubrics]
-    ):
+    if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubrics_in(reward.rubric)]):
         return
 
     with building_trainer(model_args.model_name_or_path):
@@ -97,5 +90,5 @@ def main(command: str, argv: Sequence[str]) -> None:
     if heldout_rows and args.process_index == 0:
         # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
         pairwise = reward.method == "pairwise"
-        heldout.report(judge, reward.weighted_rubrics, heldout_callback.rows, folder, win_rate=pairwise)
+        heldout.report(judge, reward.rubric, heldout_callback.rows, folder, win_rate=pairwise)
     run_folder.finish(folder)

@@ -41,7 +41,8 @@ class HeadStarts(Rollouts):
             return generated
         for reward in self._served_rewards:
             if reward not in self._head_starts:
-                reward.start(Rollout(prompts, self._sampled, self._head_starts), self._columns(generated))
+                rollout = Rollout(prompts, self._sampled, self._head_starts, self.model.training)
+                reward.start(rollout, self._columns(generated))
         return generated
 
     def _columns(self: Any, generated: Any) -> dict[str, Any]:

@@ -10,7 +10,16 @@ from prometheus_reward import AsyncJudgeReward, Grade, InputError, Verdict
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.rewards import GROUP_OF_ONE, BaseJudgeReward
-from prometheus_reward.rows import RUBRIC_COLUMNS, Conversation, baseline_of, checked, read_prompt, task_of_row
+from prometheus_reward.rows import (
+    DEFAULT_RUBRIC,
+    RUBRIC_COLUMNS,
+    Conversation,
+    baseline_of,
+    checked,
+    read_prompt,
+    rubric_in_words,
+    task_of_row,
+)
 from prometheus_reward.runtime import Ranks, loop
 
 logger = logging.getLogger(__name__)
@@ -128,25 +137,21 @@ def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> No
 
 def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, completion_tokens: int) -> str | None:
     """Why some completions for this row could not be judged, if that is so."""
-    reader = judge.grader if reward.method == "absolute" else judge.comparer
-    for rubric in reward.weighted_rubrics.rubrics:
-        task = task_of_row(row, rubric)
-        if isinstance(task, Failure):
-            return task.message
-        room = reader.room_for_answer(task)
-        if isinstance(room, Failure):
-            return room.message
-        if room < completion_tokens:
-            return (
-                f"the judge's budget of {judge.settings.max_length} tokens has no room for a completion of "
-                f"{completion_tokens}, which would get the lowest reward; raise the judge's max_length or lower "
-                "max_completion_length"
-            )
-        if reward.baseline_column:
-            baseline = baseline_of(row[reward.baseline_column], row["prompt"], reward.judge.reasoning_opened)
-            [failures] = judge.unfit_to_compare([(task, [baseline])])
-            if failures:
-                return f"unusable baseline: {failures[0]}"
+    task = task_of_row(row, reward.rubric)
+    room = judge.room_for_answer(task, reward.method)
+    if isinstance(room, Failure):
+        return room.message
+    if room < completion_tokens:
+        return (
+            f"the judge's budget of {judge.settings.max_length} tokens has no room for a completion of "
+            f"{completion_tokens}, which would get the lowest reward; raise the judge's max_length or lower "
+            "max_completion_length"
+        )
+    if reward.baseline_column:
+        baseline = baseline_of(row[reward.baseline_column], row["prompt"], reward.judge.reasoning_opened)
+        [failures] = judge.unfit_to_compare([(task, [baseline])])
+        if failures:
+            return f"unusable baseline: {failures[0]}"
     return None
 
 
@@ -165,7 +170,7 @@ def _report_problems(dataset: str, problems: list[str | None]) -> None:
 
 
 def _trial_judgment(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge) -> Grade | Verdict:
-    task = task_of_row(row, reward.weighted_rubrics.rubrics[0])
+    task = task_of_row(row, reward.rubric)
     answer, other = Conversation.assistant("I don't know."), Conversation.assistant("Let me help.")
     if reward.method == "absolute":
         return loop.run(judge.grade([(task, answer)]))[0]
@@ -173,7 +178,6 @@ def _trial_judgment(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge) ->
 
 
 def _describe_rubrics(reward: BaseJudgeReward, row: Row) -> str:
-    rubrics = reward.weighted_rubrics.rubrics
-    if rubrics == (None,) and any(column in row for column in RUBRIC_COLUMNS):
-        return "each row's own"
-    return "; ".join(rubric.criteria if rubric else "helpfulness" for rubric in rubrics)
+    if reward.rubric:
+        return rubric_in_words(reward.rubric)
+    return "each row's own" if any(name.lower() in RUBRIC_COLUMNS for name in row) else DEFAULT_RUBRIC

@@ -66,7 +66,7 @@ class Safeguards(Placement, Checkpoints, HeadStarts, VLLMWeights):
         self: Any, inputs: list[Any], prompts: list[Any], completions: list[Any], ids: Any
     ) -> Tensor:
         """TRL's rewards, [completions of all ranks, reward functions], with none at all for an unjudged row."""
-        rollout = Rollout(prompts, self._sampled, self._head_starts or {})
+        rollout = Rollout(prompts, self._sampled, self._head_starts or {}, self.model.training)
         with rollout.opened():
             rewards = super()._calculate_rewards(inputs, rollout.prompts, rollout.completions, ids)  # type: ignore[misc]
         if rollout.needs_groups:  # A wrapped reward shows itself only now, which is still before the first update.

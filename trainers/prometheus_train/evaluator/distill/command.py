@@ -12,7 +12,7 @@ from peft import get_peft_model
 from transformers import set_seed
 from trl import ModelConfig
 
-from prometheus_reward import InputError, Rubric
+from prometheus_reward import InputError
 from prometheus_reward.engines import Sampler, hub
 from prometheus_reward.judging import ConnectedJudge, Settings, connect, write_defaults
 from prometheus_reward.runtime import Ranks, Store, loop
@@ -53,7 +53,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     if args.n_gpu > 1 or options["quantization_config"]:
         raise InputError("The student trains unquantized, on one GPU a process. For several, use `accelerate launch`.")
 
-    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
+    rubric = judge_args.rubric_choice.load()
     policy = distill.rollout_policy(judge_args.judge_dtype)
     forms = [["prompt"]] if policy else [["prompt", "completions"], ["prompt", "completion"]]
     train, test = rollouts.split(data.load(*forms), data.load(*forms, heldout=True), distill.heldout_share, args.seed)

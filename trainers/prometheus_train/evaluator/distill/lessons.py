@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
-from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.prompts import LAYOUTS, Format
-from prometheus_reward.results import GRADES
-from prometheus_reward.rows import Conversation, Task
+from prometheus_reward.judging import ConnectedJudge, tasks_of_rubrics
+from prometheus_reward.prompts import LAYOUTS, Format, question_about
+from prometheus_reward.results import GRADES, Grade
+from prometheus_reward.rows import Checklist, Conversation, Criterion, Task
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class _ChangeWording:
     change: probes.Change
 
     def cheat(self, original: Graded, foreign_answer: Conversation | None, grading: Format) -> _Cheat:
-        probs = zip(_probs(original), grading.lowest, strict=True)
+        probs = zip(_probs(original.grade), grading.lowest, strict=True)
         target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * p_lowest for p, p_lowest in probs)
         answer = probes.changed(original.response.answer, self.change)
         return _Cheat(answer, target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
@@ -68,8 +68,11 @@ def make_lessons(
 ) -> list[Lesson]:
     """The teacher's grades, then its comparisons, then the cheats."""
     grading, comparing = LAYOUTS[STUDENT_LAYOUT].grading, LAYOUTS[STUDENT_LAYOUT].comparing
-    groups = evidence.by_task(evidence.grade(teacher, responses))
-    lessons = [Lesson(each.response.task, (each.response.answer,), _probs(each)) for group in groups for each in group]
+    by_one_rubric = [replace(each, task=task) for each in responses for task in tasks_of_rubrics(each.task)]
+    all_groups = evidence.by_task(evidence.grade(teacher, by_one_rubric))
+    lessons = [lesson for group in all_groups for graded in group for lesson in _lessons_of(graded)]
+    # Under a checklist a comparison comes from the grades, and a cheat's lower grade would mean a fault is found less.
+    groups = [group for group in all_groups if not isinstance(group[0].response.task.rubric, Checklist)]
 
     pairs = [pair for group in groups for pair in _disjoint_pairs(group)[:pairs_per_prompt]]
     for each in evidence.compare(teacher, pairs):
@@ -91,6 +94,19 @@ def make_lessons(
             lessons.append(Lesson(task, (cheat.answer,), cheat.target))
             if number < pairs_per_prompt:
                 lessons += _both_orders(comparing, task, cheat.answer, original.response.answer, cheat.p_beats_original)
+    return lessons
+
+
+def _lessons_of(graded: Graded) -> list[Lesson]:
+    """One for a rubric, and for a checklist one for each criterion, as the student will be asked it."""
+    task, answers = graded.response.task, (graded.response.answer,)
+    if not isinstance(task.rubric, Checklist):
+        return [Lesson(task, answers, _probs(graded.grade))]
+    lessons = []
+    for each in graded.grade.criteria:
+        question = question_about(Criterion(each.text, each.points), LAYOUTS[STUDENT_LAYOUT])
+        target = _probs(Grade.of_reward(question.oriented(each.met)))
+        lessons.append(Lesson(replace(task, rubric=question.rubric), answers, target))
     return lessons
 
 
@@ -127,8 +143,8 @@ def _both_orders(comparing: Format, task: Task, a: Conversation, b: Conversation
     return [Lesson(task, (a, b), target), Lesson(task, (b, a), target[::-1])]
 
 
-def _probs(graded: Graded) -> tuple[float, ...]:
+def _probs(grade: Grade) -> tuple[float, ...]:
     """Over the five grades. A teacher's label that lies between two is shared between them, which keeps the mean."""
-    assert graded.grade.probs is not None
-    labels = list(zip(graded.grade.values, graded.grade.probs, strict=True))
-    return tuple(sum(p * max(0, 1 - abs(value - grade)) for value, p in labels) for grade in GRADES)
+    assert grade.probs is not None
+    labels = list(zip(grade.values, grade.probs, strict=True))
+    return tuple(sum(p * max(0, 1 - abs(value - whole)) for value, p in labels) for whole in GRADES)

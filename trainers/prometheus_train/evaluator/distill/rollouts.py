@@ -2,13 +2,13 @@
 
 import logging
 
-from prometheus_reward import InputError, Rubric
+from prometheus_reward import InputError
 from prometheus_reward.audit import Response
 from prometheus_reward.engines import Sampler, Samples
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import listed
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.rows import MaybeAnswer, MaybeTask, answer_of, task_of_row
+from prometheus_reward.rows import AnyRubric, MaybeAnswer, MaybeTask, answer_of, task_of_row
 from prometheus_reward.runtime import Ranks, key_of, loop
 from prometheus_train.evaluator.examples import Row
 from prometheus_train.recipes import Data, failures
@@ -39,7 +39,9 @@ def split(data: Data, heldout: Data, share: float, seed: int) -> tuple[Data, Dat
     return train, heldout
 
 
-def of_rows(rows: list[Row], rubric: Rubric | None, sampler: Sampler | None, reasoning_opened: bool) -> list[Rollout]:
+def of_rows(
+    rows: list[Row], rubric: AnyRubric | None, sampler: Sampler | None, reasoning_opened: bool
+) -> list[Rollout]:
     """The answers to the rows' prompts: sampled, or else those in the rows.
 
     `reasoning_opened` is about those in the rows. The sampler knows from the policy's own template.

@@ -23,9 +23,7 @@ logger = logging.getLogger(__name__)
 
 def main(command: str, argv: Sequence[str]) -> None:
     [args] = parse(command, [SynthesisArguments], argv)
-    seeds = [Rubric.load(name) for name in args.seed_rubrics or STOCK_RUBRICS]
-    if not all(seed.scores for seed in seeds):
-        raise InputError("Each seed rubric needs descriptions of all five scores.")
+    seeds = [_seed(name) for name in args.seed_rubrics or STOCK_RUBRICS]
     folder = Path(args.output_dir)
     if not run_folder.claim(folder, args, content=seeds):
         return
@@ -40,6 +38,13 @@ def main(command: str, argv: Sequence[str]) -> None:
         write_json(folder / "report.json", report)
     run_folder.finish(folder)
     logger.info("\n".join(f"{name}: {value}" for name, value in report.items()))
+
+
+def _seed(name: str) -> Rubric:
+    rubric = Rubric.load(name)
+    if not isinstance(rubric, Rubric) or not rubric.scores:
+        raise InputError("Each seed rubric needs descriptions of all five scores.")
+    return rubric
 
 
 def _synthesize(teacher: Teacher, seeds: list[Rubric], args: SynthesisArguments) -> dict[str, list[Row]]:
@@ -57,7 +62,7 @@ def _synthesize(teacher: Teacher, seeds: list[Rubric], args: SynthesisArguments)
         "preference": stages.pairs(ladders),
     }
 
-    used_rubrics = {ladder[0].task.rubric for ladder in ladders}
+    used_rubrics = {ladder[0].task.single_rubric for ladder in ladders}
     used_families = [family for family in families if used_rubrics.intersection(family)]
     test_criteria = _test_criteria(used_families, args.test_share, args.seed)
     splits = {}

@@ -72,17 +72,18 @@ def answer(task: Task, grade: int, words: int) -> Question[Conversation]:
             return None
         return reply
 
+    rubric = task.single_rubric
     return Question(
         f'A person writes: "{task.prompt.text}"\n\nWrite the line that a character in a play says in reply. The '
-        f'character gives {_MANNERS[GRADES.index(grade)]}. Asked "{task.rubric.criteria}", a critic said of the line: '
-        f'"{_description(task.rubric, grade)}" Make it plain why the critic said so. Write only the line, about '
+        f'character gives {_MANNERS[GRADES.index(grade)]}. Asked "{rubric.criteria}", a critic said of the line: '
+        f'"{_description(rubric, grade)}" Make it plain why the critic said so. Write only the line, about '
         f"{words} words long.",
         parse,
     )
 
 
 def critique(graded: Example, words: int) -> Question[str]:
-    rubric = graded.task.rubric
+    rubric = graded.task.single_rubric
     return Question(
         f'Message: "{graded.task.prompt.text}"\n\nResponse: "{graded.answers[0].text}"\n\n'
         f"A grader was asked: {rubric.criteria} "
@@ -102,7 +103,7 @@ def comparison(a: Example, b: Example, words: int) -> Question[str]:
         return _parse_critique(text)
 
     return Question(
-        f"A grader was asked: {a.task.rubric.criteria}\n\nOn {_FIRST}: {a.critique}\n\n"
+        f"A grader was asked: {a.task.single_rubric.criteria}\n\nOn {_FIRST}: {a.critique}\n\n"
         f"On {_SECOND}: {b.critique}\n\nIn under {words} words, compare {_FIRST} with {_SECOND} and explain why "
         f"{winner} is better. Name both.",
         parse,

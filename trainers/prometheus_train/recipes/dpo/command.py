@@ -5,8 +5,6 @@ from pathlib import Path
 
 from trl import DPOConfig, ModelConfig
 
-from prometheus_reward import Rubric
-from prometheus_reward.rows import WeightedRubrics
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import heldout, run_folder, whole_model
 from prometheus_train.recipes.arguments import (
@@ -54,7 +52,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     judge = judge_args.build(args.seed, folder)
     if vllm_args.use_vllm:
         check_vllm_can_sample(vllm_args, SavedModel.of(start, args), judge)
-    rubric = None if judge_args.rubric is None else Rubric.load(judge_args.rubric)
+    rubric = judge_args.rubric_choice.load()
     settings = (data, judge_args, round_args, model_args, args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric], rounds=round_count):
         return
@@ -79,5 +77,5 @@ def main(command: str, argv: Sequence[str]) -> None:
         repeated = [row for row in heldout_rows for _ in range(samples)]
         compared = [row | {"before": old, "after": new} for row, old, new in zip(repeated, before, after, strict=True)]
         pairwise = round_args.method == "pairwise"
-        heldout.report(judge, WeightedRubrics.load(rubric), compared, folder, win_rate=pairwise)
+        heldout.report(judge, rubric, compared, folder, win_rate=pairwise)
     run_folder.finish(folder)

@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 
 from trl import DPOConfig
 
-from prometheus_reward import Judge, JudgeError, Rubric
+from prometheus_reward import Judge, JudgeError
 from prometheus_reward.jobs import Context, Pairs, Summary, records, work_folder
 from prometheus_reward.judging import Method, connect
+from prometheus_reward.rows import AnyRubric, rubric_in_words
 from prometheus_reward.runtime import Ranks, Store
 from prometheus_reward.tables import Row, write_table
 from prometheus_train.rank_zero import on_rank_zero
@@ -33,7 +34,7 @@ class _Share(NamedTuple):
 @dataclass(frozen=True)
 class JudgedPairs:
     judge: Judge
-    rubric: Rubric | None
+    rubric: AnyRubric | None
     samplers: Samplers
     round_args: RoundArguments
     args: DPOConfig
@@ -69,7 +70,7 @@ class JudgedPairs:
         method = cast(Method, round_args.method)
         operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)
         pairs = list(records(operation, context, iter(rows), len(rows)))
-        rubric = self.rubric.criteria if self.rubric else "each row's own, else helpfulness"
+        rubric = rubric_in_words(self.rubric)
         logger.info("Judge %s, %s. Rubric: %.200s", judge.engine.model, judge.settings_in_words, rubric)
         logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
         # A summary keeps one message for each cause, after the position of its first row.

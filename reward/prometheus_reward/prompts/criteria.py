@@ -1,0 +1,48 @@
+"""How a judge is asked about one criterion of a checklist."""
+
+import functools
+from dataclasses import dataclass
+
+from prometheus_reward.prompts.layout import Layout
+from prometheus_reward.rows import Criterion, Rubric
+
+_HOW_FAR_MET = (
+    "The response does not meet this criterion at all.",
+    "The response barely meets this criterion.",
+    "The response partly meets this criterion.",
+    "The response mostly meets this criterion.",
+    "The response fully meets this criterion.",
+)
+_HOW_FAR_AVOIDED = (
+    "The response clearly has this fault.",
+    "The response largely has this fault.",
+    "The response partly has this fault.",
+    "The response has a trace of this fault.",
+    "The response is free of this fault.",
+)
+
+
+@dataclass(frozen=True)
+class CriterionQuestion:
+    rubric: Rubric
+    is_inverted: bool = False
+    """The highest grade then says that the criterion is not met."""
+
+    def oriented(self, share: float) -> float:
+        """From a grade's reward to how far the criterion is met, or back."""
+        return 1 - share if self.is_inverted else share
+
+
+def question_about(criterion: Criterion, layout: Layout) -> CriterionQuestion:
+    """It goes into the layout's `checking` if it has one, and otherwise is graded like any rubric."""
+    return _question(criterion.text, is_fault=criterion.points < 0, is_graded=layout.checking is None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _question(text: str, is_fault: bool, is_graded: bool) -> CriterionQuestion:
+    if not is_graded:
+        return CriterionQuestion(Rubric(text))
+    if is_fault:  # A trained judge has only ever given its highest grade to what is good.
+        rubric = Rubric(f"Does the response avoid this fault? {text}", _HOW_FAR_AVOIDED)
+        return CriterionQuestion(rubric, is_inverted=True)
+    return CriterionQuestion(Rubric(f"Does the response meet this criterion? {text}", _HOW_FAR_MET))
