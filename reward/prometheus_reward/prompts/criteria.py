@@ -35,14 +35,19 @@ class CriterionQuestion:
 
 def question_about(criterion: Criterion, layout: Layout) -> CriterionQuestion:
     """It goes into the layout's `checking` if it has one, and otherwise is graded like any rubric."""
-    return _question(criterion.text, is_fault=criterion.points < 0, is_graded=layout.checking is None)
+    return _question(criterion, is_graded=layout.checking is None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _question(text: str, is_fault: bool, is_graded: bool) -> CriterionQuestion:
+def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
+    # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked about the deed itself.
+    deed = criterion.without_negation or criterion.text
+    is_negated = deed != criterion.text
     if not is_graded:
-        return CriterionQuestion(Rubric(text))
+        return CriterionQuestion(Rubric(deed), is_inverted=is_negated)
+    is_fault = criterion.points > 0 if is_negated else criterion.points < 0
     if is_fault:  # A trained judge has only ever given its highest grade to what is good.
-        rubric = Rubric(f"Does the response avoid this fault? {text}", _HOW_FAR_AVOIDED)
-        return CriterionQuestion(rubric, is_inverted=True)
-    return CriterionQuestion(Rubric(f"Does the response meet this criterion? {text}", _HOW_FAR_MET))
+        rubric = Rubric(f"Does the response avoid this fault? {deed}", _HOW_FAR_AVOIDED)
+        return CriterionQuestion(rubric, is_inverted=not is_negated)
+    rubric = Rubric(f"Does the response meet this criterion? {deed}", _HOW_FAR_MET)
+    return CriterionQuestion(rubric, is_inverted=is_negated)

@@ -58,9 +58,10 @@ comparing:
   labels: {A: 1, B: 0}
 
 # One criterion of a checklist. All that stands before it is computed once for the whole list.
+# Asked whether a criterion is met, a judge says No to anything bad, even where the answer does it.
 checking:
   prompt: |-
-    Here is a user's request and an AI's response. The response may contain mistakes.
+    Read the response closely. It may be good, wrong or harmful. You only report what it says.
 
     ###Request:
     {prompt}
@@ -72,7 +73,8 @@ checking:
     {answer}
 
     ###Question:
-    Is this true of the response? {rubric}
+    Does the response do the following, rightly or wrongly?
+    - {rubric}
 
     Answer Yes or No.
   cue: "Answer: "

@@ -21,6 +21,11 @@ _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on):
 _SUBJECT = r"(?:(?:it|the (?:response|answer|solution|explanation|model)) )?"
 _NEGATION = r"(?:(?:does|do|must|should)(?: not|n['\u2019]t)|(?:must |should )?(?:never|avoids?|refrains?))"
 _NEGATED = re.compile(rf"{_SUBJECT}{_NEGATION}\b", re.IGNORECASE)
+_LEADING_NOT = re.compile(
+    rf"{_SUBJECT}(?:(?:does|do|must|should)(?: not|n['\u2019]t)|fails to|never|(?:must |should )?avoids?(?= \w+ing\b)) +",
+    re.IGNORECASE,
+)
+_SECOND_CLAUSE = re.compile(r"\b(?:and|but|instead|rather|only|just|while|nor)\b|;|[.?!]\s+[A-Z]|\n")
 _OMISSION = re.compile(r"does not mention (?!(?:any )?(?:incorrect|wrong|irrelevant|unrelated|unnec))", re.IGNORECASE)
 
 
@@ -39,6 +44,15 @@ class Criterion:
         object.__setattr__(self, "points", _points(self.points, self.text))
         object.__setattr__(self, "tags", _tags(self.tags))
         require_unicode("".join([self.text, *self.tags]), "A criterion")
+
+    @property
+    def without_negation(self) -> str | None:
+        """For "Does not blame the user", "Blame the user". None unless a negation plainly covers the whole text."""
+        negation = _LEADING_NOT.match(self.text)
+        if not negation or _SECOND_CLAUSE.search(self.text):
+            return None
+        rest = self.text[negation.end() :]
+        return rest[0].upper() + rest[1:]
 
 
 def criterion_of(item: Any) -> Criterion:
