@@ -136,4 +136,3 @@ if scenario == "fsdp":
     assert_close(dict(policy.named_parameters()), trained)
 
 torch.distributed.barrier()
-(folder / f"passed-{rank}").touch()

@@ -12,8 +12,13 @@ import pytest
 from conftest import read_rows, write_rows
 from mock_vllm import MockVLLM
 
+RUN_WORKER = Path(__file__).with_name("run_worker.py")
+
 
 def on_two_ranks(*words):
+    """Both ranks' exit statuses. The words are Python's arguments, of which the first may be a worker's `Path`."""
+    if isinstance(words[0], Path):
+        words = (RUN_WORKER, *words)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
@@ -29,11 +34,9 @@ def on_two_ranks(*words):
 
 @pytest.mark.parametrize("scenario", ["ddp", "fsdp"])
 def test_ppo(scenario, tiny_model, known_server, tmp_path):
+    worker = Path(__file__).with_name("rank_worker.py")
     with MockVLLM(tiny_model, fault_rate=1, faults=["503"]) as broken:
-        on_two_ranks(
-            Path(__file__).with_name("rank_worker.py"), scenario, tiny_model, tmp_path, known_server.url, broken.url
-        )
-    assert len(list(tmp_path.glob("passed-*"))) == 2
+        assert on_two_ranks(worker, scenario, tiny_model, tmp_path, known_server.url, broken.url) == [0, 0]
 
 
 @pytest.mark.parametrize("command", ["ppo", "dpo"])

@@ -1,3 +1,3 @@
-from prometheus_train.cli import main
+from prometheus_train.cli import program
 
-main()
+program()

@@ -7,6 +7,7 @@ import sys
 
 from prometheus_reward import InputError
 from prometheus_reward.runtime import console
+from prometheus_train.exiting import exit_cleanly
 
 # Each command has a module with `main(command, argv)`, imported only when it runs, and a summary for `--help`.
 _COMMANDS = {
@@ -19,6 +20,12 @@ _COMMANDS = {
     "merge": ("evaluator.merge", "merge the two experts into one judge"),
     "distill": ("evaluator.distill", "train a judge that needs one forward pass"),
 }
+
+
+def program() -> None:
+    """The entry point. Unlike `main`, it must be the last thing that the process does."""
+    with exit_cleanly():
+        main()
 
 
 def main() -> None:
