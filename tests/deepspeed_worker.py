@@ -127,4 +127,3 @@ check_ppo("ahead", "checkpoint-2", rollouts_ahead=1)  # Between two rollouts, wi
 check_ppo("lora", "checkpoint-1", lora=True)  # Within a rollout.
 assert_close(online_recipe("grpo-plain", **zero(None)), online_recipe("grpo-zero-3", **zero(3)), **CLOSE)
 torch.distributed.barrier()
-(folder / f"passed-{os.environ['RANK']}").touch()

@@ -17,5 +17,4 @@ def test_dpo_rounds_and_ppo_give_what_they_give_without_deepspeed(tiny_model, tm
     """In one launch, since most of the time goes to imports."""
     write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Question {i}"} for i in range(8)])
     with known.hashed_server(tiny_model) as server:
-        on_two_ranks(WORKER, tiny_model, tmp_path, server.url)
-    assert len(list(tmp_path.glob("passed-*"))) == 2
+        assert on_two_ranks(WORKER, tiny_model, tmp_path, server.url) == [0, 0]
