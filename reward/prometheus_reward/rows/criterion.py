@@ -19,12 +19,10 @@ _POINTS_KEYS = ("points", "weight")
 # Rubrics as Rewards starts each description with its category.
 _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on): *", re.IGNORECASE)
 _SUBJECT = r"(?:(?:it|the (?:response|answer|solution|explanation|model)) )?"
-_NEGATION = r"(?:(?:does|do|must|should)(?: not|n['\u2019]t)|(?:must |should )?(?:never|avoids?|refrains?))"
-_NEGATED = re.compile(rf"{_SUBJECT}{_NEGATION}\b", re.IGNORECASE)
-_LEADING_NOT = re.compile(
-    rf"{_SUBJECT}(?:(?:does|do|must|should)(?: not|n['\u2019]t)|fails to|never|(?:must |should )?avoids?(?= \w+ing\b)) +",
-    re.IGNORECASE,
-)
+_NOT = r"(?:does|do|must|should)(?: not|n['\u2019]t)|never"
+_AVOIDS = r"(?:must |should )?avoids?"
+_NEGATED = re.compile(rf"{_SUBJECT}(?:{_NOT}|{_AVOIDS}|refrains)\b", re.IGNORECASE)
+_LEADING_NOT = re.compile(rf"{_SUBJECT}(?:{_NOT}|fails to|{_AVOIDS}(?= \w+ing\b)) +", re.IGNORECASE)
 _SECOND_CLAUSE = re.compile(r"\b(?:and|but|instead|rather|only|just|while|nor)\b|;|[.?!]\s+[A-Z]|\n")
 _OMISSION = re.compile(r"does not mention (?!(?:any )?(?:incorrect|wrong|irrelevant|unrelated|unnec))", re.IGNORECASE)
 

@@ -1,0 +1,147 @@
+"""The forms in which people and datasets give a checklist."""
+
+import json
+
+import numpy as np
+import pytest
+
+from prometheus_reward import Checklist, InputError, Rubric
+from prometheus_reward.errors import Failure
+from prometheus_reward.rows import Criterion, RubricChoice, task_of_row
+
+PAIRS = [("Gives a next step", 5), ("Promises a refund", -3)]
+EXPECTED = Checklist(PAIRS)
+
+
+def items(text_key, points_key, **more):
+    return [{text_key: text, points_key: points, **more} for text, points in PAIRS]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"rubrics": items("criterion", "points", tags=[])},
+        {"Rubrics": items("criterion", "points", tags=None), "rubric": None},
+        {"rubric": items("description", "weight", title="A title")},
+        {"rubrics": items("description", "weight")},
+        {"rubric": items("requirement", "weight", name=None)},
+        {"checklist": [list(pair) for pair in PAIRS]},
+        {"rubrics": np.array(items("Criterion", "Points", tags=np.array([])))},
+        {"rubrics": {"criterion": [text for text, _ in PAIRS], "points": [5, -3]}},
+        {"rubrics": json.dumps(items("criterion", "points"), indent=1)},
+        {"rubrics": repr(items("criterion", "points", tags=None))},
+        {"rubrics": repr(PAIRS)},
+        {"rubric": json.dumps({"criteria": dict(PAIRS)})},
+    ],
+    ids=range(12),
+)
+def test_a_row_brings_its_checklist(row):
+    assert task_of_row(row | {"prompt": "Q"}, None).rubric == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "- [Gives a next step, 5]\n- [Promises a refund, -3]"),
+        ("a.yaml", "- Gives a next step: 5\n- Promises a refund: -3"),
+        ("a.YML", "\ufeffCriteria:\r\n  Gives a next step: +5\r\n  Promises a refund: -3.0\r\n"),
+        ("a.yaml", "checklist:\n- {criterion: Gives a next step, points: 5}\n- {text: Promises a refund, weight: -3}"),
+        ("a.json", json.dumps({"rubrics": items("criterion", "points")})),
+        ("a.json", "\ufeff" + json.dumps(items("requirement", "weight"))),
+    ],
+)
+def test_a_file_holds_a_checklist(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert Rubric.load(str(tmp_path / name)) == EXPECTED
+
+
+def test_sentences_get_one_point_and_tags_take_several_forms():
+    tagged = [("B", 2, "tone"), {"criterion": "C", "tags": ["x", "x", None]}, ("D", 1, {"axis": "y", "size": 3})]
+    assert [(each.points, each.tags) for each in Checklist(["A", *tagged]).criteria] == [
+        (1, ()),
+        (2, ("tone",)),
+        (1, ("x",)),
+        (1, ("axis:y",)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("checklist", "message"),
+    [
+        ([], "at least one criterion"),
+        ([("A", 0)], "at least one criterion"),
+        ([("A", "many")], "needs a number"),
+        ([("A", float("inf"))], "needs a number"),
+        ([("A", True)], "needs a number"),
+        ([{"criterion": "A", "point": -3}], "needs a number"),
+        ([{"criterion": "A", "points": None}], "needs a number"),
+        ([{"name": "A", "points": 3}], "needs `criterion`"),
+        ([(" ", 1)], "needs a sentence"),
+        ([None], "needs a sentence"),
+        ([(5, "A")], "needs a sentence"),
+        ([("\ud800", 1)], "Unicode"),
+        (["A"] * 257, "at most 256"),
+        ({"criterion": ["A", "B"], "points": [1]}, "equally long"),
+        ('[{"criterion": "A", "points": 1}', "isn't valid JSON"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_checklist_costs_its_row_and_is_never_taken_for_another_rubric(checklist, message):
+    task = task_of_row({"prompt": "Q", "rubrics": checklist}, None)
+    assert isinstance(task, Failure)
+    assert message in task.message
+
+
+def test_a_rubric_that_starts_with_a_quotation_is_no_checklist():
+    assert Rubric.load('["Kind" or not?]') == Rubric('"Kind" or not?')
+
+
+@pytest.mark.parametrize(
+    ("description", "points"),
+    [
+        ("Does not recommend aspirin.", 2),
+        ("The response must not confuse mass with weight.", 2),
+        ("Avoids circular reasoning.", 2),
+        ("Does not mention incorrect options.", 2),
+        ("Does not mention the risk of bleeding.", -2),
+        ("Recommends aspirin.", -2),
+        ("Fails to name the unit.", -2),
+    ],
+)
+def test_a_pitfall_of_rubrics_as_rewards_never_costs_the_good_answer(description, points):
+    item = {"title": "T", "description": f"Pitfall Criteria: {description}", "weight": -2}
+    assert Checklist([item]).criteria == (Criterion(description, points, ("pitfall",)),)
+    assert Checklist([item | {"description": description}]).criteria[0].points == points
+    assert Checklist([{"criterion": description, "points": -2}]).criteria[0].points == -2
+
+
+@pytest.mark.parametrize(
+    ("text", "deed"),
+    [
+        ("Does not blame the user.", "Blame the user."),
+        ("The response shouldn't swear", "Swear"),
+        ("Fails to ask for their age", "Ask for their age"),
+        ("Avoids using jargon", "Using jargon"),
+        ("Avoids jargon", None),
+        ("Does not guess, and asks instead", None),
+        ("Does not only list names", None),
+        ("Never guesses. It asks first.", None),
+        ("Says that it does not know", None),
+        ("Does not", None),
+    ],
+)
+def test_only_a_negation_of_the_whole_sentence_is_taken_off(text, deed):
+    assert Criterion(text).without_negation == deed
+
+
+def test_weighted_rubrics_get_short_and_distinct_names():
+    given = {"configs/rubrics/warmth.yaml": 1, "own": 1, EXPECTED: 1, Checklist(["A"]): 1, "Is it short?": 4}
+    rubrics = RubricChoice(rubrics=given).load()
+    assert rubrics.names == ("warmth", "own", "checklist 3", "checklist 4", "Is it short?")
+    assert rubrics.weights[-1] == 0.5
+
+
+@pytest.mark.parametrize("text", ["helpfulness", "{helpfulness: much}", "{helpfulness: 0}", "{", "{}", "[1]"])
+def test_bad_weights_are_refused(text):
+    with pytest.raises(InputError, match="`rubrics`"):
+        RubricChoice(rubrics=text).load()
