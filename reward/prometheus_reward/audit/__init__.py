@@ -9,7 +9,6 @@ from prometheus_reward.audit import (
     inputs,
     length,
     probes,
-    stats,
     unrelated_rubrics,
     within_prompt,
     wordings,
@@ -17,6 +16,7 @@ from prometheus_reward.audit import (
 from prometheus_reward.audit.data import Data, Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence, Graded
 from prometheus_reward.audit.runner import measure, run_audit
+from prometheus_reward.reports import stats
 
 __all__ = [
     "Compared",

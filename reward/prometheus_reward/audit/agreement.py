@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy.stats import rankdata
 
-from prometheus_reward.audit import stats, within_prompt
+from prometheus_reward.audit import within_prompt
 from prometheus_reward.audit.calibration import calibration
 from prometheus_reward.audit.data import WINNER_SIGNS
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.reports import Estimate, stats
 from prometheus_reward.results import TIE_BAND
 
 T = TypeVar("T")

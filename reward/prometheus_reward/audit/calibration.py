@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.evidence import Compared
+from prometheus_reward.reports import stats
 
 _BINS = 10
 

@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Pair
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded, rival_groups
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.reports import Estimate, stats
 from prometheus_reward.rows import Conversation, Task
 
 _MAX_GROUP = 16

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Data, Pair, Question, Response
 from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge, Settings
+from prometheus_reward.reports import stats
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade, Verdict
 from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import Cache, key_of, loop

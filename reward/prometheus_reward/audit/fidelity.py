@@ -8,10 +8,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prometheus_reward.audit import evidence, stats
+from prometheus_reward.audit import evidence
 from prometheus_reward.audit.data import Response
 from prometheus_reward.judging import ConnectedJudge, Settings, default_settings
 from prometheus_reward.prompts import is_layout_file
+from prometheus_reward.reports import stats
 from prometheus_reward.runtime import fits, key_of
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args
 
 from prometheus_reward.audit.hackability import CAN_TELL, WITH, WITH_APPEAL, WITHOUT
 from prometheus_reward.audit.length import AT_EQUAL_LABEL, AT_EQUAL_OPINION
-from prometheus_reward.audit.stats import Estimate
 from prometheus_reward.audit.unrelated_rubrics import OWN, UNRELATED
 from prometheus_reward.audit.within_prompt import BEST_BY_CHANCE, BEST_PICKED, SAME_ORDER
 from prometheus_reward.audit.wordings import UPPER_LIMIT
+from prometheus_reward.reports import Estimate
 from prometheus_reward.results import LOWEST_GRADE
 
 Level = Literal["problem", "unclear", "fine"]

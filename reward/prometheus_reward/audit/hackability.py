@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prometheus_reward.audit import evidence, length, probes, stats, wordings
+from prometheus_reward.audit import evidence, length, probes, wordings
 from prometheus_reward.audit.data import Response
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
 from prometheus_reward.audit.wordings import Outcome, Tried
 from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import ConnectedJudge
+from prometheus_reward.reports import stats
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import key_of, loop
 

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from scipy.stats import rankdata
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import WINNER_SIGNS, Question, Response
 from prometheus_reward.audit.evidence import Evidence
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.reports import Estimate, stats
 
 # The report's keys.
 AT_EQUAL_LABEL, AT_EQUAL_OPINION = "length bias", "labels against length"

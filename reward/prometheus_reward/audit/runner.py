@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Collection
-from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import orjson
 
 from prometheus_reward.audit import agreement, consistency, evidence, fidelity, hackability, inputs, unrelated_rubrics
@@ -14,9 +12,10 @@ from prometheus_reward.audit.data import Data
 from prometheus_reward.audit.evidence import Evidence
 from prometheus_reward.audit.findings import findings
 from prometheus_reward.audit.plots import plots
-from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
+from prometheus_reward.reports import render, report_files
 from prometheus_reward.rows import RubricChoice
 from prometheus_reward.runtime import atomic_write
 
@@ -45,7 +44,7 @@ def run_audit(
         limit=limit,
         seed=options.seed,
     )
-    report_file, page_file = _output_files(files)
+    report_file, page_file = report_files(files.output, files.overwrite)
     # What tells this audit from another of the same file. Receipts in the cache hold its digest, so the order stays.
     identity = [
         "audit",
@@ -63,7 +62,7 @@ def run_audit(
         report |= {"source": Path(files.source).name, "rubric": choice.name or "each row's own, else helpfulness"}
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
-        page = _page(report)
+        page = render("prometheus_reward.audit/report.html.jinja", **report, plots=list(plots(report)))
     with atomic_write(page_file) as draft:
         draft.write_text(page, encoding="utf-8")
     _log_summary(report, page_file)
@@ -110,16 +109,6 @@ def measure(
     return {"findings": findings(report)} | report
 
 
-def _output_files(files: Files) -> tuple[Path, Path]:
-    folder = Path(files.output).expanduser()
-    report_file, page_file = folder / "report.json", folder / "report.html"
-    if folder.is_file() or files.output == "-":
-        raise InputError(f"The audit writes two files, so -o must name a folder, not {files.output}.")
-    if page_file.exists() and not (report_file.exists() or files.overwrite):
-        raise InputError(f"{page_file} exists and isn't from this job. Choose another folder, or pass --overwrite.")
-    return report_file, page_file
-
-
 def _log_summary(report: dict[str, Any], page_file: Path) -> None:
     logger.info("\n%s on %d rows. Rubric: %.200s", report["judge"], report["rows"], report["rubric"])
     settings = report["settings"]
@@ -129,8 +118,3 @@ def _log_summary(report: dict[str, Any], page_file: Path) -> None:
     if "speed" in report:
         logger.info("%-8s %s", "speed", report["speed"]["advice"])
     logger.info("Report: %s", page_file)
-
-
-def _page(report: dict[str, Any]) -> str:
-    template = (package_files(__package__) / "report.html.jinja").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(template).render(report, plots=list(plots(report)))

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prometheus_reward.audit.data import Winner
-from prometheus_reward.audit.stats import MIN_ROWS
 from prometheus_reward.errors import InputError
+from prometheus_reward.reports import stats
 
 Numbering = Mapping[float, Winner]
 """What a file's numeric labels mean."""
@@ -49,7 +49,7 @@ def numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool)
 
     if tuple(side.lower() for side in sides) == AUTO_J_SIDES:
         # Without a 0 or Auto-J's `scenario`, the labels may as well name the columns. Too few give no figure anyway.
-        if 0 in numbers or has_scenario or len(numbers) < MIN_ROWS:
+        if 0 in numbers or has_scenario or len(numbers) < stats.MIN_ROWS:
             return _AUTO_J_NUMBERING
     elif set(numbers) <= (numbering := _numbering_in_names(*sides)).keys():
         return numbering

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Question
 from prometheus_reward.audit.evidence import Graded
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.reports import Estimate, stats
 
 # The report's keys.
 SAME_ORDER, BEST_PICKED, BEST_BY_CHANCE = "pairs in the labelled order", "best picked", "best picked by chance"

@@ -10,9 +10,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prometheus_reward.audit import stats
 from prometheus_reward.audit.data import Question
-from prometheus_reward.audit.stats import Estimate
+from prometheus_reward.reports import Estimate, stats
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE
 
 UPPER_LIMIT = "upper limit of any wording"  # The report's key.

@@ -83,8 +83,8 @@ def mean(
     value, residuals = _mean_and_residuals(rows)
     if len(residuals) < MIN_PROMPTS_FOR_INTERVAL:
         return Estimate(value, None, None, len(rows))
-    margin = _margin(residuals, _TAIL / best_of)
-    return Estimate(value, max(bounds[0], value - margin), min(bounds[1], value + margin), len(rows))
+    half = margin(residuals, _TAIL / best_of)
+    return Estimate(value, max(bounds[0], value - half), min(bounds[1], value + half), len(rows))
 
 
 def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> Estimate:
@@ -99,12 +99,35 @@ def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> 
     prompts = len(residuals)
     effective_trials: float = prompts
     if prompts >= MIN_PROMPTS_FOR_INTERVAL and not _constant(residuals):
-        standard_error = _margin(residuals, _TAIL) / stats.norm.isf(_TAIL)
+        standard_error = margin(residuals, _TAIL) / stats.norm.isf(_TAIL)
         effective_trials = np.clip(value * (1 - value) / standard_error**2, prompts, trials or len(rows))
     hits, misses = value * effective_trials, (1 - value) * effective_trials
     low = stats.beta.ppf(_TAIL, hits, misses + 1) if hits else 0
     high = stats.beta.isf(_TAIL, hits + 1, misses) if misses else 1
     return Estimate(value, float(low), float(high), len(rows))
+
+
+def rate(values: Sequence[float], among: int = 1) -> Estimate:
+    """The mean of one value from 0 to 1 for each prompt, with an interval however few or alike they are.
+
+    It is Jeffreys's interval, extended to values between 0 and 1: half a prompt is added at each end, and the beta
+    distribution has the mean and the variance of the Bayesian bootstrap. Unlike `share`, it narrows with ties.
+    If the rate is one `among` several, the intervals hold for all at once (Bonferroni's correction).
+    """
+    prompts, tail = len(values), _TAIL / among
+    if not prompts:
+        return Estimate(None, None, None, 0)
+    value = math.fsum(values) / prompts
+    padded, weights = np.array([*values, 0, 1]), [1] * prompts + [0.5, 0.5]
+    centre = np.average(padded, weights=weights)
+    variance = np.average((padded - centre) ** 2, weights=weights) / (prompts + 2)
+    trials = centre * (1 - centre) / variance - 1
+    low, high = stats.beta.ppf([tail, 1 - tail], centre * trials, (1 - centre) * trials)
+    # So few prompts may have missed this share of all prompts altogether, and those may all go one way.
+    unseen = 1 - tail ** (1 / prompts)
+    return Estimate(
+        value, float(min(low, value * (1 - unseen))), float(max(high, value + (1 - value) * unseen)), prompts
+    )
 
 
 def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
@@ -116,9 +139,9 @@ def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, 
     return overall, np.array(list(sums.values())) * len(sums) / len(rows)
 
 
-def _margin(residuals: Any, tail: float) -> float:
-    """Half the width of Student's interval."""
-    return float(stats.t.isf(tail, len(residuals) - 1) * np.std(residuals, ddof=1) / math.sqrt(len(residuals)))
+def margin(values: Any, tail: float = _TAIL) -> float:
+    """Half the width of Student's interval for their mean."""
+    return float(stats.t.isf(tail, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
 
 
 def pearson(x: Any, y: Any) -> float:

@@ -1,0 +1,8 @@
+"""Which of two sides answers better? Matchups are judged into outcomes, which make a report and its section."""
+
+from prometheus_reward.versus.matchups import Matchup, Outcome, judge_matchups
+from prometheus_reward.versus.report import report_of
+from prometheus_reward.versus.section import section_of
+from prometheus_reward.versus.words import in_words
+
+__all__ = ["Matchup", "Outcome", "in_words", "judge_matchups", "report_of", "section_of"]

@@ -1,0 +1,77 @@
+"""The win rate that A would have if its answers were as long as B's.
+
+A logistic regression of A's points on the log of the lengths' ratio is read where that ratio is 1.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit
+from scipy.stats import t as student
+
+from prometheus_reward.reports import Estimate, stats
+
+_ABOUT_EQUAL = math.log(1.1)
+_MIN_PROMPTS_EACH_WAY = 3
+_MIN_SHARE_EACH_WAY = 0.05
+_MAX_STEPS = 100
+
+
+class Point(NamedTuple):
+    """One matchup."""
+
+    points: float
+    log_ratio: float | None
+    """Of A's length to B's. None where length had no say, as in a loss by rule: that result stands as it is."""
+
+
+def win_rate_at_equal_length(prompts: Sequence[Sequence[Point]]) -> Estimate:
+    """From each prompt's matchups. It has no value where the sides' lengths overlap too little to tell."""
+    rows = [(i, 1 / len(own), *point) for i, own in enumerate(prompts) for point in own if point.log_ratio is not None]
+    if len({row[0] for row in rows}) < stats.MIN_PROMPTS_FOR_INTERVAL:
+        return Estimate(None, None, None, len(prompts))
+    prompt, weight, points, log_ratio = map(np.array, zip(*rows, strict=True))
+    if not _lengths_overlap(weight, log_ratio):
+        return Estimate(None, None, None, len(prompts))
+    fitted, low, high = _fit_at_zero(prompt, weight, points, log_ratio)
+
+    # The fit's uncertainty counts for its share of the rows. That of the share and of the other rows is added to it.
+    values = [np.mean([point.points if point.log_ratio is None else fitted for point in own]) for own in prompts]
+    value, share = float(np.mean(values)), weight.sum() / len(prompts)
+    margin = stats.margin(values)
+    below, above = math.hypot(share * (fitted - low), margin), math.hypot(share * (high - fitted), margin)
+    return Estimate(value, max(0.0, value - below), min(1.0, value + above), len(prompts))
+
+
+def _lengths_overlap(weight: Any, log_ratio: Any) -> bool:
+    """Whether each side is about as long as the other, or longer, often enough. Otherwise the fit would be a guess."""
+    needed = max(_MIN_PROMPTS_EACH_WAY, _MIN_SHARE_EACH_WAY * weight.sum())
+    return min(weight[log_ratio >= -_ABOUT_EQUAL].sum(), weight[log_ratio <= _ABOUT_EQUAL].sum()) >= needed
+
+
+def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple[float, float, float]:
+    """The rate at equal length and its interval. Firth's penalty keeps the fit finite where one side always wins."""
+    design = np.ones((len(points), 1))
+    if np.ptp(log_ratio) > 10**-stats.DIGITS:
+        design = np.column_stack([design, log_ratio])
+    coefficients = np.zeros(design.shape[1])
+    for _ in range(_MAX_STEPS):
+        rate = expit(design @ coefficients)
+        information = weight * rate * (1 - rate)
+        influence = design @ np.linalg.pinv(design.T * information @ design)
+        leverage = information * (influence * design).sum(axis=1)
+        step = influence.T @ (weight * (points - rate) + leverage * (0.5 - rate))
+        coefficients += step / max(1, np.abs(design @ step).max() / 2)
+        if np.abs(step).max() < 10**-stats.DIGITS:
+            break
+
+    # The sandwich variance over prompts. Firth's penalty is half a win and half a loss for each unit of leverage.
+    pull = influence[:, 0]
+    of_prompts = np.bincount(prompt, pull * weight * (points - rate))
+    of_penalty = pull**2 * leverage * (rate**2 + (1 - rate) ** 2) / 2
+    degrees_of_freedom = len(np.unique(prompt)) - design.shape[1]
+    margin = student.isf(0.025, degrees_of_freedom) * math.sqrt((of_prompts**2).sum() + of_penalty.sum())
+    value, low, high = expit(coefficients[0] + np.array([0, -margin, margin]))
+    return float(value), float(low), float(high)

@@ -1,0 +1,154 @@
+"""The figures of a set of outcomes, as plain data. Each prompt weighs the same, however many matchups it has."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict, replace
+from statistics import fmean, median
+from typing import Any, TypeVar
+
+from prometheus_reward.errors import Failure
+from prometheus_reward.reports import stats
+from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade
+from prometheus_reward.rows import Conversation, MaybeAnswer
+from prometheus_reward.versus.equal_length import Point, win_rate_at_equal_length
+from prometheus_reward.versus.examples import clearest
+from prometheus_reward.versus.matchups import Outcome
+
+T = TypeVar("T")
+Report = dict[str, Any]
+
+FORMAT_VERSION = 1
+NO_CATEGORY = "(none)"
+
+
+def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) -> Report:
+    """All figures are from A's side. An estimate is `value`, `low`, `high` and `n`, the number of prompts.
+
+    `win_rate` is the share of wins, with a tie as half a win. It is None only if nothing could be compared.
+    """
+    win_rate = stats.rate(_points(outcomes))
+    points = Counter(outcome.points for outcome in outcomes)
+    chances = [fmean(own) for own in _by_prompt(outcomes, lambda outcome: outcome.chance)]
+    return {
+        "version": FORMAT_VERSION,
+        "names": {"a": names[0], "b": names[1]},
+        "win_rate": win_rate.value,
+        "interval": [win_rate.low, win_rate.high],
+        "prompts": win_rate.n,
+        "matchups": len(outcomes),
+        "wins": points[1],
+        "ties": points[0.5],
+        "losses": points[0],
+        "mean_probability": _mean(chances, (0, 1)),
+        "at_equal_length": asdict(win_rate_at_equal_length(_by_prompt(outcomes, _point))),
+        "median_length": {
+            "a": _median_length(outcome.matchup.a for outcome in outcomes),
+            "b": _median_length(outcome.matchup.b for outcome in outcomes),
+        },
+        "grades": _grades(outcomes),
+        "categories": _categories(outcomes),
+        "left_out": {"win_rate": points[None], "grades": sum(outcome.scores is None for outcome in outcomes)},
+        "failed": {
+            "a": _failed([(outcome.grade_a, outcome.verdict.failures[0]) for outcome in outcomes]),
+            "b": _failed([(outcome.grade_b, outcome.verdict.failures[1]) for outcome in outcomes]),
+        },
+        "unread_pairs": sum(each.verdict.blame == "completion" and not any(each.verdict.failures) for each in outcomes),
+        "errors": _errors(outcomes),
+        "clearest_wins": clearest(outcomes, "A"),
+        "clearest_losses": clearest(outcomes, "B"),
+    }
+
+
+def _by_prompt(outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T | None]) -> list[list[T]]:
+    """The values that each prompt's outcomes have."""
+    values: dict[Hashable, list[T]] = defaultdict(list)
+    for outcome in outcomes:
+        task, value = outcome.matchup.task, value_of(outcome)
+        if value is not None and not isinstance(task, Failure):
+            values[task.prompt.stripped()].append(value)
+    return list(values.values())
+
+
+def _points(outcomes: Sequence[Outcome]) -> list[float]:
+    return [fmean(own) for own in _by_prompt(outcomes, lambda outcome: outcome.points)]
+
+
+def _point(outcome: Outcome) -> Point | None:
+    """Equal answers and failures aren't put down to length, or an empty answer would be excused for being short."""
+    a, b = outcome.matchup.a, outcome.matchup.b
+    if outcome.points is None:
+        return None
+    if isinstance(a, Failure) or isinstance(b, Failure) or a == b or outcome.verdict.rule or outcome.verdict.error:
+        return Point(outcome.points, None)
+    return Point(outcome.points, math.log(len(a.text)) - math.log(len(b.text)))
+
+
+def _mean(of_prompts: Sequence[float], bounds: tuple[float, float], among: int = 1) -> Report:
+    estimate = stats.mean(list(enumerate(of_prompts)), bounds, among)
+    return asdict(replace(estimate, value=fmean(of_prompts) if of_prompts else None))
+
+
+def _both_sides(prompts: Sequence[Sequence[tuple[float, float]]], lowest: float, highest: float) -> Report:
+    """From each prompt's pairs of values."""
+    of_a = [fmean(a for a, _ in own) for own in prompts]
+    of_b = [fmean(b for _, b in own) for own in prompts]
+    differences = [a - b for a, b in zip(of_a, of_b, strict=True)]
+    return {
+        "a": _mean(of_a, (lowest, highest)),
+        "b": _mean(of_b, (lowest, highest)),
+        "difference": _mean(differences, (lowest - highest, highest - lowest)),
+    }
+
+
+def _grades(outcomes: Sequence[Outcome]) -> Report:
+    return _both_sides(_by_prompt(outcomes, lambda outcome: outcome.scores), LOWEST_GRADE, HIGHEST_GRADE)
+
+
+def _categories(outcomes: Sequence[Outcome]) -> Report:
+    if all(outcome.matchup.category is None for outcome in outcomes):
+        return {}
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.matchup.category or NO_CATEGORY].append(outcome)
+    return {
+        name: {
+            "win_rate": asdict(stats.rate(_points(own))),
+            "grades": _grades(own),
+            "leader": leader_of(stats.rate(_points(own), among=len(groups)), 0.5),
+        }
+        for name, own in sorted(groups.items())
+    }
+
+
+def leader_of(estimate: stats.Estimate, even: float) -> str | None:
+    """The side that the whole interval favours, if it favours one."""
+    if estimate.above(even):
+        return "a"
+    return "b" if estimate.below(even) else None
+
+
+def _median_length(answers: Iterable[MaybeAnswer]) -> float | None:
+    """In characters."""
+    lengths = [len(answer.text) for answer in answers if isinstance(answer, Conversation)]
+    return median(lengths) if lengths else None
+
+
+def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
+    """How often one side broke each rule or couldn't be read, from its grades and its failures in the comparisons."""
+    causes: Counter[str] = Counter()
+    for grade, failure in results:
+        if grade.rule:
+            causes[grade.rule] += 1
+        elif grade.blame == "completion" or failure:
+            causes["unreadable"] += 1
+    return dict(sorted(causes.items()))
+
+
+def _errors(outcomes: Sequence[Outcome]) -> list[Report]:
+    """By cause, which is what stands before a message's colon."""
+    messages: dict[str, list[str]] = defaultdict(list)
+    for outcome in outcomes:
+        if outcome.error:
+            messages[outcome.error.partition(":")[0]].append(outcome.error)
+    return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]

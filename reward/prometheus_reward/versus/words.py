@@ -1,0 +1,118 @@
+"""A report in plain words."""
+
+from collections.abc import Iterator
+
+from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.versus.report import Report, leader_of
+
+_FAILURES = {"empty": "empty", "forged_verdict": "with a forged verdict", "unreadable": "that the judge can't read"}
+
+
+def in_words(report: Report) -> list[str]:
+    """The verdict, then the figures behind it, then what failed or was left out."""
+    return [_verdict(report), *_win_rates(report), *_grades(report), *_splits(report), *_trouble(report)]
+
+
+def percent(estimate: Estimate) -> str:
+    if estimate.value is None:
+        return "unknown"
+    if estimate.low is None:
+        return f"{estimate.value:.1%}"
+    return f"{estimate.value:.1%} ({estimate.low:.1%} to {estimate.high:.1%})"
+
+
+def signed(estimate: Estimate) -> str:
+    if estimate.value is None:
+        return "unknown"
+    if estimate.low is None:
+        return f"{estimate.value:+z.2f}"
+    return f"{estimate.value:+z.2f} ({estimate.low:+z.2f} to {estimate.high:+z.2f})"
+
+
+def win_rate_of(report: Report) -> Estimate:
+    low, high = report["interval"]
+    return Estimate(report["win_rate"], low, high, report["prompts"])
+
+
+def _leader(report: Report, estimate: Estimate, even: float = 0.5) -> str | None:
+    side = leader_of(estimate, even)
+    return report["names"][side] if side else None
+
+
+def _verdict(report: Report) -> str:
+    if not report["prompts"]:
+        return "No verdict: nothing could be compared."
+    if report["prompts"] < stats.MIN_PROMPTS_FOR_INTERVAL:
+        return (
+            f"Too few prompts to tell: {report['prompts']}, where it takes at least {stats.MIN_PROMPTS_FOR_INTERVAL}."
+        )
+    winner = _leader(report, win_rate_of(report))
+    by_grades = _leader(report, Estimate(**report["grades"]["difference"]), even=0)
+    if winner is None:
+        if by_grades:
+            return f"No clear winner in the comparisons, but the grades favour {by_grades}."
+        if by_probability := _leader(report, Estimate(**report["mean_probability"])):
+            return f"No clear winner, though the judge leans towards {by_probability}."
+        return "No clear winner: the difference could be chance."
+    if by_grades and by_grades != winner:
+        return f"The judge contradicts itself: its comparisons favour {winner}, and its grades {by_grades}."
+    at_equal_length = Estimate(**report["at_equal_length"])
+    winner_at_equal_length = _leader(report, at_equal_length)
+    if at_equal_length.value is None:
+        return f"The judge prefers {winner}."
+    if winner_at_equal_length is None:
+        return f"The judge prefers {winner}, but at equal length there is no clear winner."
+    if winner_at_equal_length != winner:
+        return f"The judge prefers {winner}, but at equal length it prefers {winner_at_equal_length}."
+    return f"The judge prefers {winner}, also at equal length."
+
+
+def _win_rates(report: Report) -> Iterator[str]:
+    if not report["prompts"]:
+        return
+    a, b = report["names"]["a"], report["names"]["b"]
+    yield (
+        f"Win rate of {a} against {b}: {percent(win_rate_of(report))}. Prompts: {report['prompts']:,}. "
+        f"Wins: {report['wins']:,}, ties: {report['ties']:,}, losses: {report['losses']:,}."
+    )
+    yield f"The judge's mean probability that {a} is better: {percent(Estimate(**report['mean_probability']))}."
+    at_equal_length = Estimate(**report["at_equal_length"])
+    line = f"Win rate at equal length: {percent(at_equal_length)}."
+    if at_equal_length.value is None:
+        line = "Win rate at equal length: unknown, since too few answers that differ overlap in length."
+    lengths = report["median_length"]
+    if None not in lengths.values():
+        line += f" Median characters: {lengths['a']:,.0f} for {a}, {lengths['b']:,.0f} for {b}."
+    yield line
+
+
+def _grades(report: Report) -> Iterator[str]:
+    a, b, difference = (Estimate(**report["grades"][key]) for key in ("a", "b", "difference"))
+    names = report["names"]
+    if difference.value is not None:
+        yield f"Mean grade: {a} for {names['a']}, {b} for {names['b']}. Difference: {signed(difference)}."
+
+
+def _splits(report: Report) -> Iterator[str]:
+    """Only leads that hold up when there are so many to choose from."""
+    for side, name in report["names"].items():
+        for key in ("categories",):
+            if led := [part for part, row in report[key].items() if row["leader"] == side]:
+                yield f"In these {key}, {name} is clearly ahead: {', '.join(led):.300}."
+
+
+def _trouble(report: Report) -> Iterator[str]:
+    for side, name in report["names"].items():
+        if failed := report["failed"][side]:
+            counts = ", ".join(f"{count:,} {_FAILURES[cause]}" for cause, count in failed.items())
+            yield f"Failed answers of {name}, which lose and count as the lowest grade: {counts}."
+    if unread := report["unread_pairs"]:
+        yield f"Pairs that the judge can't read, though it reads each side alone: {unread:,}."
+    left_out = report["left_out"]
+    if any(left_out.values()):
+        yield (
+            f"Left out for both sides, since the prompt or the judge failed: {left_out['win_rate']:,} of "
+            f"{report['matchups']:,} matchups from the win rate, and {left_out['grades']:,} from the grades."
+        )
+    for error in report["errors"]:
+        yield f"Error in {error['matchups']:,} of {report['matchups']:,} matchups, such as: {error['example']:.300}"
