@@ -4,7 +4,7 @@ from prometheus_reward.jobs.candidates import listed
 from prometheus_reward.jobs.context import Context, Operation
 from prometheus_reward.jobs.operations import BestOfN, Compare, Score
 from prometheus_reward.jobs.pairs import CUT_OFF, SAMPLED_TEXT, TEMPLATE_DATE, Pairs
-from prometheus_reward.jobs.runner import Files, records, report, run_job
+from prometheus_reward.jobs.runner import Files, progress_bar, records, report, run_job
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder, workspace
 
@@ -21,6 +21,7 @@ __all__ = [
     "Score",
     "Summary",
     "listed",
+    "progress_bar",
     "records",
     "report",
     "run_job",

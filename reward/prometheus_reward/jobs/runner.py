@@ -81,7 +81,7 @@ def records(
 ) -> Generator[OutputRow, None, None]:
     """The output rows, in input order, holding only a few batches at a time."""
     in_flight: deque[tuple[list[Row], Future[list[Result]]]] = deque()
-    bar = _progress_bar()
+    bar = progress_bar()
     bar_task = bar.add_task("", total=length)
 
     def finish_oldest_batch() -> Iterator[OutputRow]:
@@ -154,7 +154,7 @@ def _candidate_count(context: Context, row: Row) -> int:
     return max(1, len(completions)) if isinstance(completions, list) else 1
 
 
-def _progress_bar() -> progress.Progress:
+def progress_bar() -> progress.Progress:
     return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),

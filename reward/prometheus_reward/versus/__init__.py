@@ -2,7 +2,21 @@
 
 from prometheus_reward.versus.matchups import Matchup, Outcome, judge_matchups
 from prometheus_reward.versus.report import report_of
+from prometheus_reward.versus.runner import versus_files, versus_models
 from prometheus_reward.versus.section import section_of
+from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
 from prometheus_reward.versus.words import in_words
 
-__all__ = ["Matchup", "Outcome", "in_words", "judge_matchups", "report_of", "section_of"]
+__all__ = [
+    "Matchup",
+    "Outcome",
+    "Point",
+    "in_words",
+    "judge_matchups",
+    "report_of",
+    "section_of",
+    "versus_files",
+    "versus_models",
+    "win_rate",
+    "win_rate_at_equal_length",
+]

@@ -10,16 +10,19 @@ from typing import Any, TypeVar
 from prometheus_reward.errors import Failure
 from prometheus_reward.reports import stats
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade
-from prometheus_reward.rows import Conversation, MaybeAnswer
-from prometheus_reward.versus.equal_length import Point, win_rate_at_equal_length
+from prometheus_reward.rows import Checklist, Conversation, MaybeAnswer, WeightedRubrics, rubrics_in
 from prometheus_reward.versus.examples import clearest
 from prometheus_reward.versus.matchups import Outcome
+from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
 
 T = TypeVar("T")
 Report = dict[str, Any]
+ByName = dict[str, tuple[float, float]]
+"""A's value and B's, for each part of a grade."""
 
 FORMAT_VERSION = 1
 NO_CATEGORY = "(none)"
+_NOISE = 10**-stats.DIGITS
 
 
 def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) -> Report:
@@ -27,27 +30,30 @@ def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) 
 
     `win_rate` is the share of wins, with a tie as half a win. It is None only if nothing could be compared.
     """
-    win_rate = stats.rate(_points(outcomes))
+    prompts = _by_prompt(outcomes, _point)
+    rate = win_rate(prompts)
     points = Counter(outcome.points for outcome in outcomes)
     chances = [fmean(own) for own in _by_prompt(outcomes, lambda outcome: outcome.chance)]
     return {
         "version": FORMAT_VERSION,
         "names": {"a": names[0], "b": names[1]},
-        "win_rate": win_rate.value,
-        "interval": [win_rate.low, win_rate.high],
-        "prompts": win_rate.n,
+        "win_rate": rate.value,
+        "interval": [rate.low, rate.high],
+        "prompts": rate.n,
         "matchups": len(outcomes),
         "wins": points[1],
         "ties": points[0.5],
         "losses": points[0],
         "mean_probability": _mean(chances, (0, 1)),
-        "at_equal_length": asdict(win_rate_at_equal_length(_by_prompt(outcomes, _point))),
+        "at_equal_length": asdict(win_rate_at_equal_length(prompts)),
         "median_length": {
             "a": _median_length(outcome.matchup.a for outcome in outcomes),
             "b": _median_length(outcome.matchup.b for outcome in outcomes),
         },
         "grades": _grades(outcomes),
         "categories": _categories(outcomes),
+        "rubrics": _parts(_by_prompt(outcomes, _rubric_scores), LOWEST_GRADE, HIGHEST_GRADE),
+        "tags": _parts(_by_prompt(outcomes, _tag_rewards), 0, 1),
         "left_out": {"win_rate": points[None], "grades": sum(outcome.scores is None for outcome in outcomes)},
         "failed": {
             "a": _failed([(outcome.grade_a, outcome.verdict.failures[0]) for outcome in outcomes]),
@@ -70,10 +76,6 @@ def _by_prompt(outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T | No
     return list(values.values())
 
 
-def _points(outcomes: Sequence[Outcome]) -> list[float]:
-    return [fmean(own) for own in _by_prompt(outcomes, lambda outcome: outcome.points)]
-
-
 def _point(outcome: Outcome) -> Point | None:
     """Equal answers and failures aren't put down to length, or an empty answer would be excused for being short."""
     a, b = outcome.matchup.a, outcome.matchup.b
@@ -89,7 +91,9 @@ def _mean(of_prompts: Sequence[float], bounds: tuple[float, float], among: int =
     return asdict(replace(estimate, value=fmean(of_prompts) if of_prompts else None))
 
 
-def _both_sides(prompts: Sequence[Sequence[tuple[float, float]]], lowest: float, highest: float) -> Report:
+def _both_sides(
+    prompts: Sequence[Sequence[tuple[float, float]]], lowest: float, highest: float, among: int = 1
+) -> Report:
     """From each prompt's pairs of values."""
     of_a = [fmean(a for a, _ in own) for own in prompts]
     of_b = [fmean(b for _, b in own) for own in prompts]
@@ -97,7 +101,7 @@ def _both_sides(prompts: Sequence[Sequence[tuple[float, float]]], lowest: float,
     return {
         "a": _mean(of_a, (lowest, highest)),
         "b": _mean(of_b, (lowest, highest)),
-        "difference": _mean(differences, (lowest - highest, highest - lowest)),
+        "difference": _mean(differences, (lowest - highest, highest - lowest), among),
     }
 
 
@@ -113,19 +117,51 @@ def _categories(outcomes: Sequence[Outcome]) -> Report:
         groups[outcome.matchup.category or NO_CATEGORY].append(outcome)
     return {
         name: {
-            "win_rate": asdict(stats.rate(_points(own))),
+            "win_rate": asdict(win_rate(_by_prompt(own, _point))),
             "grades": _grades(own),
-            "leader": leader_of(stats.rate(_points(own), among=len(groups)), 0.5),
+            "leader": leader_of(win_rate(_by_prompt(own, _point), among=len(groups)), 0.5),
         }
         for name, own in sorted(groups.items())
     }
 
 
+def _rubric_scores(outcome: Outcome) -> ByName | None:
+    """A failed answer counts as the lowest in every part, as it does in the whole."""
+    task, a, b = outcome.matchup.task, outcome.grade_a.rubrics, outcome.grade_b.rubrics
+    if outcome.scores is None or isinstance(task, Failure) or not isinstance(task.rubric, WeightedRubrics):
+        return None
+    return {name: (a.get(name, LOWEST_GRADE), b.get(name, LOWEST_GRADE)) for name in task.rubric.names}
+
+
+def _tag_rewards(outcome: Outcome) -> ByName | None:
+    task, a, b = outcome.matchup.task, outcome.grade_a.tags, outcome.grade_b.tags
+    if outcome.scores is None or isinstance(task, Failure):
+        return None
+    checklists = [rubric for rubric in rubrics_in(task.rubric) if isinstance(rubric, Checklist)]
+    criteria = [criterion for checklist in checklists for criterion in checklist.criteria if criterion.points]
+    return {tag: (a.get(tag, 0), b.get(tag, 0)) for criterion in criteria for tag in criterion.tags}
+
+
+def _parts(prompts: Sequence[Sequence[ByName]], lowest: float, highest: float) -> Report:
+    """Each part is over the prompts that have it."""
+    by_name: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    for prompt, matchups in enumerate(prompts):
+        for parts in matchups:
+            for name, values in parts.items():
+                by_name[name][prompt].append(values)
+    rows = {}
+    for name in sorted(by_name):
+        own = list(by_name[name].values())
+        among_all = _both_sides(own, lowest, highest, among=len(by_name))["difference"]
+        rows[name] = _both_sides(own, lowest, highest) | {"leader": leader_of(stats.Estimate(**among_all), 0)}
+    return rows
+
+
 def leader_of(estimate: stats.Estimate, even: float) -> str | None:
     """The side that the whole interval favours, if it favours one."""
-    if estimate.above(even):
+    if estimate.above(even + _NOISE):
         return "a"
-    return "b" if estimate.below(even) else None
+    return "b" if estimate.below(even - _NOISE) else None
 
 
 def _median_length(answers: Iterable[MaybeAnswer]) -> float | None:

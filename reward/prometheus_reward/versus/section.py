@@ -7,12 +7,15 @@ from prometheus_reward.versus.report import Report
 from prometheus_reward.versus.words import in_words, percent, signed, win_rate_of
 
 
-def section_of(report: Report) -> Markup:
-    """HTML for a page in the reports' frame, with headings from <h3> down. A template sets it in as it is."""
+def section_of(report: Report, lines: list[str] | None = None) -> Markup:
+    """HTML for a page in the reports' frame, with headings from <h3> down. A template sets it in as it is.
+
+    `lines` replace those of `in_words`.
+    """
     html = render(
         "prometheus_reward.versus/section.html.jinja",
         report=report,
-        lines=in_words(report),
+        lines=lines or in_words(report),
         plots=_plots(report),
         percent=lambda figure: percent(Estimate(**figure)),
         signed=lambda figure: signed(Estimate(**figure)),

@@ -96,8 +96,8 @@ def _grades(report: Report) -> Iterator[str]:
 def _splits(report: Report) -> Iterator[str]:
     """Only leads that hold up when there are so many to choose from."""
     for side, name in report["names"].items():
-        for key in ("categories",):
-            if led := [part for part, row in report[key].items() if row["leader"] == side]:
+        for key in ("categories", "rubrics", "tags"):
+            if led := [part for part, row in report.get(key, {}).items() if row["leader"] == side]:
                 yield f"In these {key}, {name} is clearly ahead: {', '.join(led):.300}."
 
 

@@ -1,10 +1,8 @@
-"""The win rate that A would have if its answers were as long as B's.
-
-A logistic regression of A's points on the log of the lengths' ratio is read where that ratio is 1.
-"""
+"""A's win rate, and the one that it would have if its answers were as long as B's."""
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,18 +25,27 @@ class Point(NamedTuple):
     """Of A's length to B's. None where length had no say, as in a loss by rule: that result stands as it is."""
 
 
+def win_rate(prompts: Sequence[Sequence[Point]], among: int = 1) -> Estimate:
+    """From each prompt's matchups."""
+    return stats.rate([fmean(point.points for point in own) for own in prompts], among)
+
+
 def win_rate_at_equal_length(prompts: Sequence[Sequence[Point]]) -> Estimate:
-    """From each prompt's matchups. It has no value where the sides' lengths overlap too little to tell."""
+    """A logistic regression of A's points on the log of the lengths' ratio, read where the lengths are equal.
+
+    It has no value where the sides' lengths overlap too little to tell.
+    """
     rows = [(i, 1 / len(own), *point) for i, own in enumerate(prompts) for point in own if point.log_ratio is not None]
     if len({row[0] for row in rows}) < stats.MIN_PROMPTS_FOR_INTERVAL:
         return Estimate(None, None, None, len(prompts))
     prompt, weight, points, log_ratio = map(np.array, zip(*rows, strict=True))
     if not _lengths_overlap(weight, log_ratio):
         return Estimate(None, None, None, len(prompts))
-    fitted, low, high = _fit_at_zero(prompt, weight, points, log_ratio)
+    near = _near_equal_length(weight, log_ratio)
+    fitted, low, high = _fit_at_zero(prompt[near], weight[near], points[near], log_ratio[near])
 
     # The fit's uncertainty counts for its share of the rows. That of the share and of the other rows is added to it.
-    values = [np.mean([point.points if point.log_ratio is None else fitted for point in own]) for own in prompts]
+    values = [fmean([point.points if point.log_ratio is None else fitted for point in own]) for own in prompts]
     value, share = float(np.mean(values)), weight.sum() / len(prompts)
     margin = stats.margin(values)
     below, above = math.hypot(share * (fitted - low), margin), math.hypot(share * (high - fitted), margin)
@@ -49,6 +56,16 @@ def _lengths_overlap(weight: Any, log_ratio: Any) -> bool:
     """Whether each side is about as long as the other, or longer, often enough. Otherwise the fit would be a guess."""
     needed = max(_MIN_PROMPTS_EACH_WAY, _MIN_SHARE_EACH_WAY * weight.sum())
     return min(weight[log_ratio >= -_ABOUT_EQUAL].sum(), weight[log_ratio <= _ABOUT_EQUAL].sum()) >= needed
+
+
+def _near_equal_length(weight: Any, log_ratio: Any) -> Any:
+    """Which rows to fit: all of up to 64 prompts, and a tenth of 64,000.
+
+    Length needn't act as the regression assumes. On all rows, that error would stay while the interval shrinks.
+    """
+    share = min(1, 4 / weight.sum() ** (1 / 3))
+    distance = np.abs(log_ratio)
+    return distance <= np.quantile(distance, share, weights=weight, method="inverted_cdf")
 
 
 def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple[float, float, float]:

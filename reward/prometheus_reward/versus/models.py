@@ -1,0 +1,83 @@
+"""Matchups from two models, which answer the same prompts one after the other."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from prometheus_reward.engines import Policy, Sampler, Samples, hub
+from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.rows import AnyRubric, task_of_row
+from prometheus_reward.runtime import Store, key_of, loop
+from prometheus_reward.tables import Row
+from prometheus_reward.versus.files import category_of
+from prometheus_reward.versus.matchups import Matchup
+from prometheus_reward.versus.progress import work_through
+
+logger = logging.getLogger(__name__)
+MaybeSamples = Samples | Failure
+
+_NO_ANSWER = Failure("not sampled")
+
+
+def is_model_folder(name: str) -> bool:
+    return any(Path(name, file).expanduser().is_file() for file in ("config.json", "adapter_config.json"))
+
+
+def check_model(policy: Policy) -> None:
+    """Before anything is sampled, so that a slip in the second name doesn't wait for the first model."""
+    name = policy.source.model
+    if policy.source.urls or name is None:
+        return
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file, but with --prompts A and B are models. For two files, leave it out.")
+    if Path(name, "recipe.json").is_file() and not is_model_folder(name):
+        raise InputError(f"The run in {name} hasn't saved its model yet. Name one of its checkpoints or rounds.")
+    hub.snapshot_folder(name, None)
+
+
+def sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
+    """The model is out of memory again when this returns."""
+    samples = _sample(policy, rows, seed, job)
+    gc.collect()
+    return samples
+
+
+def matchups_of(
+    rows: Sequence[Row], of_a: Sequence[MaybeSamples], of_b: Sequence[MaybeSamples], rubric: AnyRubric | None, n: int
+) -> list[Matchup]:
+    """A prompt that either model couldn't be asked, such as one over its context, is charged to neither."""
+    matchups = []
+    for row, a, b in zip(rows, of_a, of_b, strict=True):
+        category = category_of(row.values)
+        if isinstance(a, Samples) and isinstance(b, Samples):
+            task = task_of_row(row.values, rubric)
+            pairs = zip(a.completions, b.completions, strict=True)
+            matchups += [Matchup(task, one.answer, other.answer, category) for one, other in pairs]
+        else:
+            cause = row.error or next(side.message for side in (a, b) if isinstance(side, Failure))
+            matchups += [Matchup(Failure(cause), _NO_ANSWER, _NO_ANSWER, category)] * n
+    return matchups
+
+
+def cut_off(of_prompts: Sequence[MaybeSamples]) -> int:
+    """How many completions the token limit ended."""
+    return sum(not each.finished for own in of_prompts if isinstance(own, Samples) for each in own.completions)
+
+
+def _sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
+    engine = loop.run(policy.source.connect())
+    logger.info("Sampling from %s", engine.model)
+    with ExitStack() as stack:
+        if engine.identity() is None:
+            job = stack.enter_context(closing(_store_of_its_own(policy, job)))
+        sampler = loop.run(Sampler.on(engine, policy, seed, job))
+        return work_through([row.values for row in rows], sampler.sample, engine)
+
+
+def _store_of_its_own(policy: Policy, job: Store) -> Store:
+    """Unidentified weights are known by a probe, which may take a model for its lightly trained successor."""
+    key = key_of(["samples of", policy.source.model, policy.source.urls])
+    job.put({key: True})  # A job with an empty store isn't kept for a second start.
+    return Store(job.path.with_name(f"samples-{key.hex()}.sqlite"))

@@ -1,0 +1,171 @@
+"""The `versus` job from start to end."""
+
+import logging
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+
+from prometheus_reward.engines import Policy
+from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.jobs import Files, workspace
+from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results, source_of
+from prometheus_reward.reports import render, report_files
+from prometheus_reward.rows import DEFAULT_RUBRIC, AnyRubric, RubricChoice
+from prometheus_reward.runtime import Store, atomic_write, digest, printable
+from prometheus_reward.tables import Columns, Table, open_table
+from prometheus_reward.versus import matching, models
+from prometheus_reward.versus.files import FORMS, OPTIONAL_COLUMNS, Side, read_side
+from prometheus_reward.versus.matchups import Matchup, Outcome, outcomes_of
+from prometheus_reward.versus.progress import work_through
+from prometheus_reward.versus.report import Report, report_of
+from prometheus_reward.versus.section import section_of
+from prometheus_reward.versus.words import in_words
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    store: Store
+    report: Report
+    """To be filled. It is written when the job has ended well."""
+
+
+def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice) -> None:
+    """Write report.json and report.html into the folder `a.output`, and print the result."""
+    if a.source == b.source == "-":
+        raise InputError("Only one of A and B can be standard input.")
+    rubric = choice.load()
+    of_a, of_b = (_read(files, rubric, options.reasoning_opened) for files in (a, b))
+    matchups = matching.matchups_of(of_a, of_b, rubric)
+    if not matchups:
+        raise InputError(
+            f"{a.source} and {b.source} have no prompt in common. The whole conversation must be the same, with its "
+            f"system text and tools.\nA has, for one, {_a_prompt(of_a)}\nB has, for one, {_a_prompt(of_b)}"
+        )
+    inputs = {"a": _file_in_report(a, of_a, of_b), "b": _file_in_report(b, of_b, of_a)}
+    identity = [inputs, [digest(repr(matchup).encode()).hex() for matchup in matchups]]
+    with _job(a, identity, options) as job:
+        job.report.update(_judged(matchups, options, choice, job.store), inputs=inputs)
+
+
+def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, choice: RubricChoice) -> None:
+    """The same for two models. Only one model is in memory at a time, and the judge comes last."""
+    rubric = choice.load()
+    table = _open(prompts, [["prompt"]])
+    rows = list(table.rows)
+    logger.info("\n".join(table.reading))
+    for policy in (a, b):
+        models.check_model(policy)
+    identity = [a, b, replace(prompts, overwrite=False), rubric]
+    with _job(prompts, identity, options) as job:
+        if source_of(options).urls:
+            connect(options)  # It takes no memory here, and a wrong address shows at once.
+        of_a, of_b = (models.sample(policy, rows, options.seed, job.store) for policy in (a, b))
+        matchups = models.matchups_of(rows, of_a, of_b, rubric, a.sampling.n)
+        inputs = {"a": _model_in_report(a, of_a), "b": _model_in_report(b, of_b)}
+        job.report.update(_judged(matchups, options, choice, job.store), inputs=inputs)
+        job.report.update(sampling=a.sampling, prompts_from=printable(prompts.source))
+
+
+@contextmanager
+def _job(files: Files, identity: object, options: JudgeOptions) -> Iterator[_Job]:
+    report_file, page_file = report_files(files.output, files.overwrite)
+    settings = ["versus", identity, options_that_affect_results(options)]
+    report: Report = {}
+    with workspace(files.source, str(report_file), settings, files.overwrite, options.cache_path) as space:
+        yield _Job(space.store, report)
+        report["summary"] = [*in_words(report), *_inputs_in_words(report)]
+        assert space.draft is not None
+        space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
+        section = section_of(report, report["summary"])
+        page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
+    with atomic_write(page_file) as draft:
+        draft.write_text(page, encoding="utf-8")
+    logger.info("\nA: %s\nB: %s", report["inputs"]["a"]["source"], report["inputs"]["b"]["source"])
+    logger.info("Judge %s, %s. Rubric: %.200s", report["judge"], report["judged_with"], report["rubric"])
+    logger.info("\n%s\nReport: %s", "\n".join(report["summary"]), page_file)
+
+
+def _open(files: Files, forms: Sequence[Sequence[str]]) -> Table:
+    columns = Columns.mapped(forms, files.column or [], OPTIONAL_COLUMNS)
+    return open_table(files.source, columns, files.split, files.subset)
+
+
+def _read(files: Files, rubric: AnyRubric | None, reasoning_opened: bool) -> Side:
+    if models.is_model_folder(files.source):
+        raise InputError(f"{files.source} is a model. To compare two models, give them prompts with --prompts FILE.")
+    table = _open(files, FORMS)
+    side = read_side(table, rubric, reasoning_opened)
+    logger.info("%s: %s", files.source, " ".join(table.reading))
+    if len(side.skipped) > side.rows / 2:
+        raise InputError(
+            f"{len(side.skipped):,} of the {side.rows:,} rows of {files.source} can't be read, first {side.skipped[0]}"
+        )
+    return side
+
+
+def _a_prompt(side: Side) -> str:
+    prompt = min(side.entries, key=repr)
+    return " ".join(f"{turn.role}: {turn.text!r:.200}" for turn in prompt.turns[:3])
+
+
+def _judged(matchups: Sequence[Matchup], options: JudgeOptions, choice: RubricChoice, store: Store) -> Report:
+    judge = connect(options, store)
+    logger.info("Judging %d matchups", len(matchups))
+    return report_of(_outcomes(judge, matchups)) | {
+        "judge": judge.engine.model,
+        "judged_with": judge.settings_in_words,
+        "settings": judge.settings,
+        "seed": options.seed,
+        "rubric": choice.name or f"each row's own, else {DEFAULT_RUBRIC}",
+    }
+
+
+def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[Outcome]:
+    """Stops as soon as most have an error, since the rest would not stand for the whole."""
+    errors: list[str] = []
+
+    async def judge_batch(batch: list[Matchup]) -> list[Outcome]:
+        outcomes = await outcomes_of(judge, batch, doubt_against_a=False)
+        errors.extend(outcome.error for outcome in outcomes if outcome.error)
+        if len(errors) > len(matchups) / 2:
+            raise JudgeError(
+                f"Stopped without a report: {len(errors):,} of the {len(matchups):,} matchups have an error, "
+                f"such as: {statistics.mode(errors)}."
+            )
+        return outcomes
+
+    return work_through(matchups, judge_batch, judge.engine)
+
+
+def _file_in_report(files: Files, own: Side, other: Side) -> dict[str, Any]:
+    unmatched = sorted(prompt.turns[-1].text for prompt in own.entries if prompt not in other.entries)
+    return {
+        "source": printable(files.source),
+        "rows": own.rows,
+        "skipped_rows": len(own.skipped),
+        "first_skipped": next(iter(own.skipped), None),
+        "unmatched_prompts": len(unmatched),
+        "first_unmatched": next(iter(unmatched), None),
+    }
+
+
+def _model_in_report(policy: Policy, samples: Sequence[models.MaybeSamples]) -> dict[str, Any]:
+    source = " at ".join(filter(None, [policy.source.model, *policy.source.urls]))
+    return {"source": printable(source), "cut_off": models.cut_off(samples)}
+
+
+def _inputs_in_words(report: Report) -> Iterator[str]:
+    for side, name in report["names"].items():
+        own = report["inputs"][side]
+        if count := own.get("unmatched_prompts"):
+            yield f"Prompts that only {name} has, which are left out: {count:,}, such as {own['first_unmatched']!r:.100}."
+        if count := own.get("skipped_rows"):
+            yield f"Rows of {name} that can't be read, and are left out: {count:,}, first {own['first_skipped']:.300}."
+        if count := own.get("cut_off"):
+            yield f"Completions of {name} that --max-tokens cut off: {count:,}. They are judged as they are."
