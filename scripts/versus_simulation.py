@@ -18,7 +18,7 @@ from prometheus_reward.reports import Estimate
 from prometheus_reward.versus import Point, win_rate, win_rate_at_equal_length
 
 SIZES = (5, 20, 100, 1000)
-_DRAWS_FOR_TRUTH = 2_000_000
+_DRAWS_FOR_TRUTH = 1_000_000
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,4 @@ def _check(sides: SideFlags, sampling: SamplingFlags) -> None:
     elif _SERVER.match(sides.a) or _SERVER.match(sides.b):
         raise InputError("To compare two served models, give them prompts with --prompts FILE.")
     elif sampling != SamplingFlags():
-        raise InputError(
-            "-n, --max-tokens, --temperature, --top-p and --no-chat are for sampling, so they need --prompts."
-        )
+        raise InputError("-n, --max-tokens, --temperature, --top-p and --no-chat are for models, with --prompts.")

@@ -121,13 +121,15 @@ def rate(values: Sequence[float], among: int = 1) -> Estimate:
     padded, weights = np.array([*values, 0, 1]), [1] * prompts + [0.5, 0.5]
     centre = np.average(padded, weights=weights)
     variance = np.average((padded - centre) ** 2, weights=weights) / (prompts + 2)
-    trials = centre * (1 - centre) / variance - 1
-    low, high = stats.beta.ppf([tail, 1 - tail], centre * trials, (1 - centre) * trials)
+    low, high = beta_interval(centre, centre * (1 - centre) / variance - 1, tail)
     # So few prompts may have missed this share of all prompts altogether, and those may all go one way.
     unseen = 1 - tail ** (1 / prompts)
-    return Estimate(
-        value, float(min(low, value * (1 - unseen))), float(max(high, value + (1 - value) * unseen)), prompts
-    )
+    return Estimate(value, min(low, value * (1 - unseen)), max(high, value + (1 - value) * unseen), prompts)
+
+
+def beta_interval(centre: float, trials: float, tail: float = _TAIL) -> tuple[float, float]:
+    low, high = stats.beta.ppf([tail, 1 - tail], centre * trials, (1 - centre) * trials)
+    return float(low), float(high)
 
 
 def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from prometheus_reward.engines import Policy, Sampler, Samples, hub
@@ -25,16 +26,20 @@ def is_model_folder(name: str) -> bool:
     return any(Path(name, file).expanduser().is_file() for file in ("config.json", "adapter_config.json"))
 
 
-def check_model(policy: Policy) -> None:
+def checked(policy: Policy) -> Policy:
     """Before anything is sampled, so that a slip in the second name doesn't wait for the first model."""
     name = policy.source.model
     if policy.source.urls or name is None:
-        return
+        return policy
     if Path(name).is_file():
         raise InputError(f"{name} is a file, but with --prompts A and B are models. For two files, leave it out.")
     if Path(name, "recipe.json").is_file() and not is_model_folder(name):
         raise InputError(f"The run in {name} hasn't saved its model yet. Name one of its checkpoints or rounds.")
     hub.snapshot_folder(name, None)
+    base = hub.base_of(name)
+    if base and not hub.model_file(name, "tokenizer_config.json"):  # PEFT saves an adapter without one.
+        return replace(policy, source=replace(policy.source, tokenizer=base))
+    return policy
 
 
 def sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:

@@ -59,8 +59,7 @@ def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, c
     table = _open(prompts, [["prompt"]])
     rows = list(table.rows)
     logger.info("\n".join(table.reading))
-    for policy in (a, b):
-        models.check_model(policy)
+    a, b = models.checked(a), models.checked(b)
     identity = [a, b, replace(prompts, overwrite=False), rubric]
     with _job(prompts, identity, options) as job:
         if source_of(options).urls:
@@ -164,8 +163,8 @@ def _inputs_in_words(report: Report) -> Iterator[str]:
     for side, name in report["names"].items():
         own = report["inputs"][side]
         if count := own.get("unmatched_prompts"):
-            yield f"Prompts that only {name} has, which are left out: {count:,}, such as {own['first_unmatched']!r:.100}."
+            yield f"Prompts that only {name} has, left out: {count:,}, such as {own['first_unmatched']!r:.100}."
         if count := own.get("skipped_rows"):
-            yield f"Rows of {name} that can't be read, and are left out: {count:,}, first {own['first_skipped']:.300}."
+            yield f"Rows of {name} that can't be read, left out: {count:,}, first {own['first_skipped']:.300}."
         if count := own.get("cut_off"):
             yield f"Completions of {name} that --max-tokens cut off: {count:,}. They are judged as they are."

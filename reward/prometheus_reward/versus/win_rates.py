@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
-from scipy.stats import t as student
 
 from prometheus_reward.reports import Estimate, stats
 
@@ -15,6 +14,7 @@ _ABOUT_EQUAL = math.log(1.1)
 _MIN_PROMPTS_EACH_WAY = 3
 _MIN_SHARE_EACH_WAY = 0.05
 _MAX_STEPS = 100
+_LONGEST_STEP = 2  # In log-odds. Newton's method overshoots where one side nearly always wins.
 
 
 class Point(NamedTuple):
@@ -80,7 +80,7 @@ def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple
         influence = design @ np.linalg.pinv(design.T * information @ design)
         leverage = information * (influence * design).sum(axis=1)
         step = influence.T @ (weight * (points - rate) + leverage * (0.5 - rate))
-        coefficients += step / max(1, np.abs(design @ step).max() / 2)
+        coefficients += step / max(1, np.abs(design @ step).max() / _LONGEST_STEP)
         if np.abs(step).max() < 10**-stats.DIGITS:
             break
 
@@ -88,7 +88,6 @@ def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple
     pull = influence[:, 0]
     of_prompts = np.bincount(prompt, pull * weight * (points - rate))
     of_penalty = pull**2 * leverage * (rate**2 + (1 - rate) ** 2) / 2
-    degrees_of_freedom = len(np.unique(prompt)) - design.shape[1]
-    margin = student.isf(0.025, degrees_of_freedom) * math.sqrt((of_prompts**2).sum() + of_penalty.sum())
-    value, low, high = expit(coefficients[0] + np.array([0, -margin, margin]))
-    return float(value), float(low), float(high)
+    value = float(expit(coefficients[0]))
+    trials = 1 / (value * (1 - value) * (np.sum(of_prompts**2) + np.sum(of_penalty)))  # That would vary as much.
+    return value, *stats.beta_interval(value, trials)

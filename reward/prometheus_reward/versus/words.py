@@ -59,7 +59,7 @@ def _verdict(report: Report) -> str:
     at_equal_length = Estimate(**report["at_equal_length"])
     winner_at_equal_length = _leader(report, at_equal_length)
     if at_equal_length.value is None:
-        return f"The judge prefers {winner}."
+        return f"The judge prefers {winner}. The answers overlap too little in length to tell whether length is why."
     if winner_at_equal_length is None:
         return f"The judge prefers {winner}, but at equal length there is no clear winner."
     if winner_at_equal_length != winner:
