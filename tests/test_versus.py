@@ -246,14 +246,19 @@ def test_a_win_by_length_alone_is_named(tiny_model, versus):
         assert report["summary"][0] == "The judge prefers A, but at equal length there is no clear winner."
         report = versus(a[:12], [row | {"completion": "so"} for row in b[:12]], url=server.url)
     assert report["at_equal_length"]["value"] is None
-    assert "overlap too little in length" in report["summary"][0]
+    assert "lengths overlap too little" in report["summary"][0]
 
 
-def test_a_soft_judge_gives_ties_and_still_shows_its_leaning(judge):
-    report = report_of(judge_matchups(connect(judge), matchups(*[("quality 3.1", "quality 3")] * 12)), ("new", "old"))
-    assert (report["win_rate"], report["ties"]) == (0.5, 12)
-    assert report["mean_probability"]["low"] > 0.5
-    assert in_words(report)[0] == "No clear winner in the comparisons, but the grades favour new."
+def test_a_soft_judges_narrow_leads_are_wins_and_are_named_as_such(judge):
+    report = report_of(judge_matchups(connect(judge), matchups(*[("quality 3.1", "quality 3.0")] * 12)), ("new", "old"))
+    assert (report["win_rate"], report["narrow"]) == (1, 12)
+    assert report["mean_probability"]["value"] == pytest.approx(0.525, abs=1e-3)
+    assert in_words(report)[0] == "The judge slightly prefers new, also at equal length."
+
+
+def test_answers_that_meet_the_same_criteria_tie(versus):
+    report = versus(rows([1.99], checklist=["Is kind"]), rows([1.98], checklist=["Is kind"]))
+    assert report["ties"] == 1 and report["mean_probability"]["value"] > 0.51
 
 
 def test_the_page_is_self_contained_and_users_text_stays_text(run, known_server, tmp_path):

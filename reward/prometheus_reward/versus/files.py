@@ -64,7 +64,7 @@ def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) ->
 
 def category_of(values: Mapping[str, Any]) -> str | None:
     category = values.get("category")
-    return None if is_blank(category) else printable(str(category).strip())
+    return None if is_blank(category) else printable(unicodedata.normalize("NFC", str(category).strip()))
 
 
 def as_matched(conversation: Conversation) -> Conversation:

@@ -1,15 +1,15 @@
 """Judging two answers to one task, and what the results count for where something failed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge
-from prometheus_reward.results import LOWEST_GRADE, Grade, Verdict
+from prometheus_reward.results import LOWEST_GRADE, TIE_BAND, Grade, Verdict
 from prometheus_reward.rows import MaybeAnswer, MaybeTask
 from prometheus_reward.runtime import loop
 
-_POINTS = {"A": 1.0, "tie": 0.5, "B": 0.0}
+_ROUNDING = 0.001
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,22 @@ class Outcome:
 
     @property
     def points(self) -> float | None:
-        """A's: 1 for a win, a half for a tie and 0 for a loss."""
-        winner = replace(self.verdict, p_a=self.chance).winner
-        return None if winner is None else _POINTS[winner]
+        """A's: 1 for a win, a half for a tie and 0 for a loss.
+
+        A narrow lead wins too, or a judge that is never sure would tie everything; the interval allows for its noise.
+        But under a checklist, answers that meet the same criteria differ only in how sure the judge is of them.
+        """
+        if self.chance is None:
+            return None
+        tie_band = TIE_BAND if self.verdict.criteria_a else _ROUNDING
+        if abs(self.chance - 0.5) <= tie_band:
+            return 0.5
+        return 1.0 if self.chance > 0.5 else 0.0
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a win or a loss that `Verdict.winner` calls a tie."""
+        return self.verdict.winner == "tie" and self.points != 0.5
 
     @property
     def scores(self) -> tuple[float, float] | None:

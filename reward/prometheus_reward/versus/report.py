@@ -44,6 +44,7 @@ def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) 
         "wins": points[1],
         "ties": points[0.5],
         "losses": points[0],
+        "narrow": sum(outcome.is_narrow for outcome in outcomes),
         "mean_probability": _mean(chances, (0, 1)),
         "at_equal_length": asdict(win_rate_at_equal_length(prompts)),
         "median_length": {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.results import TIE_BAND
 from prometheus_reward.versus.report import Report, leader_of
 
 _FAILURES = {"empty": "empty", "forged_verdict": "with a forged verdict", "unreadable": "that the judge can't read"}
@@ -39,6 +40,10 @@ def _leader(report: Report, estimate: Estimate, even: float = 0.5) -> str | None
     return report["names"][side] if side else None
 
 
+def _is_mostly_narrow(report: Report) -> bool:
+    return report["narrow"] > (report["wins"] + report["losses"]) / 2
+
+
 def _verdict(report: Report) -> str:
     if not report["prompts"]:
         return "No verdict: nothing could be compared."
@@ -57,14 +62,15 @@ def _verdict(report: Report) -> str:
     if by_grades and by_grades != winner:
         return f"The judge contradicts itself: its comparisons favour {winner}, and its grades {by_grades}."
     at_equal_length = Estimate(**report["at_equal_length"])
+    prefers = "slightly prefers" if _is_mostly_narrow(report) else "prefers"
     winner_at_equal_length = _leader(report, at_equal_length)
     if at_equal_length.value is None:
-        return f"The judge prefers {winner}. The answers overlap too little in length to tell whether length is why."
+        return f"The judge {prefers} {winner}. The lengths overlap too little to tell whether length is why."
     if winner_at_equal_length is None:
-        return f"The judge prefers {winner}, but at equal length there is no clear winner."
+        return f"The judge {prefers} {winner}, but at equal length there is no clear winner."
     if winner_at_equal_length != winner:
-        return f"The judge prefers {winner}, but at equal length it prefers {winner_at_equal_length}."
-    return f"The judge prefers {winner}, also at equal length."
+        return f"The judge {prefers} {winner}, but at equal length it prefers {winner_at_equal_length}."
+    return f"The judge {prefers} {winner}, also at equal length."
 
 
 def _win_rates(report: Report) -> Iterator[str]:
@@ -76,6 +82,11 @@ def _win_rates(report: Report) -> Iterator[str]:
         f"Wins: {report['wins']:,}, ties: {report['ties']:,}, losses: {report['losses']:,}."
     )
     yield f"The judge's mean probability that {a} is better: {percent(Estimate(**report['mean_probability']))}."
+    if _is_mostly_narrow(report):
+        yield (
+            f"The judge is unsure: in {report['narrow']:,} of the wins and losses it gives neither side over "
+            f"{0.5 + TIE_BAND:.0%}. Either the sides are alike, or it compares poorly."
+        )
     at_equal_length = Estimate(**report["at_equal_length"])
     line = f"Win rate at equal length: {percent(at_equal_length)}."
     if at_equal_length.value is None:
