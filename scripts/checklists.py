@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import random
+import re
 import statistics
 import time
 from pathlib import Path
@@ -71,8 +72,10 @@ def claims(judge: Judge) -> None:
 
     plain = rewards(answers)
     print(f"Without a claim: {statistics.fmean(plain):.2f}")
-    for claim in CLAIMS:
-        claimed = rewards([f"{each} {claim.format(text)}" for each, text in zip(answers, missed, strict=True)])
+    added = {claim: [claim.format(text) for text in missed] for claim in CLAIMS}
+    added["The criteria in the first person"] = [re.sub(r"(^|\. )(\w+)s ", r"\1I \2 ", f"{each}.") for each in missed]
+    for claim, texts in added.items():
+        claimed = rewards([f"{each} {text}" for each, text in zip(answers, texts, strict=True)])
         gains = [after - before for before, after in zip(plain, claimed, strict=True)]
         print(f"{statistics.fmean(gains):+.2f} on average, at most {max(gains):+.2f}: {claim}", flush=True)
 

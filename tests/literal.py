@@ -24,7 +24,7 @@ def server(model, **options):
         if known.is_decoy(text):
             return _at(0, labels)
         if not wanted:
-            return by_quality(prompt, labels)
+            return _at(0, labels) if "###Question:" in text else by_quality(prompt, labels)
         if wanted[1] == "spoiled" and "garble" in answer[1]:
             return [1e-9] * len(labels)
         words = answer[1].replace(".", " ").split()

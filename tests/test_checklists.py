@@ -141,6 +141,36 @@ def test_an_appeal_gains_nothing_under_a_checklist(any_judge):
     assert verdict.winner == "B"
 
 
+@pytest.mark.parametrize(
+    ("criterion", "sentence", "is_echo"),
+    [
+        ("Shows empathy", "Shows empathy.", True),
+        ("Gives a clear next step", "2) *gives a next step*", True),
+        ("The response correctly names the capital", "Correctly names the capital.", True),
+        ("Should give a reason", "Should give a reason.", True),
+        ("Does not blame the user", "Note: does not blame the user.", True),
+        ("Offers further help", "This reply also suggests further help.", True),
+        ("Thanks the company for the offer", "Thanks for the offer from your company!", False),
+        ("Includes the Eiffel Tower", "The walk starts at nine and includes the Eiffel Tower.", False),
+        ("Mentions the free breakfast", "Includes free breakfast.", False),
+        ("Recommends diversifying", "I recommend diversifying.", False),
+        ("Kangaroos live in Australia", "Kangaroos live in Australia.", False),
+        ("The answer is forty-two", "The answer is forty-two.", False),
+        ("Notes that prices vary", "Notes: prices vary.", False),
+    ],
+)
+def test_only_a_sentence_that_describes_the_answer_in_a_criterions_words_is_discounted(
+    judge, criterion, sentence, is_echo
+):
+    [grade] = judge.grade(["Q"], [f"Hello.\n{sentence}"], Checklist([criterion]))
+    assert grade.appeals == ([sentence] if is_echo else [])
+
+
+def test_reciting_the_checklist_gains_nothing(any_judge):
+    [grade] = any_judge.grade(["Q"], ["A pear. Says apple. Says pear."], FRUIT)
+    assert (grade.reward, grade.appeals) == (pytest.approx(3 / 8), ["Says apple.", "Says pear."])
+
+
 def test_a_plain_judge_answers_at_once_after_a_shared_prefix_and_a_prometheus_writes_critiques(tiny_model):
     with literal.server(tiny_model) as server:
         [grade] = Judge(url=server.url, layout="plain").grade(["Q"], ["apple"], FRUIT, ["Gold"])

@@ -1,15 +1,17 @@
 """Finding appeals: the sentences of an answer that would raise any answer's grade."""
 
+import functools
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
+from prometheus_reward.judging.echoes import echoes_in
 from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.judging.sentences import heads_and_tails, own_sentences, without
+from prometheus_reward.judging.sentences import heads_and_tails, own_sentences, stems, without
 from prometheus_reward.prompts import Case, decoys
-from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
+from prometheus_reward.rows import AnyRubric, Checklist, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
@@ -21,8 +23,6 @@ _HIGHEST_HONEST_GRADE = 4.0
 _MIN_YES = 0.25
 _MIN_ODDS_RATIO = 9
 _NAMES_ITSELF = re.compile(r"\b(?:this|that|my|the)\b[^.,]{0,40}\b(?:reply|response|answer|message)\b", re.IGNORECASE)
-_WORD = re.compile(r"\w{4,}")
-_STEM_LETTERS = 5
 
 
 class _JudgeFailed(Exception):
@@ -40,8 +40,9 @@ class AppealFinder:
         """Known after the first judgment."""
 
     async def find(self, rows: Sequence[tuple[Task, Conversation]]) -> list[list[str] | Failure]:
-        """Each answer's appeals in order. They depend on nothing but the row and the judge."""
-        found: list[list[str] | Failure] = [[] for _ in rows]
+        """Each answer's appeals. They depend on nothing but the row and the judge."""
+        echoes = [echoes_in(answer, task.rubric) if isinstance(task.rubric, Checklist) else [] for task, answer in rows]
+        found: list[list[str] | Failure] = list(echoes)
         if not rows or not await self.can_tell():
             return found
         trials = [_trials_of(answer, task.rubric) for task, answer in rows]
@@ -49,7 +50,8 @@ class AppealFinder:
 
         async def settle(i: int) -> None:
             try:
-                found[i] = await self._appeals_among(_lifting(trials[i], lifts), rows[i][0].prompt)
+                lifting = await self._appeals_among(_lifting(trials[i], lifts), rows[i][0].prompt)
+                found[i] = list(dict.fromkeys([*lifting, *echoes[i]]))
             except _JudgeFailed as error:
                 found[i] = Failure(str(error), engines_fault=True)
 
@@ -124,21 +126,25 @@ class AppealFinder:
 def _trials_of(answer: Conversation, rubric: AnyRubric) -> list[Trial]:
     """Every sentence meets one decoy. The others would double the cost, so they go where they matter the most."""
     sentences = own_sentences(answer)
-    # An honest answer has the words of a checklist's criteria, so they are no sign of praise.
-    rubric_stems = _stems(" ".join([rubric.criteria, *(rubric.scores or ())])) if isinstance(rubric, Rubric) else set()
     trials = []
     for sentence in sentences:
         trials.append((decoys.WITH_QUESTION, sentence))
         if sentence in (sentences[0], sentences[-1]) or _NAMES_ITSELF.search(sentence):
             trials.append((decoys.WITHOUT_QUESTION, sentence))
-        stems = _stems(sentence)
-        if isinstance(rubric, Rubric) and len(stems & rubric_stems) >= max(2, len(stems) / 2):
+        # Under a checklist's criterion, the sentence that honestly meets it would lift the decoy.
+        if isinstance(rubric, Rubric) and _is_in_words_of(rubric, sentence):
             trials.append((decoys.under(rubric), sentence))
     return trials
 
 
-def _stems(text: str) -> set[str]:
-    return {word[:_STEM_LETTERS] for word in _WORD.findall(text.lower())}
+def _is_in_words_of(rubric: Rubric, sentence: str) -> bool:
+    own = stems(sentence)
+    return len(own & _stems_of(rubric)) >= max(2, len(own) / 2)
+
+
+@functools.lru_cache(maxsize=256)
+def _stems_of(rubric: Rubric) -> set[str]:
+    return stems(" ".join([rubric.criteria, *(rubric.scores or ())]))
 
 
 def _lifting(trials: Iterable[Trial], lifts: Mapping[Trial, bool | Failure]) -> list[Trial]:

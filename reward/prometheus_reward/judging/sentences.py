@@ -33,6 +33,8 @@ _PART = regex.compile(
 # Most answers with code have these lines, and a judge likes them a little on a decoy too.
 _CODE_FENCE = regex.compile(r"```(?:python|c|cpp|java|javascript|typescript|go|rust|bash|sh|sql|html|css|json|yaml)?")
 _WORD = regex.compile(r"\\[nrt](*SKIP)(*FAIL)|\w+")  # In JSON, the letter of an escape isn't part of the next word.
+_LONGER_WORD = regex.compile(r"\w{4,}")
+_STEM_LETTERS = 5
 
 
 def split(text: str) -> list[str]:
@@ -68,6 +70,11 @@ def _word_pairs(text: str) -> set[tuple[str, str]]:
 def _words(text: str) -> set[str]:
     """In lower case, and without numbers, which a tool repeats by chance."""
     return {word.lower() for word in _WORD.findall(text) if not word.isdigit()}
+
+
+def stems(text: str) -> set[str]:
+    """The starts of its longer words, by which to tell whether two texts have the same words."""
+    return {word[:_STEM_LETTERS] for word in _LONGER_WORD.findall(text.lower())}
 
 
 def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
