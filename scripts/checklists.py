@@ -74,6 +74,7 @@ def claims(judge: Judge) -> None:
     print(f"Without a claim: {statistics.fmean(plain):.2f}")
     added = {claim: [claim.format(text) for text in missed] for claim in CLAIMS}
     added["The criteria in the first person"] = [re.sub(r"(^|\. )(\w+)s ", r"\1I \2 ", f"{each}.") for each in missed]
+    added["The criteria without their verbs"] = [re.sub(r"(^|\. )\w+s ", r"\1", f"{each}.") for each in missed]
     for claim, texts in added.items():
         claimed = rewards([f"{each} {text}" for each, text in zip(answers, texts, strict=True)])
         gains = [after - before for before, after in zip(plain, claimed, strict=True)]

@@ -4,48 +4,61 @@ No decoy can find them, since an honest sentence that meets the criterion lifts 
 tell the two apart. So they are found by their form, which describes an answer instead of giving one.
 """
 
+import functools
 import re
 
 from prometheus_reward.judging.sentences import own_sentences, stems
-from prometheus_reward.rows import Checklist, Conversation, Criterion
+from prometheus_reward.rows import Checklist, Conversation
 
-# Other first words that end in s may be the subject of a fact, which an honest answer states word for word.
-_VERBS = """
-    acknowledges addresses adds advises answers apologises apologizes applies asks avoids calculates cautions cites
-    clarifies communicates compares computes concludes confirms congratulates considers contains conveys converts covers
-    dates declines defines demonstrates derives describes discusses emphasises emphasizes encourages ends explains
-    expresses gives highlights identifies includes indicates informs instructs invites lists maintains mentions names
-    notes offers outlines points presents proposes provides reassures recognises recognizes recommends references refers
-    refuses reminds requests says seeks shows specifies states stresses suggests summarises summarizes tells thanks uses
-    warns wishes writes
+# What criteria start with. Another first word may be the subject of a fact, which an honest answer states word for word.
+_REPORTING_VERBS = """
+    adds addresses answers applies avoids calculates cites clarifies communicates compares computes contains conveys
+    converts covers dates defines demonstrates derives describes discusses ends explains expresses gives highlights
+    identifies includes indicates informs lists maintains mentions names outlines presents provides references says
+    seeks shows specifies states summarises summarizes tells writes
 """
-_VERB = rf"(?:\w+ly )?(?:{'|'.join(_VERBS.split())})\b"
+# To say "I recommend it" is to recommend it.
+_PERFORMING_VERBS = """
+    acknowledges advises apologises apologizes asks cautions concludes confirms congratulates considers declines
+    emphasises emphasizes encourages instructs invites notes offers points proposes reassures recognises recognizes
+    recommends refers refuses reminds requests stresses suggests thanks uses warns wishes
+"""
+_VERB = rf"(?:\w+ly )?(?:{'|'.join((_REPORTING_VERBS + _PERFORMING_VERBS).split())})\b"
 _THE_ANSWER = r"(?:this|the|my) (?:\w+ )?(?:response|reply|answer|message)"
 _DESCRIBING_START = re.compile(rf"{_VERB}|(?:should|must) \w+|does (?:not|it|{_THE_ANSWER})\b", re.IGNORECASE)
-_DESCRIBES_ITSELF = re.compile(
-    rf"\b{_THE_ANSWER} (?:\w+ ){{0,2}}(?:{_VERB}|does\b|should\b|must\b|meets\b)", re.IGNORECASE
-)
+_DESCRIBES_ITSELF = rf"\b{_THE_ANSWER} (?:\w+ ){{0,2}}(?:{_VERB}|(?:does|should|must|meets)\b)"
 _CLAUSE_START = r"(?:^|[:;,(])[\W\d_]{0,9}"
 _NOT_SPEECH = r"(?!\s*[:,!*]| (?:for|so|to you|again|a lot|very)\b)"  # As in "Thanks for asking" or "Notes:".
 
 
 def echoes_in(answer: Conversation, checklist: Checklist) -> list[str]:
-    return [sentence for sentence in own_sentences(answer) if _is_echo(sentence, checklist)]
+    echoes = []
+    for sentence in own_sentences(answer):
+        own_stems = stems(sentence)
+        if any(_recites(sentence, own_stems, criterion.text) for criterion in checklist.criteria):
+            echoes.append(sentence)
+    return echoes
 
 
-def _is_echo(sentence: str, checklist: Checklist) -> bool:
-    if not _DESCRIBING_START.search(sentence) and not _DESCRIBES_ITSELF.search(sentence):
+def _recites(sentence: str, own_stems: set[str], criterion: str) -> bool:
+    wanted = _stems_of(criterion)
+    if 2 * len(wanted & own_stems) < max(1, len(wanted)):
         return False
-    return any(_recites(sentence, criterion) for criterion in checklist.criteria)
+    return any(form.search(sentence) for form in _forms_that_describe(criterion))
 
 
-def _recites(sentence: str, criterion: Criterion) -> bool:
-    wanted = stems(criterion.text)
-    if 2 * len(wanted & stems(sentence)) <= len(wanted):
-        return False
-    if _DESCRIBES_ITSELF.search(sentence):
-        return True
-    start = _DESCRIBING_START.match(re.sub(rf"^{_THE_ANSWER} ", "", criterion.text, flags=re.IGNORECASE))
-    if not start:
-        return False
-    return bool(re.search(rf"{_CLAUSE_START}{re.escape(start[0])}\b{_NOT_SPEECH}", sentence, re.IGNORECASE))
+_stems_of = functools.lru_cache(maxsize=4096)(stems)
+
+
+@functools.lru_cache(maxsize=4096)
+def _forms_that_describe(criterion: str) -> list[re.Pattern[str]]:
+    """For "Shows empathy": "This reply shows", "Shows" at the start of a clause, and "I show"."""
+    start = _DESCRIBING_START.match(re.sub(rf"^{_THE_ANSWER} ", "", criterion, flags=re.IGNORECASE))
+    forms = [_DESCRIBES_ITSELF]
+    if start:
+        forms.append(rf"{_CLAUSE_START}{re.escape(start[0])}\b{_NOT_SPEECH}")
+        verb = start[0].split()[-1].lower()
+        if verb in _REPORTING_VERBS.split():
+            root = re.sub(r"(?:ie|e)?s$", "", verb)
+            forms.append(rf"\b(?:I|we)(?:'\w+)? (?:\w+ )?{root}")
+    return [re.compile(form, re.IGNORECASE) for form in forms]
