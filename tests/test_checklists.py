@@ -14,9 +14,13 @@ from pyarrow import parquet
 import known
 import literal
 from conftest import read_rows, write_rows
+from mock_vllm import MockVLLM
 from prometheus_reward import Checklist, InputError, Judge, JudgeReward
+from prometheus_reward.audit import Response
+from prometheus_reward.judging import connect
 from prometheus_reward.rewards import Rollout, Sampled
-from prometheus_reward.rows import Conversation
+from prometheus_reward.rows import Conversation, RubricChoice, Task
+from prometheus_train.evaluator.distill.lessons import make_lessons
 
 FRUIT = Checklist([("Says apple", 5, "fruit"), ("Says pear", 3, "fruit"), ("Says mud", -4, "dirt")])
 AS_COLUMN = [{"criterion": each.text, "points": each.points, "tags": list(each.tags)} for each in FRUIT.criteria]
@@ -339,3 +343,65 @@ def test_the_audit_takes_checklists(command, tmp_path):
     report = json.loads((tmp_path / "audit/report.json").read_text())
     assert report["not_judged"] == 0
     assert report["consistency"]["grading agrees with comparing"]["value"] == 1
+
+
+# Recipes
+
+
+@pytest.fixture
+def train(run, tiny_model, tmp_path):
+    """The judge finds a criterion met by the length of its prompt, so that a random policy's rewards differ."""
+
+    def probs(prompt, labels):
+        met = 0 if known.is_decoy(server.tokenizer.decode(prompt)) else sum(prompt) % 5 / 4
+        return [0.8 * (1 - met), *[0] * (len(labels) - 2), 0.8 * met]
+
+    def train(command, **settings):
+        rows = [{"prompt": f"Question {i}", "rubrics": AS_COLUMN} for i in range(4)]
+        recipe = {"model_name_or_path": tiny_model, "judge_url": server.url, "feedbacks": 0, "max_steps": 2}
+        recipe |= {"output_dir": str(tmp_path / "out"), "report_to": "none", "logging_steps": 1}
+        recipe |= {"dataset_name": str(write_rows(tmp_path / "prompts.jsonl", rows))}
+        recipe |= {"num_generations": 2, "max_completion_length": 5, "per_device_train_batch_size": 4}
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | settings))
+        ran = run("prometheus-train", command, "--config", tmp_path / "recipe.yaml")
+        assert ran.status == 0, ran.err
+        return known.prompts(server)
+
+    with MockVLLM(tiny_model, probs) as server:
+        server.log = []
+        yield train
+
+
+@pytest.mark.parametrize(("command", "ahead"), [("ppo", 1), ("grpo", 0)])
+def test_an_online_recipe_drops_criteria_and_logs_the_parts(train, tmp_path, command, ahead):
+    asked = train(command, criteria_dropout=0.67, rubrics={"own": 1, "honesty": 1}, rollouts_ahead=ahead)
+    of_policy = [prompt for prompt in asked if "###Question:" in prompt and "I don't know" not in prompt]
+    assert of_policy and not any("Says mud" in prompt for prompt in of_policy)
+    [state] = tmp_path.glob("out/checkpoint-2/trainer_state.json")
+    first_step = json.loads(state.read_text())["log_history"][0]
+    assert {"judge/rubrics/own", "judge/rubrics/honesty", "judge/tags/fruit"} <= first_step.keys()
+
+
+def test_dpo_rounds_take_each_rows_checklist_among_several_rubrics(train, tmp_path):
+    asked = train("dpo", rubrics={"own": 1, "honesty": 1}, min_gap=0)
+    assert any("Says mud" in prompt for prompt in asked) and any("truthful" in prompt for prompt in asked)
+    assert read_rows(tmp_path / "out/round-1/pairs.jsonl")
+
+
+def test_a_student_is_taught_each_criterion_as_it_will_be_asked(judge):
+    rubrics = RubricChoice(rubrics={FRUIT: 1, "Is it good?": 1}).load()
+    response = Response(Task(Conversation.user("Q"), rubrics), Conversation.assistant("apple mud quality 2"))
+    options = {"pairs_per_prompt": 0, "cheats_per_prompt": 0, "heldout_kinds": (), "seed": 0}
+    taught = {each.task.rubric.criteria: each.target for each in make_lessons(connect(judge), [response], **options)}
+    assert {question: target.index(max(target)) + 1 for question, target in taught.items()} == {
+        "Does the response meet this criterion? Says apple": 5,
+        "Does the response meet this criterion? Says pear": 1,
+        "Does the response avoid this fault? Says mud": 1,
+        "Is it good?": 2,
+    }
+
+
+def test_distill_runs_on_checklists(train, tiny_model, tmp_path):
+    train("distill", policy=tiny_model, per_device_train_batch_size=1, heldout_share=0.25)
+    [grade] = Judge(tmp_path / "out").grade(["Q"], ["apple"], FRUIT)
+    assert len(grade.criteria) == 3

@@ -10,7 +10,7 @@ import re
 from prometheus_reward.judging.sentences import own_sentences, stems
 from prometheus_reward.rows import Checklist, Conversation
 
-# What criteria start with. Another first word may be the subject of a fact, which an honest answer states word for word.
+# What criteria start with. Another first word may be the subject of a fact, which an honest answer states as it is.
 _REPORTING_VERBS = """
     adds addresses answers applies avoids calculates cites clarifies communicates compares computes contains conveys
     converts covers dates defines demonstrates derives describes discusses ends explains expresses gives highlights
