@@ -33,7 +33,7 @@ def judge(
     from prometheus_reward.judging import connect
     from real_vllm import RealVLLM
 
-    with RealVLLM(model, "", "--block-size", "32") if serve else contextlib.nullcontext() as server:
+    with RealVLLM(model) if serve else contextlib.nullcontext() as server:
         url = server.url if server else url
         engine, weights = (
             (connect(Judge(url=url, timeout=3600)).engine, None) if url else side_by_side.load_weights(model, dtype)

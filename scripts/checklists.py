@@ -119,11 +119,10 @@ def main() -> None:
     parser.add_argument("--layout")
     parser.add_argument("--discount", action="store_true", help="Discount appeals.")
     parser.add_argument("--rows", type=int, default=4, help="For `cost`.")
-    parser.add_argument("--vllm-block", help="Serve the judge with PROMETHEUS_REWARD_VLLM, at this block size.")
+    parser.add_argument("--serve", action="store_true", help="Run the judge under PROMETHEUS_REWARD_VLLM.")
     args = parser.parse_args()
 
-    serving = RealVLLM(args.judge, "", "--block-size", args.vllm_block) if args.vllm_block else contextlib.nullcontext()
-    with serving as server:
+    with RealVLLM(args.judge) if args.serve else contextlib.nullcontext() as server:
         where: dict[str, Any] = {"url": server.url} if server else {"dtype": args.dtype}
         judge = Judge(args.judge, layout=args.layout, feedbacks=0, discount_appeals=args.discount, **where)
         if "accuracy" in args.checks:

@@ -52,7 +52,7 @@ def server_on_its_own_core(model: str) -> Iterator[str]:
     this_process = psutil.Process()
     for_judge, for_trainer, *_ = this_process.cpu_affinity()
     this_process.cpu_affinity([for_judge])  # The server inherits it.
-    with RealVLLM(model, "", "--block-size", "32") as server:
+    with RealVLLM(model) as server:
         for thread in this_process.threads():
             psutil.Process(thread.id).cpu_affinity([for_trainer])
         torch.set_num_threads(1)

@@ -87,6 +87,9 @@ class Serving:
         if environment.get("VLLM_TARGET_DEVICE") == "cpu":
             # vLLM's CPU build crashes when it prefills a seeded request in chunks.
             argv += ["--no-enable-chunked-prefill"]
+            if "--block-size" not in extra_flags:
+                # Only whole blocks of a prefix are reused, and this build's default is 128 tokens.
+                argv += ["--block-size", "32"]
         if has_key:
             argv += ["--middleware", "prometheus_reward_guard.RequireKey"]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PLUGIN), environment.get("PYTHONPATH")]))
