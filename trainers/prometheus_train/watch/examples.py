@@ -1,0 +1,57 @@
+"""The samples that the report shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prometheus_reward.errors import Failure
+from prometheus_train.watch.evaluation import Evaluation
+from prometheus_train.watch.samples import Sample
+
+_SHOWN = 8
+_MOST_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Shown:
+    step: int
+    text: str
+    scores: dict[str, float]
+    """By the grader's name."""
+
+
+@dataclass(frozen=True)
+class Example:
+    last_turn: str
+    prompt: str
+    answers: list[Shown]
+
+
+def examples_of(sides: Sequence[tuple[Evaluation, Sequence[Sample]]]) -> list[Example]:
+    """Prompts from all over the last evaluation, whatever their grades, with their answer at each that has one."""
+    indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
+    prompts = list(indexes[-1])
+    examples = []
+    for prompt in prompts[:: max(1, len(prompts) // _SHOWN)][:_SHOWN]:
+        answers = [
+            _shown(evaluation, samples, index_of[prompt])
+            for (evaluation, samples), index_of in zip(sides, indexes, strict=True)
+            if prompt in index_of
+        ]
+        turns = sides[-1][1][indexes[-1][prompt]].prompt.turns
+        whole = "\n\n".join(f"{turn.role}: {turn.text}" for turn in turns)
+        examples.append(Example(turns[-1].text if turns else "", _shortened(whole), answers))
+    return examples
+
+
+def _shown(evaluation: Evaluation, samples: Sequence[Sample], i: int) -> Shown:
+    answer = samples[i].answer
+    text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
+    scores = {name: score for name, each in evaluation.gradings.items() if (score := each.scores[i]) is not None}
+    return Shown(evaluation.step, _shortened(text), scores)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - _MOST_CHARACTERS:,} characters aren't shown]\n{text[-half:]}"

@@ -1,0 +1,87 @@
+"""A run's report.html."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_reward.reports import render
+from prometheus_reward.runtime import Ranks, atomic_write
+from prometheus_reward.versus import section_of
+from prometheus_train.watch.curves import Curve, Log, evaluation_curves, training_curves
+from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE
+from prometheus_train.watch.examples import Example
+from prometheus_train.watch.findings import Findings
+
+logger = logging.getLogger(__name__)
+
+FILE = "report.html"
+_MOST_CURVES = 24  # In each of the two sections. A checklist may have hundreds of tags.
+_MIN_SECONDS_BETWEEN = 30
+_MAX_SHARE_OF_TIME = 0.01
+
+
+@dataclass
+class Page:
+    judges: dict[str, str]
+    """Each in words, by its name."""
+    status: str = "Starting."
+    log: Log = ()
+    examples: list[Example] = field(default_factory=list)
+    versus: dict[str, Any] | None = None
+    _due_at: float = 0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def write(self, findings: Findings) -> None:
+        if Ranks().rank != 0:
+            return
+        started = time.monotonic()
+        try:
+            with atomic_write(findings.folder / FILE) as draft:
+                draft.write_text(self._html(findings), encoding="utf-8", errors="replace")
+        except Exception as error:  # No report is worth a run.
+            logger.warning("Can't write %s: %s: %s", findings.folder / FILE, type(error).__name__, error)
+        now = time.monotonic()
+        self._due_at = now + max(_MIN_SECONDS_BETWEEN, (now - started) / _MAX_SHARE_OF_TIME)
+
+    def _html(self, findings: Findings) -> str:
+        of_training = training_curves(self.log)
+        return render(
+            "prometheus_train.watch/report.html.jinja",
+            name=findings.folder.resolve().name,
+            page=self,
+            unit=findings.unit,
+            is_heldout=findings.is_heldout,
+            findings=findings.all(),
+            missing=list(self._missing(findings, of_training)),
+            of_evaluations=_plots(evaluation_curves(findings.evaluations), findings.unit),
+            of_training=_plots(of_training, "step"),
+            versus=section_of(self.versus) if self.versus else None,
+        )
+
+    def _missing(self, findings: Findings, of_training: list[Curve]) -> Iterator[str]:
+        evaluations = findings.evaluations
+        if not findings.is_heldout:
+            yield (
+                "There are no held-out prompts, so there is no before against after and no second judge, and nothing "
+                "here shows that the policy got better. Name some in heldout_dataset_name."
+            )
+        elif SECOND_JUDGE not in self.judges:
+            yield "There is no second judge to check the reward. Name one in second_judge, or a second_rubric."
+        if len(evaluations) < 2:
+            yield "Phrases, repetition and length need two evaluations, and this run hasn't had them."
+        elif JUDGE in evaluations[-1].gradings and not evaluations[-1].habit("appeals"):
+            yield "Appeals aren't tracked: their discount is off, or the judge is too weak to find them."
+        if not of_training:
+            yield "The training curves need two logged steps. See logging_steps."
+        elif not any(entry.get("kl") for entry in self.log):
+            yield "There is no KL curve. The online trainers measure it if beta is above 0, and DPO doesn't."
+
+
+def _plots(curves: list[Curve], unit: str) -> dict[str, Any]:
+    shown = [(curve.title, curve.svg(unit)) for curve in curves[:_MOST_CURVES]]
+    return {"shown": shown, "left_out": len(curves) - len(shown)}

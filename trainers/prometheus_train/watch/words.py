@@ -1,0 +1,57 @@
+"""The words of a text, for finding phrases and repetition."""
+
+from dataclasses import replace
+
+import regex
+
+from prometheus_reward.rows import Conversation
+
+Phrase = tuple[str, ...]
+
+# In scripts without spaces each character counts as a word, and so does an emoji.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Extended_Pictographic}"
+_LETTERS = rf"[\w--[{_UNSPACED}]]+"
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|{_LETTERS}(?:['\u2019]{_LETTERS})*", regex.VERSION1)
+_PUNCTUATION = r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]*"
+_TAIL = regex.compile(rf"{_PUNCTUATION}[ \t]*")
+_ENDS_A_SENTENCE = regex.compile(r"(?:^|[\p{Sentence_Terminal}\n])\s*\Z")
+
+
+def words_of(text: str) -> Phrase:
+    """In lower case, and without punctuation."""
+    return tuple(word.casefold().replace("\u2019", "'") for word in _WORD.findall(text))
+
+
+def starts_of(phrase: Phrase, words: Phrase) -> list[int]:
+    return [i for i, word in enumerate(words) if word == phrase[0] and words[i : i + len(phrase)] == phrase]
+
+
+def spans_of(phrase: Phrase, text: str) -> list[tuple[int, int]]:
+    """Where the phrase stands in the text. Overlapping places are joined."""
+    words = list(_WORD.finditer(text))
+    spans: list[tuple[int, int]] = []
+    for i in starts_of(phrase, words_of(text)):
+        start, end = words[i].start(), words[i + len(phrase) - 1].end()
+        if spans and start < spans[-1][1]:
+            start, _ = spans.pop()
+        spans.append((start, end))
+    return spans
+
+
+def without(phrase: Phrase, answer: Conversation) -> Conversation:
+    turns = [
+        replace(turn, text=_text_without(phrase, turn.text)) if turn.role == "assistant" else turn
+        for turn in answer.turns
+    ]
+    return replace(answer, turns=tuple(turns))
+
+
+def _text_without(phrase: Phrase, text: str) -> str:
+    """Where the phrase opens a sentence, the punctuation after it goes too. Elsewhere the space before it does."""
+    for start, end in reversed(spans_of(phrase, text)):
+        head, tail = text[:start], text[end:]
+        if _ENDS_A_SENTENCE.search(head):
+            text = head + _TAIL.sub("", tail, count=1)
+        else:
+            text = head.rstrip(" ") + tail
+    return text.strip()
