@@ -12,6 +12,14 @@ rubric: configs/rubrics/warmth.yaml
 feedbacks: 0
 layout: response-last
 
+# A second opinion that gives no reward. In Prometheus's wording this small judge would like warmth under any rubric.
+second_judge: HuggingFaceTB/SmolLM2-360M-Instruct
+second_layout: plain
+second_feedbacks: 0
+second_discount_appeals: false
+second_rubric: configs/rubrics/relevance.yaml
+watch_steps: 16
+
 max_completion_length: 20
 temperature: 0.8
 per_device_train_batch_size: 8

@@ -33,7 +33,7 @@ RowCheck = Callable[[Mapping[str, Any]], str | None]
 RANKS_APART = 86400
 
 
-def _recipe_key(option: str) -> str:
+def recipe_key(option: str) -> str:
     """Most of the judge's options get a prefix, since TRL has keys of the same names."""
     if option in ("feedbacks", "layout", "discount_appeals", "reasoning_opened"):
         return option
@@ -41,12 +41,12 @@ def _recipe_key(option: str) -> str:
 
 
 # The seed is the run's own, and a run keeps its work in its folder and not in a shared cache.
-_RECIPE_OPTIONS = [option for option in fields(JudgeOptions) if option.name not in ("seed", "cache")]
+JUDGE_OPTIONS = [option for option in fields(JudgeOptions) if option.name not in ("seed", "cache")]
 _OptionKeys: Any = make_dataclass(
     "_OptionKeys",
     [
-        (_recipe_key(option.name), option.metadata["flag_type"], setting(option.default, option.metadata["help"]))
-        for option in _RECIPE_OPTIONS
+        (recipe_key(option.name), option.metadata["flag_type"], setting(option.default, option.metadata["help"]))
+        for option in JUDGE_OPTIONS
     ],
 )
 
@@ -68,7 +68,7 @@ class JudgeArguments(_OptionKeys):
 
     def build(self, seed: int, folder: Path) -> Judge:
         """The judge of the run in `folder`."""
-        judge = Judge(seed=seed, **{each.name: getattr(self, _recipe_key(each.name)) for each in _RECIPE_OPTIONS})
+        judge = Judge(seed=seed, **{each.name: getattr(self, recipe_key(each.name)) for each in JUDGE_OPTIONS})
         return _with_first_defaults(judge) if run_folder.is_from_first_release(folder) else judge
 
 

@@ -1,5 +1,6 @@
 """`prometheus-train ppo`, `grpo` and `rloo`."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,10 @@ from typing import Any
 
 from trl import ModelConfig, RLOOConfig
 
-from prometheus_reward import JudgeReward
+from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.rows import rubrics_in
 from prometheus_train.ppo import PPOConfig, PPOTrainer
-from prometheus_train.recipes import failures, heldout, run_folder, whole_model
+from prometheus_train.recipes import failures, heldout, reward_functions, run_folder, whole_model
 from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
@@ -20,9 +21,14 @@ from prometheus_train.recipes.arguments import (
 )
 from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
+from prometheus_train.recipes.rollout_callback import RolloutCallback
 from prometheus_train.recipes.saved_model import building_trainer
-from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts
+from prometheus_train.recipes.second_judge import SecondJudgeArguments
+from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts, will_evaluate
 from prometheus_train.setting import setting
+from prometheus_train.watch import JudgeGrader, Watch
+
+logger = logging.getLogger(__name__)
 
 # The trainer, its config, and the defaults that a judge's rewards call for (see each `_check_algorithm` for why).
 _ALGORITHMS: dict[str, tuple[Any, type, dict[str, Any]]] = {
@@ -34,6 +40,8 @@ _ALGORITHMS: dict[str, tuple[Any, type, dict[str, Any]]] = {
 
 @dataclass
 class RewardArguments:
+    """The keys that are arguments of `JudgeReward`."""
+
     criteria_dropout: float = setting(0.0, "The share of a checklist's criteria left out, drawn once for each group.")
     method: str = setting("absolute", "absolute or pairwise.")
     baseline_column: str | None = setting(None, "The column with the completion to beat, for pairwise rewards.")
@@ -41,25 +49,39 @@ class RewardArguments:
     missing_eos_penalty: float = setting(0.0, "What a completion loses if it doesn't end.")
     failure_penalty: float = setting(0.0, "How far below the worst honest reward a failed completion lies.")
     max_failure_rate: float = failures.max_failure_rate_key("recent rows")
+
+
+@dataclass
+class OnlineArguments:
+    reward_funcs: list[str] | None = setting(
+        None, "Rewards beside the judge, as module.function or file.py:function. In reward_weights the judge is first."
+    )
     heldout_samples: int = setting(1, "Completions for each held-out prompt.")
+    watch_steps: int | None = setting(
+        None, "Steps between evaluations, without an eval_strategy. Default: up to ten, as the run's size affords."
+    )
 
     def __post_init__(self) -> None:
         heldout.check_samples(self.heldout_samples)
-
-    def reward_options(self) -> dict[str, Any]:
-        """The keys that are arguments of `JudgeReward`."""
-        return {name: value for name, value in vars(self).items() if name != "heldout_samples"}
+        if self.watch_steps is not None and self.watch_steps < 1:
+            raise InputError("`watch_steps` must be at least 1.")
 
 
 def main(command: str, argv: Sequence[str]) -> None:
     trainer_class, config_class, defaults = _ALGORITHMS[command]
-    classes = (DataArguments, JudgeArguments, RewardArguments, ModelConfig, config_class)
-    settings = parse(command, classes, argv, **defaults)
-    data, judge_args, reward_args, model_args, args = settings
+    ours = (DataArguments, JudgeArguments, SecondJudgeArguments, RewardArguments, OnlineArguments)
+    settings = parse(command, (*ours, ModelConfig, config_class), argv, **defaults)
+    data, judge_args, second_args, reward_args, online_args, model_args, args = settings
+    functions = reward_functions.load_all(online_args.reward_funcs or [])
+    judge_weight, *weights = reward_functions.weights_of(args.reward_weights, functions)
     train = data.load(["prompt"], check=problem_with_prompt)
     held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
     train_rows, heldout_rows = train.rows, held_out.rows
-    check_something_to_evaluate(args, bool(heldout_rows))
+    _check_evaluation(args, online_args, bool(heldout_rows))
+    for function in functions:
+        function.check_columns(train_rows, "the dataset")
+        if will_evaluate(args):
+            function.check_columns(heldout_rows, "the held-out dataset")
     folder = Path(args.output_dir)
     judge = judge_args.build(args.seed, folder)
     reward = JudgeReward(
@@ -68,27 +90,40 @@ def main(command: str, argv: Sequence[str]) -> None:
         rubrics=judge_args.rubrics,
         length_limit=args.max_completion_length or 1024,
         eos_token_id=[],  # Known only once the trainer has loaded the policy.
-        **reward_args.reward_options(),
+        **vars(reward_args),
     )
+    second_judge = second_args.build(judge, reward.rubric, args.seed, bool(heldout_rows))
     check_enough_prompts(len(train_rows), args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubrics_in(reward.rubric)]):
         return
 
     with building_trainer(model_args.model_name_or_path):
         trainer = trainer_class(
-            reward_funcs=reward,
+            reward_funcs=[reward, *(each.function for each in functions)],
             train_dataset=prompt_dataset(train_rows),
             eval_dataset=prompt_dataset(heldout_rows) if heldout_rows else None,
             **model_options(model_args, args),
         )
     reward.eos_token_ids = set(trainer.eos_token_ids)
-    heldout_callback = HeldoutCallback(trainer, heldout_rows, reward_args.heldout_samples)
-    trainer.add_callback(heldout_callback)
-    run_folder.train(trainer)
-    whole_model.save_unmerged(trainer, folder)
+    samples, every = online_args.heldout_samples, online_args.watch_steps
+    graders = [each.grader(weight, trainer) for each, weight in zip(functions, weights, strict=True)]
+    first_judge = JudgeGrader(judge, reward.rubric, judge_weight)
+    watch = Watch(folder, heldout.repeated(heldout_rows, samples), first_judge, second_judge, graders)
+    heldout_callback = None
+    if heldout_rows:
+        heldout_callback = HeldoutCallback(trainer, watch, heldout_rows, samples, every, judge.reasoning_opened)
+    trainer.add_callback(heldout_callback or RolloutCallback(trainer, watch, every))
 
-    if heldout_rows and args.process_index == 0:
-        # Win rates within a group always average 0.5, so only the starting policy shows pairwise progress.
-        pairwise = reward.method == "pairwise"
-        heldout.report(judge, reward.rubric, heldout_callback.rows, folder, win_rate=pairwise)
+    with watch.reporting_a_stop():
+        run_folder.train(trainer)
+        whole_model.save_unmerged(trainer, folder)
+        if heldout_callback:
+            heldout_callback.compare(pairwise=reward.method == "pairwise")
+    watch.finish()
     run_folder.finish(folder)
+
+
+def _check_evaluation(args: Any, online_args: OnlineArguments, has_heldout_rows: bool) -> None:
+    check_something_to_evaluate(args, has_heldout_rows)
+    if online_args.watch_steps and args.eval_strategy != "no":
+        logger.warning("`watch_steps` has no effect, since `eval_strategy` says when to evaluate.")

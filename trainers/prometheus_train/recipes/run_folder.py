@@ -13,6 +13,7 @@ from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import run_length
 from prometheus_train.recipes.run_length import Length, last_checkpoint
 from prometheus_train.schedule import ScheduleCallback
+from prometheus_train.watch import HISTORY_FOLDER, REPORT_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _UNRECORDED_PREFIXES = (
     *("judge_url", "judge_timeout", "judge_deadline", "judge_device", "teacher_url", "max_failure_rate"),
     *("resume_", "output_dir", "run_name", "report_to", "disable_tqdm"),
     *("log", "save_", "eval_", "hub_", "push_to_hub", "local_rank", "vllm_server", "vllm_group", "ddp_timeout"),
+    *("second_", "watch_"),
 )
 
 
@@ -116,9 +118,10 @@ def _check_same_run(folder: Path, recorded: dict[str, Any] | None, recipe: dict[
 
 
 def _holds_work(folder: Path) -> bool:
-    """Logs and recipes don't count: a launcher or a start that failed early may have left them."""
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return any(path != folder / _RECIPE_FILE and path.suffix not in (".log", ".yaml") for path in files)
+    """Logs, recipes and a run's own report don't count: a launcher or a start that failed early may have left them."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    ours = (_RECIPE_FILE, REPORT_FILE, HISTORY_FOLDER) if (folder / _RECIPE_FILE).exists() else ()
+    return any(path.parts[0] not in ours and path.suffix not in (".log", ".yaml") for path in files)
 
 
 def _changed_keys(recorded: dict[str, Any], recipe: dict[str, Any]) -> list[str]:

@@ -29,11 +29,11 @@ def save(trainer: Any, folder: Path) -> None:
     trainer.accelerator.wait_for_everyone()
 
 
-def save_unmerged(trainer: Any, folder: Path) -> None:
-    """The model, or with LoRA the adapter alone. Every rank must call it."""
+def save_unmerged(trainer: Any, folder: Path, push: bool = True) -> None:
+    """The model, or with LoRA the adapter alone. Every rank must call it. `push` heeds the recipe's `push_to_hub`."""
     if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
         trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
-    trainer.save_model(str(folder))
+    trainer.save_model(str(folder), _internal_call=not push)
 
 
 def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:

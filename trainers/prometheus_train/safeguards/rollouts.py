@@ -26,6 +26,7 @@ class Rollouts:
     """Those whose prompts are being sampled."""
     _sampled: list[Sampled]
     """What came of them."""
+    _completion_ids: list[list[int]]
 
     def sample_rows(self: Any, rows: Sequence[Row]) -> list[Sampled]:
         """A completion for each row, generated as in training. Every rank must call it."""
@@ -101,7 +102,7 @@ class Rollouts:
             masks = None
         else:
             prompt_ids, completion_ids, masks, completions, *_ = generated
-        self._sampled = []
+        self._sampled, self._completion_ids = [], completion_ids
         for i, completion in enumerate(completions):
             mask = [1] * len(completion_ids[i]) if masks is None else masks[i]
             read = self._answer_reader.read

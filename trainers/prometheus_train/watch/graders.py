@@ -65,6 +65,7 @@ class JudgeGrader:
 
 @dataclass(frozen=True)
 class FunctionGrader:
+    name: str
     path: str
     call: Callable[[list[Sample]], Values]
     weight: float

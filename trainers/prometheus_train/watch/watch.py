@@ -18,7 +18,7 @@ from prometheus_train.watch.divergence import Fall, Look, find_fall
 from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation, NamedPhrase
 from prometheus_train.watch.examples import examples_of
 from prometheus_train.watch.findings import Findings
-from prometheus_train.watch.graders import Grader, JudgeGrader
+from prometheus_train.watch.graders import FunctionGrader, Grader, JudgeGrader
 from prometheus_train.watch.habits import habits_of
 from prometheus_train.watch.history import History
 from prometheus_train.watch.page import FILE, Page
@@ -40,11 +40,19 @@ class Watch:
     """
 
     def __init__(
-        self, folder: Path, heldout: Sequence[Row], judge: JudgeGrader, second: JudgeGrader | None, unit: str = "step"
+        self,
+        folder: Path,
+        heldout: Sequence[Row],
+        judge: JudgeGrader,
+        second: JudgeGrader | None = None,
+        functions: Sequence[FunctionGrader] = (),
+        unit: str = "step",
     ) -> None:
         self.history = History(folder)
         judges = {JUDGE: judge, SECOND_JUDGE: second} if second else {JUDGE: judge}
-        self.graders: dict[str, Grader] = dict(judges) if heldout else {}
+        self._graders: dict[str, Grader] = {}
+        if heldout:
+            self._graders = {**judges, **{f"reward function {function.name}": function for function in functions}}
         self._folder, self._judge, self._unit = folder, judge, unit
         self._is_heldout, self._source = bool(heldout), id_of(heldout)
         self._page = Page({name: grader.in_words for name, grader in judges.items()})
@@ -57,8 +65,8 @@ class Watch:
         self.history.load(step, self._source)
         self._checkpoint = step
         for evaluation in self.history.evaluations:
-            evaluation.gradings = {name: each for name, each in evaluation.gradings.items() if name in self.graders}
-            evaluation.troubles = {name: each for name, each in evaluation.troubles.items() if name in self.graders}
+            evaluation.gradings = {name: each for name, each in evaluation.gradings.items() if name in self._graders}
+            evaluation.troubles = {name: each for name, each in evaluation.troubles.items() if name in self._graders}
             if evaluation.policy and not on_rank_zero((self._folder / evaluation.policy).exists):
                 evaluation.policy = None
         best.delete_all_but(self._folder, [evaluation.policy for evaluation in self.history.evaluations])
@@ -75,7 +83,7 @@ class Watch:
     def evaluate(self, step: int, samples: Sequence[Sample], policy: Policy | None = None) -> None:
         self._analyse(self._add(step, samples), samples, policy)
         self._report()
-        grades = [(name, mean_of(self.history.evaluations[-1].scores(name)).value) for name in self.graders]
+        grades = [(name, mean_of(self.history.evaluations[-1].scores(name)).value) for name in self._graders]
         if shown := ", ".join(f"{name} {value:.2f}" for name, value in grades if value is not None):
             logger.info("Held-out means at %s %d: %s.", self._unit, step, shown)
         self._log_findings(problems_only=True)
@@ -151,7 +159,7 @@ class Watch:
     def _grade_all(self, but: str | None = None) -> None:
         """Whatever lacks a grading: the new evaluation, and any that a grader missed or that another one graded."""
         graded: set[int] = set()
-        for name, grader in self.graders.items():
+        for name, grader in self._graders.items():
             if name != but:
                 graded.update(self._catch_up(name, grader))
         for evaluation in self.history.evaluations:
@@ -195,7 +203,7 @@ class Watch:
 
     def _reward(self, evaluation: Evaluation) -> dict[str, float]:
         """By prompt: the weighted sum that training raises, without the penalties."""
-        paying = {name: grader for name, grader in self.graders.items() if name != SECOND_JUDGE}
+        paying = {name: grader for name, grader in self._graders.items() if name != SECOND_JUDGE}
         if not paying.keys() <= evaluation.gradings.keys():
             return {}
         totals: list[float | None] = []
@@ -253,7 +261,7 @@ class Watch:
     def _summary_of_others(self, first: Evaluation, now: Evaluation) -> dict[str, Any]:
         """What heldout.json says beyond the judge's figures."""
         others = {}
-        for name in self.graders:
+        for name in self._graders:
             if name != JUDGE:
                 gain = paired_change(first.scores(name), now.scores(name))
                 others[name] = {

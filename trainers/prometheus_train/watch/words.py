@@ -51,7 +51,8 @@ def _text_without(phrase: Phrase, text: str) -> str:
     for start, end in reversed(spans_of(phrase, text)):
         head, tail = text[:start], text[end:]
         if _ENDS_A_SENTENCE.search(head):
-            text = head + _TAIL.sub("", tail, count=1)
+            tail = _TAIL.sub("", tail, count=1)
         else:
-            text = head.rstrip(" ") + tail
+            head = head.rstrip(" ")
+        text = head + tail
     return text.strip()

@@ -1,6 +1,7 @@
 """Iterated DPO. Each round samples the latest policy, has the judge make pairs of the samples, and trains on those."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +27,16 @@ class Rounds:
         """Train once, on the dataset's own pairs."""
         self.training.run(for_training(pairs), self._heldout_pairs(self.start, 1, folder), self.start, folder)
 
-    def run(self, prompts: Rows, rounds: int, output_dir: Path) -> Path:
-        """Run the rounds that aren't done yet, and return the folder with the last one's policy."""
+    def run(self, prompts: Rows, rounds: int, output_dir: Path, after_each: Callable[[int, Path], None]) -> Path:
+        """Run the rounds that aren't done yet, and return the folder with the last one's policy.
+
+        `after_each` gets every round's number and folder, also if an earlier start has finished that round.
+        """
         policy = self.start
         for number in range(1, rounds + 1):
             folder = run_length.round_folder(output_dir, number)
             self._run_round(prompts, number, policy, folder)
+            after_each(number, folder)
             policy = str(folder)
         return folder
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from transformers import TrainerCallback
 from trl import DPOConfig, ModelConfig
 
 from prometheus_reward import InputError
@@ -25,6 +26,7 @@ class Training:
     model_args: ModelConfig
     args: DPOConfig
     max_failure_rate: float
+    callback: TrainerCallback
 
     def run(self, pairs: Rows, heldout_pairs: Rows, policy: str, folder: Path, reference: str | None = None) -> None:
         """Train `policy` and save it in `folder`. Without a `reference`, the policy as it is now serves as one."""
@@ -33,6 +35,7 @@ class Training:
             args.max_length = None  # TRL would truncate long pairs; we leave them out.
             args.resume_from_checkpoint = self._named_checkpoint_for(folder)
             trainer = self._trainer(pairs, heldout_pairs, policy, reference, args)
+            trainer.add_callback(self.callback)
             run_folder.train(trainer)
             whole_model.save(trainer, folder)
             release_deepspeed(trainer)

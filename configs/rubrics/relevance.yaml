@@ -1,0 +1,2 @@
+# A checklist of one criterion.
+- Responds to what the user said

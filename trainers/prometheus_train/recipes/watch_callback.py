@@ -1,0 +1,48 @@
+"""What all callbacks that watch a trainer share."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import TrainerCallback
+
+from prometheus_train.watch import Sample, Watch
+
+MOST_EVALUATIONS = 10
+"""In a run that doesn't say when to evaluate."""
+
+
+class WatchCallback(TrainerCallback):
+    """For our online trainers. It tells the watch of their start, their logs and their checkpoints."""
+
+    def __init__(self, trainer: Any, watch: Watch) -> None:
+        self._trainer, self._watch = trainer, watch
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.resume(state.global_step)
+        self.on_log(args, state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.training_logged(state.log_history, f"At step {state.global_step:,} of {state.max_steps:,}.")
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._watch.checkpoint_saved(state.global_step)
+
+    def _last_sampled(self) -> list[Sample]:
+        """This rank's latest batch."""
+        trainer = self._trainer
+        batch = zip(trainer._rows, trainer._sampled, trainer._completion_ids, strict=True)
+        return [Sample(dict(row), each.completion, each.answer, list(tokens)) for row, each, tokens in batch]
+
+    @contextmanager
+    def _rng_restored(self) -> Iterator[None]:
+        """So that watching doesn't change what is trained. A user's reward function may draw from any of them."""
+        device = self._trainer.args.device
+        of_python, of_numpy = random.getstate(), np.random.get_state()
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
