@@ -17,10 +17,9 @@ import known
 import tiny
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
-from prometheus_train.recipes import heldout
 from test_evaluator import ROW
 from test_ranks import on_two_ranks
-from test_train_commands import grade_of, read_heldout
+from test_train_commands import compare_heldout, grade_of, read_heldout
 
 PAIR = {"prompt": "Q ", "chosen": "yes", "rejected": "no"}
 TOO_LONG = "Too long. " * 3000
@@ -232,6 +231,7 @@ def test_a_trainers_own_error_is_not_blamed_on_the_model(train, command):
 
 def test_before_and_after_are_averaged_over_the_same_rows(tiny_model, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("prometheus_train"), "propagate", True)
+    caplog.set_level(logging.INFO, "prometheus_train")
     rows = [
         {"prompt": "Q", "before": "quality 3", "after": "quality 3"},
         {"prompt": "Unreadable", "before": "quality 2", "after": "garble"},
@@ -239,12 +239,12 @@ def test_before_and_after_are_averaged_over_the_same_rows(tiny_model, tmp_path, 
         {"prompt": "Not sampled", "before": None, "after": "quality 5"},
     ]
     with known.server(tiny_model) as server:
-        heldout.report(Judge(url=server.url, feedbacks=0), None, rows, tmp_path, win_rate=True)
+        compare_heldout(Judge(url=server.url, feedbacks=0), None, rows, tmp_path)
     result = read_heldout(tmp_path)
     assert (result["before_grade"], result["after_grade"]) == pytest.approx((3, (3 + 1 + 1) / 3))
     assert result["win_rate"] == pytest.approx((0.5 + 0 + 0) / 3)
     assert (result["left_out"], result["before_unreadable"], result["after_unreadable"]) == (1, 0, 2)
-    assert "1 of 4 are left out of both means" in caplog.text
+    assert "1 of 4 matchups from the win rate, and 1 from the grades" in caplog.text
 
 
 @pytest.mark.parametrize(("command", "samples"), [("grpo", 1), ("rloo", 3)])

@@ -21,8 +21,9 @@ import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
 from prometheus_reward.rows import RubricChoice
-from prometheus_train.recipes import heldout, run_length
+from prometheus_train.recipes import run_length
 from prometheus_train.recipes.dpo.sampling import Samplers
+from prometheus_train.watch import JudgeGrader, Sample, Watch
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 
@@ -53,6 +54,13 @@ def steps_trained(monkeypatch):
 
 def read_heldout(folder):
     return json.loads((folder / "heldout.json").read_text())
+
+
+def compare_heldout(judge, rubric, rows, folder):
+    """As a pairwise run ends, with each row's `before` and `after` for its completions."""
+    watch = Watch(folder, rows, JudgeGrader(judge, rubric))
+    watch.begin([Sample.of(row, row["before"]) for row in rows])
+    watch.compare(1, [Sample.of(row, row["after"]) for row in rows], ".", pairwise=True)
 
 
 @torch.no_grad()
@@ -93,11 +101,13 @@ def train(run, tiny_model, server, tmp_path):
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_runs_at_a_tiny_size(train, tmp_path, path):
+def test_every_recipe_runs_at_a_tiny_size(train, server, tmp_path, path):
     recipe = yaml.safe_load(path.read_text())
     on_cpu = {"use_vllm": False, "bf16": False, "dataset_train_split": None, "heldout_split": None}
     recipe |= {key: value for key, value in on_cpu.items() if key in recipe}
     recipe |= {key: 1 for key in ("gradient_accumulation_steps", "steps_per_generation") if key in recipe}
+    if "second_judge" in recipe:
+        recipe |= {"second_judge": None, "second_judge_url": server.url, "second_layout": None}
     ran = train(path.stem.partition("-")[0], recipe=recipe)
     assert ran.status == 0, ran.err
     result = read_heldout(tmp_path / "out")
@@ -282,7 +292,7 @@ def test_the_heldout_report_weighs_rubrics_and_takes_the_win_rate_of_after(tiny_
             {"prompt": "R", "before": "quality 2", "after": "quality 3"},
             {"prompt": "Too long to judge. " * 2000, "before": "quality 5", "after": "quality 1"},
         ]
-        heldout.report(Judge(url=server.url, feedbacks=0), rubrics, rows, tmp_path, win_rate=True)
+        compare_heldout(Judge(url=server.url, feedbacks=0), rubrics, rows, tmp_path)
 
     result = read_heldout(tmp_path)
     assert [row["before_grade"] for row in result["rows"]] == pytest.approx([1.5, 2.25, None])

@@ -72,6 +72,8 @@ class RewardFunction:
 
 
 def load_all(paths: Sequence[str]) -> list[RewardFunction]:
+    if not isinstance(paths, list) or not all(isinstance(path, str) for path in paths):
+        raise InputError(f"`reward_funcs` is a list of import paths, not {paths}. Weights go in `reward_weights`.")
     functions = [RewardFunction(path, _load(path)) for path in paths]
     names = ["judge", *(function.name for function in functions)]
     for name in names:
@@ -92,8 +94,6 @@ def weights_of(given: Sequence[float] | None, functions: Sequence[RewardFunction
 
 
 def _load(path: str) -> Any:
-    if not isinstance(path, str):
-        raise InputError(f"`reward_funcs` is a list of import paths, not of {path!r}. Weights go in `reward_weights`.")
     if path in _BUILT_IN:
         return _BUILT_IN[path]()
     source, _, name = path.rpartition(":" if ":" in path else ".")

@@ -106,9 +106,14 @@ def _common_phrases(answers: list[_Answer]) -> Iterator[tuple[Phrase, list[_Answ
 
 
 def _share_at_todays_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.ndarray:
-    """Longer answers hold more of every phrase, which is no news."""
-    old, new = (fmean(len(answer.words) for answer in answers if answer.is_now == side) for side in (False, True))
-    return 1 - (1 - old_shares.clip(max=1)) ** max(1, new / max(1, old))
+    """Longer answers hold more of every phrase, which is no news.
+
+    The added length counts at the most that the old share may have been, since it multiplies that share's noise.
+    """
+    old, new = ([len(answer.words) for answer in answers if answer.is_now == side] for side in (False, True))
+    added = max(0, fmean(new) / max(1, fmean(old)) - 1)
+    at_most = (np.sqrt(old_shares) + 1.5 / np.sqrt(len(old))) ** 2  # A count's square root has an error of 0.5.
+    return 1 - (1 - old_shares) * (1 - at_most.clip(max=1)) ** added
 
 
 def _is_beyond_chance(shares: np.ndarray, is_now: np.ndarray) -> np.ndarray:
