@@ -16,6 +16,7 @@ from cpu_fsdp import use_fsdp
 from prometheus_reward import Judge, JudgeReward, JudgeUnavailable
 from prometheus_reward.runtime.ranks import Ranks
 from toy import PROMPTS, QUIET, even_share, ppo
+from watched_ranks import check_a_watched_run
 
 scenario, model, folder, *urls = sys.argv[1:]
 folder, rank = Path(folder), PartialState(cpu=True).process_index
@@ -134,5 +135,6 @@ if scenario == "fsdp":
     assert not report["unexpected_keys"]
     trained = {name: tensor for name, tensor in weights(trainer).items() if "value_head" not in name}
     assert_close(dict(policy.named_parameters()), trained)
+    check_a_watched_run(model, folder, urls[0])
 
 torch.distributed.barrier()

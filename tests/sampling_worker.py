@@ -1,4 +1,4 @@
-"""What each rank runs in test_vllm_sampling.py: sampling_worker.py ENGINE MODEL FOLDER"""
+"""What each rank runs in test_vllm_sampling.py: sampling_worker.py ENGINE MODEL FOLDER URL"""
 
 import sys
 
@@ -9,8 +9,9 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from cpu_fsdp import use_fsdp
 from toy import logged, ppo
+from watched_ranks import check_a_watched_run
 
-engine, model, folder = sys.argv[1:]
+engine, model, folder, url = sys.argv[1:]
 PartialState(cpu=True)
 
 
@@ -76,4 +77,6 @@ resumed = trainer_with_vllm(**ahead | {"save_strategy": "no"})
 resumed.train(f"{folder}/checkpoint-2")
 for name in ("loss", "sampling/sampling_logp_difference/mean"):
     assert logged(resumed, name)[-1] == logged(whole, name)[-1]
+
+check_a_watched_run(model, folder, url, "--use_vllm true --vllm_max_model_length 64", exact=engine == "stand-in")
 torch.distributed.barrier()

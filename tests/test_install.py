@@ -52,4 +52,5 @@ def test_an_installed_copy(origin, tiny_model, tmp_path):
         *training.split(),
     )
     assert (tmp_path / "run/model.safetensors").exists()
+    assert (tmp_path / "run/report.html").exists()
     assert (tmp_path / "site/prometheus_reward/audit/report.html.jinja").exists()

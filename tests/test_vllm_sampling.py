@@ -6,10 +6,11 @@ import real_vllm
 from test_ranks import on_two_ranks
 
 
-def test_vllm_follows_a_policy_under_fsdp(tiny_model, tmp_path, monkeypatch):
+def test_vllm_follows_a_policy_under_fsdp(tiny_model, known_server, tmp_path, monkeypatch):
     """With real vLLM if PROMETHEUS_REWARD_VLLM is set, and otherwise with a stand-in."""
     if real_vllm.COMMAND:
         for name, value in real_vllm.variables_to_import_vllm().items():
             monkeypatch.setenv(name, value)
     engine = "vllm" if real_vllm.COMMAND else "stand-in"
-    assert on_two_ranks(Path(__file__).with_name("sampling_worker.py"), engine, tiny_model, tmp_path) == [0, 0]
+    worker = Path(__file__).with_name("sampling_worker.py")
+    assert on_two_ranks(worker, engine, tiny_model, tmp_path, known_server.url) == [0, 0]
