@@ -18,7 +18,6 @@ second_layout: plain
 second_feedbacks: 0
 second_discount_appeals: false
 second_rubric: configs/rubrics/relevance.yaml
-watch_steps: 16
 
 max_completion_length: 20
 temperature: 0.8

@@ -40,9 +40,9 @@ class WatchCallback(TrainerCallback):
     @contextmanager
     def _rng_restored(self) -> Iterator[None]:
         """So that watching doesn't change what is trained. A user's reward function may draw from any of them."""
-        device = self._trainer.args.device
+        devices = {self._trainer.args.device, *(weight.device for weight in self._trainer.model.parameters())}
         of_python, of_numpy = random.getstate(), np.random.get_state()
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
             yield
         random.setstate(of_python)
         np.random.set_state(of_numpy)

@@ -3,12 +3,14 @@
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from prometheus_reward.runtime import Ranks
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.watch.changes import paired_change
 from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation
+from prometheus_train.watch.history import History
 
 Save = Callable[[Path], None]
 """Saves the policy as it is now. Every rank calls it."""
@@ -33,28 +35,55 @@ def best_kept(evaluations: Iterable[Evaluation]) -> Evaluation | None:
     return liked_best(each for each in evaluations if each.policy or each.step == 0)
 
 
-def keep(run_folder: Path, step: int, save: Save) -> str:
-    """Returns the folder's name. It has that name only once it is whole."""
-    folder = run_folder / f"best-{step}"
-    draft = folder.with_suffix(".partial")
-    on_rank_zero(lambda: [shutil.rmtree(each, ignore_errors=True) for each in (draft, folder)])
-    save(draft)
-    Ranks().wait()
-    on_rank_zero(lambda: draft.rename(folder))
-    return folder.name
+@dataclass
+class Keeper:
+    """Every rank must make each call."""
 
+    run_folder: Path
+    history: History
+    checkpoint: int = 0
+    """The step from which the run would carry on if it were restarted now."""
 
-def delete_all_but(run_folder: Path, wanted: Collection[str | None]) -> None:
-    def delete() -> None:
-        for folder in run_folder.glob("best-*"):
-            if is_ours(folder.name) and folder.name not in wanted:
-                shutil.rmtree(folder)
+    def resume(self, step: int) -> None:
+        self.checkpoint = step
+        for evaluation in self.history.evaluations:
+            if evaluation.policy and not on_rank_zero((self.run_folder / evaluation.policy).exists):
+                evaluation.policy = None
+        self._delete_all_but([evaluation.policy for evaluation in self.history.evaluations])
 
-    on_rank_zero(delete)
+    def keep_if_best(self, now: Evaluation, save: Save) -> None:
+        holder = best_kept(each for each in self.history.evaluations if each is not now)
+        if liked_best([holder, now] if holder else [now]) is not now:
+            return
+        folder = self.run_folder / f"best-{now.step}"
+        draft = folder.with_suffix(".partial")
+        on_rank_zero(lambda: [shutil.rmtree(each, ignore_errors=True) for each in (draft, folder)])
+        save(draft)
+        Ranks().wait()
+        on_rank_zero(lambda: draft.rename(folder))
+        now.policy = folder.name
 
+    def delete_the_beaten(self) -> None:
+        """The best up to the last checkpoint stays too, since a restarted run forgets all that came after."""
+        evaluations = self.history.evaluations
+        kept = [each for each in evaluations if each.policy and _OUR_FOLDER.fullmatch(each.policy)]
+        if not kept or any(SECOND_JUDGE not in each.gradings for each in kept):
+            return
+        up_to_checkpoint = [each for each in evaluations if each.step <= self.checkpoint]
+        wanted = [each.policy for each in (best_kept(evaluations), best_kept(up_to_checkpoint)) if each]
+        for each in kept:
+            if each.policy not in wanted:
+                each.policy = None
+                self.history.save(each)
+        self._delete_all_but(wanted)
 
-def is_ours(name: str | None) -> bool:
-    return bool(name and _OUR_FOLDER.fullmatch(name))
+    def _delete_all_but(self, wanted: Collection[str | None]) -> None:
+        def delete() -> None:
+            for folder in self.run_folder.glob("best-*"):
+                if _OUR_FOLDER.fullmatch(folder.name) and folder.name not in wanted:
+                    shutil.rmtree(folder)
+
+        on_rank_zero(delete)
 
 
 def _lead(one: Evaluation, other: Evaluation) -> float:

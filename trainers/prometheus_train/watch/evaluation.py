@@ -53,6 +53,10 @@ class Evaluation:
     policy: str | None = None
     """The folder, within the run's, that holds this step's weights."""
 
+    def add(self, grader: str, grading: Grading) -> None:
+        self.gradings[grader] = grading
+        self.troubles.pop(grader, None)
+
     def scores(self, grader: str) -> dict[str, float]:
         """By prompt. It is empty if the grader gave none."""
         return by_prompt(self.prompts, self.gradings[grader].scores) if grader in self.gradings else {}

@@ -14,6 +14,7 @@ from prometheus_train.watch.words import Phrase, spans_of, starts_of, words_of
 MOST_PHRASES = 3
 _MIN_SHARE = 0.2
 _MIN_GROWTH = 2
+_COMMON_WORD = 0.1  # A lone word that was in this share of the answers is one like "and".
 _FALSE_ALARMS = 0.01  # For all phrases together, at one evaluation.
 _SHUFFLES = 2000
 _MOST_PROMPTS, _MOST_SAMPLES_EACH = 256, 2
@@ -68,7 +69,7 @@ def spreading_phrases(before: Sequence[Sample], now: Sequence[Sample]) -> list[S
     spreads = [
         Spread(phrase, _spelling(phrase, own), float(old[i]), float(new[i]))
         for i, (phrase, own) in enumerate(found_in.items())
-        if spreading[i]
+        if spreading[i] and (len(phrase) > 1 or old[i] < _COMMON_WORD)
     ]
     return _without_overlaps(spreads, [answer for answer in answers if answer.is_now])
 

@@ -76,7 +76,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     def after_round(number: int, round_folder: Path) -> None:
         if not heldout_rows:
             if watch.history.at(number - 1) is None:
-                watch.evaluate(number - 1, samples_in_pairs(round_folder))
+                watch.evaluate(number - 1, samples_in_pairs(round_folder, rows))
         elif number < round_count and watch.history.at(number) is None:
             watch.evaluate(number, sample(round_folder), round_folder.name)
 

@@ -10,10 +10,12 @@ from transformers import TrainerCallback
 from prometheus_reward.runtime import write_json
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import run_length
+from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.pairs import SIDES
-from prometheus_train.watch import HISTORY_FOLDER, Sample, Watch
+from prometheus_train.recipes.prompts import in_trl_form
+from prometheus_train.watch import HISTORY_FOLDER, Sample, Watch, id_of
 
-_MOST_PAIRS = 256
+_MOST_SAMPLES = 512
 
 
 @dataclass(eq=False)
@@ -52,16 +54,18 @@ class LogCallback(TrainerCallback):
         return self.folder / HISTORY_FOLDER / f"log-{round_folder.name}.json"
 
 
-def samples_in_pairs(round_folder: Path) -> list[Sample]:
-    """They show the policy as that round began, for a run without held-out prompts."""
+def samples_in_pairs(round_folder: Path, rows: Rows) -> list[Sample]:
+    """They show the policy as that round began, for a run without held-out prompts. `rows` have the rubrics."""
 
-    def first_pair_of_each_prompt() -> list[dict[str, Any]]:
-        pairs: dict[str, dict[str, Any]] = {}
+    def of_each_prompts_first_pair() -> list[Sample]:
+        unseen = {id_of(in_trl_form(row)["prompt"]): row for row in rows}
+        samples: list[Sample] = []
         with (round_folder / "pairs.jsonl").open("rb") as lines:
             for pair in map(json.loads, lines):
-                pairs.setdefault(repr(pair["prompt"]), pair)
-                if len(pairs) == _MOST_PAIRS:
+                if row := unseen.pop(id_of(pair["prompt"]), None):
+                    samples += [Sample.of(row, pair[side]) for side in SIDES]
+                if len(samples) >= _MOST_SAMPLES:
                     break
-        return list(pairs.values())
+        return samples
 
-    return [Sample.of(pair, pair[side]) for pair in on_rank_zero(first_pair_of_each_prompt) for side in SIDES]
+    return on_rank_zero(of_each_prompts_first_pair)
