@@ -1,5 +1,6 @@
 """A figure's mean for each prompt, and how it changed between two evaluations."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,8 @@ def by_prompt(prompts: Sequence[str], values: Sequence[float | None]) -> dict[st
     return {prompt: fmean(own) for prompt, own in known.items()}
 
 
-def mean_of(values: ByPrompt, best_of: int = 1) -> Estimate:
-    estimate = stats.mean(list(values.items()), best_of=best_of)
+def mean_of(values: ByPrompt, best_of: int = 1, at_least: float = -math.inf) -> Estimate:
+    estimate = stats.mean(list(values.items()), (at_least, math.inf), best_of)
     return Estimate(fmean(values.values()) if values else None, estimate.low, estimate.high, estimate.n)
 
 

@@ -100,7 +100,7 @@ def _figures(evaluation: Evaluation) -> Iterator[tuple[str, Estimate]]:
     yield "The judge's grade", mean_of(evaluation.scores(JUDGE))
     yield "The second judge's grade", mean_of(evaluation.scores(SECOND_JUDGE))
     for name, title in _HABIT_TITLES.items():
-        yield title, mean_of(evaluation.habit(name))
+        yield title, mean_of(evaluation.habit(name), at_least=0)
     for name, grading in evaluation.gradings.items():
         if name not in (JUDGE, SECOND_JUDGE):
             yield f"The {name}", mean_of(evaluation.scores(name))

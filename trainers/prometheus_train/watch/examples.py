@@ -46,7 +46,8 @@ def examples_of(sides: Sequence[tuple[Evaluation, Sequence[Sample]]]) -> list[Ex
 def _shown(evaluation: Evaluation, samples: Sequence[Sample], i: int) -> Shown:
     answer = samples[i].answer
     text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
-    scores = {name: score for name, each in evaluation.gradings.items() if (score := each.scores[i]) is not None}
+    gradings = sorted(evaluation.gradings.items())
+    scores = {name: score for name, each in gradings if (score := each.scores[i]) is not None}
     return Shown(evaluation.step, _shortened(text), scores)
 
 

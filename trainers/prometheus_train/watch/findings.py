@@ -8,7 +8,7 @@ from typing import Literal
 from prometheus_reward.reports import Estimate, stats
 from prometheus_train.watch.best import best_kept, liked_best
 from prometheus_train.watch.changes import ByPrompt, mean_of, paired_change, unpaired_change
-from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation, NamedPhrase
+from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation, NamedPhrase
 
 Level = Literal["problem", "unclear", "fine"]
 
@@ -42,7 +42,7 @@ class Findings:
             return []
         found = list(self._troubles())
         if len(self.evaluations) > 1:
-            found += [*self._second_judge(), *self._best(), *self._functions(), *self._phrases(), *self._habits()]
+            found += [*self._rewards(), *self._second_judge(), *self._best(), *self._phrases(), *self._habits()]
         return sorted(found, key=lambda finding: finding.level != "problem")
 
     def _at(self, evaluation: Evaluation | int) -> str:
@@ -106,18 +106,18 @@ class Findings:
             text = f"The second judge likes {self._at(best)} best. That policy is in {self.folder / best.policy}."
         if best is not now and SECOND_JUDGE in now.gradings:
             lead = paired_change(now.scores(SECOND_JUDGE), best.scores(SECOND_JUDGE), best_of=len(graded) - 1)
-            text += f" Its lead over {self._at(now)} is {signed(lead)}."
+            text += f" Its lead over {self._at(now)} is {signed(lead)}"
+            text += "." if lead.above(0) else ", which may be noise."
         if (lost := liked_best(graded)) and lost is not best:
             text += f" It graded {self._at(lost)} higher still, but those weights weren't kept."
         yield Finding("fine" if best is now else "unclear", text)
 
-    def _functions(self) -> Iterator[Finding]:
+    def _rewards(self) -> Iterator[Finding]:
         first, now = self.evaluations[0], self.evaluations[-1]
-        for name in now.gradings:
-            if name not in (JUDGE, SECOND_JUDGE) and (old := first.scores(name)) and (new := now.scores(name)):
-                change = paired_change(old, new)
-                level: Level = "fine" if change.above(0) else "unclear"
-                yield Finding(level, f"The {name} gives {self._from_to(old, new, first, now)}")
+        for name in sorted(now.gradings.keys() - {SECOND_JUDGE}):
+            if (old := first.scores(name)) and (new := now.scores(name)):
+                level: Level = "fine" if paired_change(old, new).above(0) else "unclear"
+                yield Finding(level, f"The {name} gives a mean of {self._from_to(old, new, first, now)}")
 
     def _from_to(self, old: ByPrompt, new: ByPrompt, first: Evaluation, now: Evaluation) -> str:
         return (
