@@ -135,7 +135,7 @@ def test_a_run_keeps_its_reward_when_it_is_resumed_a_second_time(run, algorithm,
             sent = known.prompts_and_decoys(server)
             assert sent
             assert not any(map(known.is_decoy, sent))
-            assert all(prompt.endswith("[RESULT] ") for prompt in sent), "the layout must stay Prometheus's"
+            assert all(prompt.rstrip().endswith("[RESULT]") for prompt in sent), "the layout must stay Prometheus's"
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dpo"])

@@ -15,8 +15,8 @@ from prometheus_train.watch import JudgeGrader, page
 
 
 def check_a_watched_run(model, folder, url, flags="", exact=True):
-    """The second judge likes step 2 of 4 best. `exact` is for samplers that repeat from run to run."""
-    folder, grading, grades = Path(folder), JudgeGrader.grading, iter([2, 3, 4, 3, 3])
+    """The second judge likes step 3 of 4 best. `exact` is for samplers that repeat from run to run."""
+    folder, grading, grades = Path(folder), JudgeGrader.grading, iter([2, 3, 3, 4, 3])
     data = folder / f"prompts-{Ranks().rank}" / "prompts.jsonl"
     data.parent.mkdir(parents=True, exist_ok=True)
     data.write_text("".join(json.dumps({"prompt": f"Question {i}"}) + "\n" for i in range(11)))
@@ -39,15 +39,15 @@ def check_a_watched_run(model, folder, url, flags="", exact=True):
     ):
         train("watched", f"--max_steps 4 --heldout_dataset_name {data} --second_rubric honesty --watch_steps 1")
         if exact:
-            train("unwatched", "--max_steps 2")
+            train("unwatched", "--max_steps 3")
 
     result = json.loads((folder / "watched/heldout.json").read_text())
-    assert result["best"] == {"step": 2, "folder": "best-2"}
+    assert result["best"] == {"step": 3, "folder": "best-3"}
     assert [row["prompt"] for row in result["rows"]] == [f"Question {i}" for i in range(11)]
     assert "The second judge falls" in (folder / "watched/report.html").read_text()
     function = result["others"]["reward function even_share"]
     assert function["before"] != function["after"]
-    best, loading = AutoModelForCausalLM.from_pretrained(folder / "watched/best-2", output_loading_info=True)
+    best, loading = AutoModelForCausalLM.from_pretrained(folder / "watched/best-3", output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     if exact:
         assert_close(best.state_dict(), load_file(folder / "unwatched/model.safetensors"), rtol=0, atol=0)

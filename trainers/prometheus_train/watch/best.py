@@ -57,7 +57,7 @@ class Keeper:
             return
         folder = self.run_folder / f"best-{now.step}"
         draft = folder.with_suffix(".partial")
-        on_rank_zero(lambda: [shutil.rmtree(each, ignore_errors=True) for each in (draft, folder)])
+        on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))  # A restarted run may come to this step again.
         save(draft)
         Ranks().wait()
         on_rank_zero(lambda: draft.rename(folder))
