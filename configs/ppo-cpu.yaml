@@ -12,12 +12,10 @@ rubric: configs/rubrics/warmth.yaml
 feedbacks: 0
 layout: response-last
 
-# A second opinion that gives no reward. In Prometheus's wording this small judge would like warmth under any rubric.
-second_judge: HuggingFaceTB/SmolLM2-360M-Instruct
-second_layout: plain
-second_feedbacks: 0
-second_discount_appeals: false
+# A second opinion from the same model, which gives no reward.
 second_rubric: configs/rubrics/relevance.yaml
+second_layout: plain  # In Prometheus's wording, this small judge would like warmth under any rubric.
+second_discount_appeals: false
 
 max_completion_length: 20
 temperature: 0.8

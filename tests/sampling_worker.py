@@ -78,5 +78,5 @@ resumed.train(f"{folder}/checkpoint-2")
 for name in ("loss", "sampling/sampling_logp_difference/mean"):
     assert logged(resumed, name)[-1] == logged(whole, name)[-1]
 
-check_a_watched_run(model, folder, url, "--use_vllm true --vllm_max_model_length 64")
+check_a_watched_run(model, folder, url, "--use_vllm true --vllm_max_model_length 64", exact=engine == "stand-in")
 torch.distributed.barrier()

@@ -101,13 +101,11 @@ def train(run, tiny_model, server, tmp_path):
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_every_recipe_runs_at_a_tiny_size(train, server, tmp_path, path):
+def test_every_recipe_runs_at_a_tiny_size(train, tmp_path, path):
     recipe = yaml.safe_load(path.read_text())
     on_cpu = {"use_vllm": False, "bf16": False, "dataset_train_split": None, "heldout_split": None}
     recipe |= {key: value for key, value in on_cpu.items() if key in recipe}
     recipe |= {key: 1 for key in ("gradient_accumulation_steps", "steps_per_generation") if key in recipe}
-    if "second_judge" in recipe:
-        recipe |= {"second_judge": None, "second_judge_url": server.url, "second_layout": None}
     ran = train(path.stem.partition("-")[0], recipe=recipe)
     assert ran.status == 0, ran.err
     result = read_heldout(tmp_path / "out")

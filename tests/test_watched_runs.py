@@ -5,7 +5,7 @@ import logging
 import sys
 import textwrap
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ import known
 import test_train_commands
 from conftest import write_rows
 from prometheus_reward import Judge
+from prometheus_reward.engines import Source
 from prometheus_reward.rows import RubricChoice
 from prometheus_train.safeguards.rollouts import Rollouts
 from prometheus_train.watch import JudgeGrader, Sample, Watch, page
@@ -220,6 +221,16 @@ def test_a_second_judge_that_does_not_load_is_told_and_can_be_changed_on_a_resta
         assert [each["policy"] for each in history.values()] == [None, "round-1", "round-2"]
 
 
+def test_the_loaded_judge_can_be_asked_in_another_wording(train, tiny_model, monkeypatch):
+    connect = create_autospec(Source.connect, side_effect=Source.connect)
+    monkeypatch.setattr(Source, "connect", connect)
+    with known.server(tiny_model, log=[]) as server:
+        assert train("ppo", judge_url=server.url, second_rubric="Is it kind?", second_layout="published").status == 0
+    assert connect.call_count == 1
+    asked = {("Is it kind?" in prompt, prompt.endswith("[RESULT] ")) for prompt in known.prompts(server)}
+    assert asked == {(True, True), (False, False)}
+
+
 def test_dpo_on_pairs_has_its_curves_and_before_against_after(train, tmp_path):
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Q ", "chosen": "yes", "rejected": "no"}] * 8)
     assert train("dpo", dataset_name=str(pairs), logging_steps=1, second_rubric="honesty").status == 0
@@ -306,7 +317,8 @@ def test_reward_functions_train_beside_the_judge(train, own_rewards, tmp_path, c
         ({"reward_funcs": {"my_rewards.letters": 0.5}}, "Weights go in `reward_weights`"),
         ({"reward_funcs": "think_format_reward", "reward_weights": [1]}, "the judge, think_format_reward"),
         ({"second_rubric": "honnesty"}, "second judge's keys: Unknown rubric"),
-        ({"second_layout": "plain"}, "`second_layout` needs a model"),
+        ({"second_judge_dtype": "float16"}, "`second_judge_dtype` needs a model"),
+        ({"second_layout": "plane"}, "second judge's keys"),
         ({"second_rubric": "honesty", "heldout_dataset_name": None}, "`heldout_dataset_name`"),
         ({"watch_steps": 0}, "at least 1"),
     ],

@@ -11,6 +11,7 @@ from prometheus_train.watch import JudgeGrader
 
 # Both judges get the same answers, whose reasoning is gone already.
 _OPTIONS = [option for option in JUDGE_OPTIONS if option.name != "reasoning_opened"]
+_WAYS_OF_ASKING = ("feedbacks", "layout", "discount_appeals")  # These need no model of their own.
 _OWN_DEFAULTS = {"deadline": 60.0}  # Training waits meanwhile, and the next evaluation tries again anyway.
 _OptionKeys: Any = make_dataclass(
     "_OptionKeys",
@@ -34,23 +35,22 @@ class SecondJudgeArguments(_OptionKeys):
 
     def build(self, judge: Judge, rubric: AnyRubric | None, seed: int, has_heldout_rows: bool) -> JudgeGrader | None:
         """`judge` and `rubric` are the reward's. Nothing is loaded yet."""
-        choice = RubricChoice(self.second_rubric, self.second_rubrics)
-        has_own_model = bool(self.second_judge or self.second_judge_url)
-        if not has_own_model:
-            self._refuse_options()
-            if choice.name is None:
-                return None
+        given = [key.name for key in fields(self) if getattr(self, key.name) != key.default]
+        if not given:
+            return None
         if not has_heldout_rows:
             raise InputError("The second judge grades held-out prompts. Name some in `heldout_dataset_name`.")
         try:
-            return JudgeGrader(self._own(seed) if has_own_model else judge, choice.load() if choice.name else rubric)
+            choice = RubricChoice(self.second_rubric, self.second_rubrics)
+            rubric = choice.load() if choice.name else rubric
+            options = {each.name: getattr(self, f"second_{recipe_key(each.name)}") for each in _OPTIONS}
+            own = Judge(seed=seed, **options)  # It checks their values.
         except InputError as error:
             raise InputError(f"In the second judge's keys: {error}") from error
-
-    def _own(self, seed: int) -> Judge:
-        return Judge(seed=seed, **{each.name: getattr(self, f"second_{recipe_key(each.name)}") for each in _OPTIONS})
-
-    def _refuse_options(self) -> None:
-        for key in fields(_OptionKeys):
-            if getattr(self, key.name) != key.default:
-                raise InputError(f"`{key.name}` needs a model. Name it in `second_judge` or `second_judge_url`.")
+        if own.model or own.url:
+            return JudgeGrader(own, rubric)
+        for key in given:
+            if key.startswith("second_judge_"):
+                raise InputError(f"`{key}` needs a model. Name it in `second_judge` or `second_judge_url`.")
+        settings = {name: options[name] for name in _WAYS_OF_ASKING if options[name] is not None}
+        return JudgeGrader(judge, rubric, other_settings=settings)

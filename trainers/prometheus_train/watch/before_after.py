@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import connect
 from prometheus_reward.runtime import Ranks
 from prometheus_reward.versus import Matchup, Outcome, judge_matchups, report_of
 from prometheus_train.watch.graders import JudgeGrader
@@ -24,7 +23,7 @@ def compare(grader: JudgeGrader, before: Sequence[Sample], after: Sequence[Sampl
         Matchup(new.task(grader.rubric), new.answer, old.answer, _category(new))
         for old, new in zip(before, after, strict=True)
     ]
-    return ranks.gather_from(lambda: judge_matchups(connect(grader.judge), ranks.share(matchups), doubt_against_a=True))
+    return ranks.gather_from(lambda: judge_matchups(grader.connected, ranks.share(matchups), doubt_against_a=True))
 
 
 def summary_of(outcomes: Sequence[Outcome], pairwise: bool) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """What scores an evaluation's samples: a judge with its rubric, or a reward function. The ranks share the work."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from prometheus_reward import Grade, InputError, Judge, JudgeError
-from prometheus_reward.judging import Breakdown, connect
+from prometheus_reward.engines import Scheduler
+from prometheus_reward.judging import Breakdown, ConnectedJudge, connect
 from prometheus_reward.results import LOWEST_GRADE, reward_of
 from prometheus_reward.rows import AnyRubric, rubric_in_words
 from prometheus_reward.runtime import Ranks, loop
@@ -23,21 +25,27 @@ class JudgeGrader:
     rubric: AnyRubric | None
     weight: float = 0.0
     """In the reward."""
+    other_settings: Mapping[str, Any] = field(default_factory=dict)
+    """With which to ask the model that `judge` has loaded."""
+
+    @functools.cached_property
+    def connected(self) -> ConnectedJudge:
+        judge = connect(self.judge)
+        if not self.other_settings:
+            return judge
+        scheduler = Scheduler(judge.engine, self.judge.seed, judge.cache)
+        return ConnectedJudge(judge.engine, scheduler, replace(judge.settings, **self.other_settings))
 
     @property
     def in_words(self) -> str:
         return f"{self.judge.model or self.judge.url or 'the default judge'}, by: {rubric_in_words(self.rubric)}"
 
     def identity(self) -> str:
-        def of_own_connection() -> list[str]:
-            judge = connect(self.judge)
-            return [id_of([judge.engine.model, judge.settings, self.rubric])]
-
-        return _from_all_ranks(of_own_connection)[0]
+        return _from_all_ranks(lambda: [id_of([self.connected.engine.model, self.connected.settings, self.rubric])])[0]
 
     def grades(self, samples: Sequence[Sample]) -> list[Grade]:
         rows = [(sample.task(self.rubric), sample.answer) for sample in Ranks().share(list(samples))]
-        return _from_all_ranks(lambda: loop.run(connect(self.judge).grade(rows)))
+        return _from_all_ranks(lambda: loop.run(self.connected.grade(rows)))
 
     def grading(self, samples: Sequence[Sample]) -> Grading:
         """It raises if most samples fail. They would count as the lowest grade, which would look like a fall."""
@@ -48,7 +56,7 @@ class JudgeGrader:
 
     def grading_from(self, grades: Sequence[Grade]) -> Grading:
         errors = Counter(grade.error for grade in grades if grade.error)
-        finder = connect(self.judge).appeal_finder
+        finder = self.connected.appeal_finder
         finds_appeals = all(Ranks().gather([finder is not None and not finder.is_too_weak]))
         return Grading(
             self.identity(),
