@@ -17,6 +17,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from prometheus_reward.runtime import Ranks
 from prometheus_train.recipes import dpo, online, whole_model
 from toy import logged, ppo
+from watched_ranks import check_a_watched_run
 
 model, folder, url = sys.argv[1:]
 folder = Path(folder)
@@ -126,4 +127,5 @@ check_dpo(lora=True)
 check_ppo("ahead", "checkpoint-2", rollouts_ahead=1)  # Between two rollouts, with the next one sampled.
 check_ppo("lora", "checkpoint-1", lora=True)  # Within a rollout.
 assert_close(online_recipe("grpo-plain", **zero(None)), online_recipe("grpo-zero-3", **zero(3)), **CLOSE)
+check_a_watched_run(model, folder, url, f"--bf16 false --use_cpu false --deepspeed {zero(3)['deepspeed']}", exact=False)
 torch.distributed.barrier()
