@@ -12,6 +12,11 @@ rubric: configs/rubrics/warmth.yaml
 feedbacks: 0
 layout: response-last
 
+# A second opinion from the same model, which gives no reward.
+second_rubric: configs/rubrics/relevance.yaml
+second_layout: plain  # In Prometheus's wording, this small judge would like warmth under any rubric.
+second_discount_appeals: false
+
 max_completion_length: 20
 temperature: 0.8
 per_device_train_batch_size: 8

@@ -21,8 +21,9 @@ import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
 from prometheus_reward.rows import RubricChoice
-from prometheus_train.recipes import heldout, run_length
+from prometheus_train.recipes import run_length
 from prometheus_train.recipes.dpo.sampling import Samplers
+from prometheus_train.watch import JudgeGrader, Sample, Watch
 
 RECIPES = sorted(path for name in ("ppo", "grpo", "rloo", "dpo") for path in Path("configs").glob(f"{name}-*.yaml"))
 
@@ -53,6 +54,13 @@ def steps_trained(monkeypatch):
 
 def read_heldout(folder):
     return json.loads((folder / "heldout.json").read_text())
+
+
+def compare_heldout(judge, rubric, rows, folder):
+    """As a pairwise run ends, with each row's `before` and `after` for its completions."""
+    watch = Watch(folder, rows, JudgeGrader(judge, rubric))
+    watch.begin([Sample.of(row, row["before"]) for row in rows])
+    watch.compare(1, [Sample.of(row, row["after"]) for row in rows], ".", pairwise=True)
 
 
 @torch.no_grad()
@@ -282,7 +290,7 @@ def test_the_heldout_report_weighs_rubrics_and_takes_the_win_rate_of_after(tiny_
             {"prompt": "R", "before": "quality 2", "after": "quality 3"},
             {"prompt": "Too long to judge. " * 2000, "before": "quality 5", "after": "quality 1"},
         ]
-        heldout.report(Judge(url=server.url, feedbacks=0), rubrics, rows, tmp_path, win_rate=True)
+        compare_heldout(Judge(url=server.url, feedbacks=0), rubrics, rows, tmp_path)
 
     result = read_heldout(tmp_path)
     assert [row["before_grade"] for row in result["rows"]] == pytest.approx([1.5, 2.25, None])
