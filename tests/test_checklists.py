@@ -280,10 +280,10 @@ def test_evaluation_drops_nothing(judge, is_training, kept):
         assert len(masks(reward, rollout.prompts, rollout.completions)[0]) == kept
 
 
-@pytest.mark.parametrize("share", [-0.1, 1, 30])
-def test_dropout_is_a_share(judge, share):
+@pytest.mark.parametrize(("rubric", "share"), [(FRUIT, -0.1), (FRUIT, 1), (None, 30), ("honesty", 0.3)])
+def test_dropout_is_a_share_of_a_checklist(judge, rubric, share):
     with pytest.raises(InputError, match="criteria_dropout"):
-        JudgeReward(judge, criteria_dropout=share)
+        JudgeReward(judge, rubric, criteria_dropout=share)
 
 
 # Commands

@@ -86,6 +86,12 @@ def test_vllm_places_the_replicas_on_all_machines(tiny_model):
     assert json.loads(placed.splitlines()[-1]) == [[4], [2, 8, 2], [0, 3], [0, 1], [2, 3], [2, 4]]
 
 
+def test_the_cpu_build_gets_small_blocks_unless_a_size_is_given(dry_run, monkeypatch):
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    assert re.findall(r"--block-size.(\d+)", dry_run().out) == ["32"]
+    assert re.findall(r"--block-size.(\d+)", dry_run("--block-size=64").out) == ["64"]
+
+
 def test_a_named_ray_cluster_is_kept(dry_run, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6380")
     assert "RAY_ADDRESS=127.0.0.1:6380" in dry_run("--ray", "--replicas", 2).out

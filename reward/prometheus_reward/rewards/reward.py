@@ -26,6 +26,7 @@ from prometheus_reward.rows import (
     Conversation,
     MaybeAnswer,
     MaybeTask,
+    Rubric,
     RubricChoice,
     RubricLike,
     Text,
@@ -102,6 +103,8 @@ class BaseJudgeReward:
             raise InputError(f"`criteria_dropout` is a share, from 0 to under 1, not {criteria_dropout}.")
         self.judge = judge
         self.rubric = RubricChoice(rubric, rubrics).load()
+        if criteria_dropout and all(isinstance(each, Rubric) for each in rubrics_in(self.rubric)):
+            raise InputError("`criteria_dropout` drops criteria of a checklist, but the rubric isn't one.")
         self.criteria_dropout = criteria_dropout
         self.method = method
         self.baseline_column = baseline_column
