@@ -69,7 +69,7 @@ def rubric_in_words(rubric: AnyRubric | None) -> str:
     if isinstance(rubric, WeightedRubrics):
         return " + ".join(f"{weight:.2g} {name}" for weight, name in zip(rubric.weights, rubric.names, strict=True))
     if isinstance(rubric, Checklist):
-        return f"a checklist of {len(rubric.criteria)} criteria"
+        return "the checklist " + "; ".join(f"{each.text} ({each.points:+g})" for each in rubric.criteria)
     return rubric.criteria if rubric else f"each row's own, else {DEFAULT_RUBRIC}"
 
 
