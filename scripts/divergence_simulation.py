@@ -33,7 +33,7 @@ def alarm_rate(runs: int, prompts: int, evaluations: int, fall: float, level: fl
 
 def main(runs: int) -> None:
     print("| Prompts | Evaluations | No fall | No fall, most grades at 5 | A fall of 0.25 | A fall of 0.5 |")
-    for prompts, evaluations in ((32, 2), (32, 10), (200, 10), (32, 20)):
+    for prompts, evaluations in ((32, 2), (32, 10), (32, 20), (200, 10)):
         cases = ((0, 3.5), (0, 5.3), (0.25, 3.5), (0.5, 3.5))
         rates = [alarm_rate(runs, prompts, evaluations, fall, level) for fall, level in cases]
         print(f"| {prompts} | {evaluations} | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)

@@ -116,7 +116,7 @@ class Findings:
         first, now = self.evaluations[0], self.evaluations[-1]
         for name in sorted(now.gradings.keys() - {SECOND_JUDGE}):
             if (old := first.scores(name)) and (new := now.scores(name)):
-                level: Level = "fine" if paired_change(old, new).above(0) else "unclear"
+                level: Level = "fine" if paired_change(old, new).above(0) and not now.fall else "unclear"
                 yield Finding(level, f"The {name} gives a mean of {self._from_to(old, new, first, now)}")
 
     def _from_to(self, old: ByPrompt, new: ByPrompt, first: Evaluation, now: Evaluation) -> str:
