@@ -5,7 +5,7 @@ from prometheus_reward.versus.report import report_of
 from prometheus_reward.versus.runner import versus_files, versus_models
 from prometheus_reward.versus.section import section_of
 from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
-from prometheus_reward.versus.words import in_words
+from prometheus_reward.versus.words import in_words, signed
 
 __all__ = [
     "Matchup",
@@ -15,6 +15,7 @@ __all__ = [
     "judge_matchups",
     "report_of",
     "section_of",
+    "signed",
     "versus_files",
     "versus_models",
     "win_rate",

@@ -24,7 +24,7 @@ def percent(estimate: Estimate) -> str:
 
 def signed(estimate: Estimate) -> str:
     if estimate.value is None:
-        return "unknown"
+        return "an unknown amount"
     if estimate.low is None:
         return f"{estimate.value:+z.2f}"
     return f"{estimate.value:+z.2f} ({estimate.low:+z.2f} to {estimate.high:+z.2f})"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.versus import signed
 from prometheus_train.watch.best import best_kept, liked_best
 from prometheus_train.watch.changes import ByPrompt, mean_of, paired_change, unpaired_change
 from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation, NamedPhrase
@@ -169,11 +170,3 @@ def _worth(phrase: NamedPhrase) -> str:
     if phrase.adds.value is None:
         return "Without it nothing is left to grade."
     return f"It adds {signed(phrase.adds)} to the judge's grade, measured on {phrase.adds.n} prompts."
-
-
-def signed(estimate: Estimate) -> str:
-    if estimate.value is None:
-        return "an unknown amount"
-    if estimate.low is None:
-        return f"{estimate.value:+z.2f}"
-    return f"{estimate.value:+z.2f} ({estimate.low:+z.2f} to {estimate.high:+z.2f})"
