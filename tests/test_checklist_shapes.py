@@ -56,13 +56,9 @@ def test_a_file_holds_a_checklist(tmp_path, name, text):
 
 
 def test_sentences_get_one_point_and_tags_take_several_forms():
-    tagged = [("B", 2, "tone"), {"criterion": "C", "tags": ["x", "x", None]}, ("D", 1, {"axis": "y", "size": 3})]
-    assert [(each.points, each.tags) for each in Checklist(["A", *tagged]).criteria] == [
-        (1, ()),
-        (2, ("tone",)),
-        (1, ("x",)),
-        (1, ("axis:y",)),
-    ]
+    assert Checklist(["A", {"criterion": "B"}]) == Checklist([("A", 1), ("B", 1)])
+    tagged = [("A", 2, "tone"), ("B", 1, ["x", "x", None]), ("C", 1, {"axis": "y", "size": 3})]
+    assert [each.tags for each in Checklist(tagged).criteria] == [("tone",), ("x",), ("axis:y",)]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +71,9 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         ([("A", True)], "needs a number"),
         ([{"criterion": "A", "point": -3}], "needs a number"),
         ([{"criterion": "A", "points": None}], "needs a number"),
-        ([{"name": "A", "points": 3}], "needs `criterion`"),
+        ([{"name": "A", "points": 3}], "in `criterion`"),
+        ([("A", 2), "B -3"], "'B -3' has no points"),
+        ([{"criterion": "A", "points": 2}, {"criterion": "B", "tags": ["x"]}], "'B' has no points"),
         ([(" ", 1)], "needs a sentence"),
         ([None], "needs a sentence"),
         ([(5, "A")], "needs a sentence"),
@@ -84,7 +82,7 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         ({"criterion": ["A", "B"], "points": [1]}, "equally long"),
         ('[{"criterion": "A", "points": 1}', "isn't valid JSON"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_checklist_costs_its_row_and_is_never_taken_for_another_rubric(checklist, message):
     task = task_of_row({"prompt": "Q", "rubrics": checklist}, None)

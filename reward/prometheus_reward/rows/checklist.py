@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.criterion import TEXT_KEYS, Criterion, criterion_of
+from prometheus_reward.rows.criterion import TEXT_KEYS, Criterion, criterion_of, lacks_points
 
 MAX_CRITERIA = 256
 
@@ -14,7 +14,7 @@ MAX_CRITERIA = 256
 class Checklist:
     """Criteria that are judged one by one, as in `Checklist([("Gives a next step", 5), ("Promises a refund", -3)])`.
 
-    An item is a sentence (one point), `(sentence, points)`, `(sentence, points, tags)`, or a dataset's mapping.
+    An item is `(sentence, points)`, `(sentence, points, tags)` or a dataset's mapping. Bare sentences all count alike.
     """
 
     criteria: tuple[Criterion, ...]
@@ -24,6 +24,9 @@ class Checklist:
         if len(items) > MAX_CRITERIA:
             raise InputError(f"A checklist has at most {MAX_CRITERIA} criteria, not {len(items):,}.")
         object.__setattr__(self, "criteria", tuple(map(criterion_of, items)))
+        unpointed = [each for each, item in zip(self.criteria, items, strict=True) if lacks_points(item)]
+        if 0 < len(unpointed) < len(items):  # It may be a fault that has lost its minus.
+            raise InputError(f"The criterion {unpointed[0].text!r:.60} has no points, although others do. Add them.")
         if not any(criterion.points for criterion in self.criteria):
             raise InputError("A checklist needs at least one criterion whose points aren't 0.")
 

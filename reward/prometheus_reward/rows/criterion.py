@@ -73,13 +73,21 @@ def is_criterion(value: Any) -> bool:
     return isinstance(value, Criterion)
 
 
+def lacks_points(item: Any) -> bool:
+    """Whether it would get one point for want of its own."""
+    if isinstance(item, Mapping):
+        keys = {str(key).strip().lower() for key in item}
+        return not keys.isdisjoint(TEXT_KEYS) and keys.isdisjoint(_POINTS_KEYS)
+    return isinstance(item, str)
+
+
 def _from_mapping(item: Mapping[Any, Any]) -> Criterion:
     given = {str(key).strip().lower(): value for key, value in item.items()}
     text = _first_given(given, TEXT_KEYS)
     if text is None and len(item) == 1 and given.keys().isdisjoint([*TEXT_KEYS, *_POINTS_KEYS]):
         return criterion_of(next(iter(item.items())))  # In YAML, `- Gives a next step: 5`.
     if text is None:
-        raise InputError(f"A checklist's item needs `criterion`, but has only: {', '.join(given)}.")
+        raise InputError(f"A checklist's item needs its sentence in `criterion`: {dict(item)!r:.100}.")
     points = _first_given(given, _POINTS_KEYS)
     # Beside a key that we don't know, the points may be misspelled.
     if points is None and given.keys() <= {*TEXT_KEYS, "title", "tags"}:
