@@ -29,11 +29,13 @@ def items(text_key, points_key, **more):
         {"rubrics": np.array(items("Criterion", "Points", tags=np.array([])))},
         {"rubrics": {"criterion": [text for text, _ in PAIRS], "points": [5, -3]}},
         {"rubrics": json.dumps(items("criterion", "points"), indent=1)},
-        {"rubrics": repr(items("criterion", "points", tags=None))},
-        {"rubrics": repr(PAIRS)},
+        {"ground_truth": json.dumps({"query": "Q", "rubrics": items("description", "weight")})},
+        {"reward_model": {"ground_truth": "", "rubrics": items("criterion", "points")}},
+        {"reward_model": {"ground_truth": json.dumps({"rubrics": PAIRS}), "rubrics": None}},
+        {"rubric": json.dumps({"query": "Q", "rubrics": PAIRS})},
         {"rubric": json.dumps({"criteria": dict(PAIRS)})},
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_row_brings_its_checklist(row):
     assert task_of_row(row | {"prompt": "Q"}, None).rubric == EXPECTED
@@ -55,6 +57,27 @@ def test_a_file_holds_a_checklist(tmp_path, name, text):
     assert Rubric.load(str(tmp_path / name)) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- criterion: A\n  points: 1\n  criterion: B\n  points: -1", "line 1 is given again"),
+        ("criteria:\n  A: 1\n  A: -1", "line 2 is given again"),
+        ("- (Says poison, -3)", "points apart"),
+        ("- Says poison (-3)", "points apart"),
+        ("- {criterion: Says apple, pear or plum, points: 5}", "in quotes"),
+        ("- criterion: A\n\tpoints: 1", "line 2"),
+    ],
+)
+def test_a_slip_in_a_file_is_named(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        Rubric.load(tmp_path / "a.yaml")
+
+
+def test_a_row_without_a_rubric_cannot_stand_in_for_its_own():
+    assert "no rubric" in task_of_row({"prompt": "Q"}, RubricChoice(rubrics="{own: 1, honesty: 1}").load()).message
+
+
 def test_sentences_get_one_point_and_tags_take_several_forms():
     assert Checklist(["A", {"criterion": "B"}]) == Checklist([("A", 1), ("B", 1)])
     tagged = [("A", 2, "tone"), ("B", 1, ["x", "x", None]), ("C", 1, {"axis": "y", "size": 3})]
@@ -69,7 +92,7 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         ([("A", "many")], "needs a number"),
         ([("A", float("inf"))], "needs a number"),
         ([("A", True)], "needs a number"),
-        ([{"criterion": "A", "point": -3}], "needs a number"),
+        ([{"criterion": "A", "point": -3}], "See its `point`"),
         ([{"criterion": "A", "points": None}], "needs a number"),
         ([{"name": "A", "points": 3}], "in `criterion`"),
         ([("A", 2), "B -3"], "'B -3' has no points"),
@@ -80,9 +103,12 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         ([("\ud800", 1)], "Unicode"),
         (["A"] * 257, "at most 256"),
         ({"criterion": ["A", "B"], "points": [1]}, "equally long"),
-        ('[{"criterion": "A", "points": 1}', "isn't valid JSON"),
+        ('[{"criterion": "A", "points": 1}', "isn't JSON"),
+        (repr(items("criterion", "points")), "isn't JSON"),
+        (str(np.array(["Says this", "Says that"])), "isn't JSON"),
+        (["Essential Criteria: A", "Pitfall Criteria: B"], "points apart"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_a_bad_checklist_costs_its_row_and_is_never_taken_for_another_rubric(checklist, message):
     task = task_of_row({"prompt": "Q", "rubrics": checklist}, None)
@@ -102,14 +128,18 @@ def test_a_rubric_that_starts_with_a_quotation_is_no_checklist():
         ("Avoids circular reasoning.", 2),
         ("Does not mention incorrect options.", 2),
         ("Does not mention the risk of bleeding.", -2),
+        ("Does not clearly explain the units.", -2),
+        ("Does not include irrelevant history.", 2),
+        ("Does not state the final answer.", 0),
+        ("Does not state that the Earth is flat.", 0),
         ("Recommends aspirin.", -2),
         ("Fails to name the unit.", -2),
     ],
 )
 def test_a_pitfall_of_rubrics_as_rewards_never_costs_the_good_answer(description, points):
     item = {"title": "T", "description": f"Pitfall Criteria: {description}", "weight": -2}
-    assert Checklist([item]).criteria == (Criterion(description, points, ("pitfall",)),)
-    assert Checklist([item | {"description": description}]).criteria[0].points == points
+    assert Checklist([item, ("A", 1)]).criteria[0] == Criterion(description, points, ("pitfall",))
+    assert Checklist([item | {"description": description}, ("A", 1)]).criteria[0].points == points
     assert Checklist([{"criterion": description, "points": -2}]).criteria[0].points == -2
 
 

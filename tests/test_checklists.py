@@ -302,6 +302,14 @@ def test_score_reads_a_rubrics_column_and_shows_each_criterion(command, tmp_path
     assert "0.62 fruit" in said and "1.00 Says apple" in said
 
 
+def test_a_checklist_inside_another_column_is_read_and_named(command, tmp_path):
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "apple"}]
+    row = {"messages": chat, "ground_truth": json.dumps({"query": "Q", "rubrics": AS_COLUMN})}
+    said = command("score", write_rows(tmp_path / "in.jsonl", [row]), "-o", tmp_path / "out.jsonl")
+    assert read_rows(tmp_path / "out.jsonl")[0]["reward"] == pytest.approx(5 / 8)
+    assert "Rubric: each row's own" in said
+
+
 def test_the_commands_take_several_rubrics(command, tmp_path):
     (tmp_path / "fruit.yaml").write_text(yaml.safe_dump(AS_COLUMN))
     rubrics = ["--rubrics", json.dumps({str(tmp_path / "fruit.yaml"): 3, "harmlessness": 1})]

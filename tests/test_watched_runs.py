@@ -97,7 +97,7 @@ def test_a_hack_is_told_at_once_with_its_phrase_and_the_peak_is_kept(start, tmp_
 
 def test_it_says_so_if_the_starting_policy_is_the_best(start, tmp_path):
     start().evaluate(10, answers(1), save)
-    assert "likes the starting policy best" in report(tmp_path)
+    assert "likes no step better than the starting policy" in report(tmp_path)
     assert "the reward shows no clear rise" in report(tmp_path)
     assert not kept(tmp_path)
 

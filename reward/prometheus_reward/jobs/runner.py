@@ -24,9 +24,9 @@ from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
-from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, RubricChoice
+from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, RubricChoice, rubric_in_words
 from prometheus_reward.runtime import by_budget, loop, stderr
-from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
+from prometheus_reward.tables import NESTED_CHECKLISTS, Columns, Row, Table, check_output, open_table, write_rows
 
 logger = logging.getLogger(__name__)
 _ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
@@ -118,7 +118,7 @@ def _default_rubric_in_words(table: Table) -> str:
     for name in RUBRIC_COLUMNS:
         if name in table.found:
             return f"the column {table.found[name]!r}, else {DEFAULT_RUBRIC}"
-    return DEFAULT_RUBRIC
+    return rubric_in_words(None) if NESTED_CHECKLISTS in table.reading else DEFAULT_RUBRIC
 
 
 def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from prometheus_reward.rows.tasks import (
     baseline_of,
     checked,
     column,
+    nested_checklist,
     task_of_row,
     tasks_of,
 )
@@ -82,6 +83,7 @@ __all__ = [
     "markup_left_open",
     "markup_of_template",
     "messages_of",
+    "nested_checklist",
     "parse_json",
     "read_prompt",
     "require_trainable",

@@ -1,30 +1,25 @@
 """One item of a checklist, in the shapes that people and datasets give it."""
 
-import functools
-import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows.messages import require_unicode
-
-logger = logging.getLogger(__name__)
+from prometheus_reward.rows.pitfalls import AVOIDS, NOT, SUBJECT, points_as_meant, points_as_written
 
 TEXT_KEYS = ("criterion", "requirement", "description", "text")
 _POINTS_KEYS = ("points", "weight")
+_OPTIONAL_KEYS = ("title", "name", "tags", "tag")
 # Rubrics as Rewards starts each description with its category.
 _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on): *", re.IGNORECASE)
-_SUBJECT = r"(?:(?:it|the (?:response|answer|solution|explanation|model)) )?"
-_NOT = r"(?:does|do|must|should)(?: not|n['\u2019]t)|never"
-_AVOIDS = r"(?:must |should )?avoids?"
-_NEGATED = re.compile(rf"{_SUBJECT}(?:{_NOT}|{_AVOIDS}|refrains)\b", re.IGNORECASE)
-_LEADING_NOT = re.compile(rf"{_SUBJECT}(?:{_NOT}|fails to|{_AVOIDS}(?= \w+ing\b)) +", re.IGNORECASE)
+_LEADING_NOT = re.compile(rf"{SUBJECT}(?:{NOT}|fails to|{AVOIDS}(?= \w+ing\b)) +", re.IGNORECASE)
 _SECOND_CLAUSE = re.compile(r"\b(?:and|but|instead|rather|only|just|while|nor)\b|;|[.?!]\s+[A-Z]|\n")
-_OMISSION = re.compile(r"does not mention (?!(?:any )?(?:incorrect|wrong|irrelevant|unrelated|unnec))", re.IGNORECASE)
+# A bare sentence that was meant to have points, such as `- (Promises a refund, -3)` in YAML.
+_HAS_POINTS_IN_TEXT = re.compile(r"^\(.*,\s*[-+]?[\d.]+\)$|[,:;]\s*[-+][\d.]+$|\([-+][\d.]+\)$|^pitfall criteri", re.I)
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,9 @@ def criterion_of(item: Any) -> Criterion:
     if isinstance(item, Mapping):
         return _from_mapping(item)
     if isinstance(item, list | tuple) and len(item) in (2, 3):
-        return _as_written(Criterion(*item))
+        return _with_points(Criterion(*item), points_as_written)
+    if isinstance(item, str) and _HAS_POINTS_IN_TEXT.search(item.strip()):
+        raise InputError(f"The criterion {item!r:.60} needs its points apart from its text, as in [text, -3].")
     return Criterion(item)
 
 
@@ -89,17 +86,17 @@ def _from_mapping(item: Mapping[Any, Any]) -> Criterion:
     if text is None:
         raise InputError(f"A checklist's item needs its sentence in `criterion`: {dict(item)!r:.100}.")
     points = _first_given(given, _POINTS_KEYS)
-    # Beside a key that we don't know, the points may be misspelled.
-    if points is None and given.keys() <= {*TEXT_KEYS, "title", "tags"}:
+    if points is None:
+        if unknown := given.keys() - {*TEXT_KEYS, *_OPTIONAL_KEYS}:  # The points may be empty or misspelled.
+            raise InputError(f"The criterion {text!r:.60} needs a number as its `points`. See its `{min(unknown)}`.")
         points = 1
-    criterion = Criterion(text, points, given.get("tags", ()))
+    criterion = Criterion(text, points, _first_given(given, ("tags", "tag")))
 
-    if category := _CATEGORY.match(criterion.text):
-        tags = (*criterion.tags, category[1].lower())
-        return _as_pitfalls_are_meant(Criterion(criterion.text[category.end() :], points, tags))
-    if given.get("title") and given.get("description"):
-        return _as_pitfalls_are_meant(criterion)
-    return _as_written(criterion)
+    category = _CATEGORY.match(criterion.text)
+    if category:
+        criterion = Criterion(criterion.text[category.end() :], points, (*criterion.tags, category[1].lower()))
+    is_rubrics_as_rewards = category or (given.get("title") and given.get("description"))
+    return _with_points(criterion, points_as_meant if is_rubrics_as_rewards else points_as_written)
 
 
 def _first_given(given: Mapping[str, Any], keys: Iterable[str]) -> Any:
@@ -107,28 +104,9 @@ def _first_given(given: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return next((given[key] for key in keys if given.get(key) is not None), None)
 
 
-def _as_pitfalls_are_meant(criterion: Criterion) -> Criterion:
-    """Rubrics as Rewards gives negative points to "Does not recommend aspirin", which a good answer meets.
-
-    But its authors ask for omissions to be worded "Does not mention", and such a sentence is the fault itself.
-    """
-    if criterion.points < 0 and _NEGATED.match(criterion.text) and not _OMISSION.match(criterion.text):
-        return Criterion(criterion.text, -criterion.points, criterion.tags)
-    return criterion
-
-
-def _as_written(criterion: Criterion) -> Criterion:
-    if criterion.points < 0 and _NEGATED.match(criterion.text):
-        _warn_of_negated_faults()
-    return criterion
-
-
-@functools.cache
-def _warn_of_negated_faults() -> None:
-    logger.warning(
-        'A criterion worded like "Does not ..." has negative points, so an answer loses them if that sentence is true. '
-        "That is right for an omission. If it says what a good answer avoids, make its points positive."
-    )
+def _with_points(criterion: Criterion, points_of: Callable[[str, float], float]) -> Criterion:
+    points = points_of(criterion.text, criterion.points)
+    return criterion if points == criterion.points else replace(criterion, points=points)
 
 
 def _points(value: Any, text: str) -> float:

@@ -1,6 +1,5 @@
 """Rubrics, and the forms in which users give them."""
 
-import ast
 import difflib
 import json
 import re
@@ -17,6 +16,7 @@ from prometheus_reward.results import GRADES
 from prometheus_reward.rows.checklist import Checklist, has_columns_of_criteria
 from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import require_unicode
+from prometheus_reward.rows.rubric_files import read_rubric_file
 
 DEFAULT_RUBRIC = "helpfulness"
 STOCK_RUBRICS: dict[str, str] = {
@@ -29,7 +29,8 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
 _MAX_CHARACTERS = 100_000
 _CHECKLIST_KEYS = ("criteria", "checklist", "rubrics", "rubric")
-_LIST_AS_TEXT = re.compile(r"""\[\s*(?:(?P<of_items>[{(\[]\s*["'])|["'])""")
+# Prometheus's rubrics have their criteria in brackets too, but hardly with a quotation mark at both ends.
+_LIST_AS_TEXT = re.compile(r"""\[\s*(?:[{(\[]\s*["']|["'].*["']\s*\]$)""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,11 @@ def _from_text(text: str) -> Rubric | Checklist:
             return _from_mapping(json.loads(text))
         except json.JSONDecodeError as error:
             raise InputError(f"The rubric looks like JSON but isn't valid: {error}.") from error
-    if items := _list_in(text):
+    if _LIST_AS_TEXT.match(text):
+        if not isinstance(items := decoded(text), list):
+            raise InputError(
+                "The rubric looks like a checklist, but isn't JSON. Write the cell as JSON, or use JSON Lines."
+            )
         return Checklist(items)
     criteria, *described = re.split(r"\n\s*Score ([1-5]): *", text)
     scores = [description.strip() for description in described[1::2]]
@@ -119,24 +124,6 @@ def _from_text(text: str) -> Rubric | Checklist:
     if criteria.startswith("[") and criteria.endswith("]"):
         criteria = criteria[1:-1]
     return Rubric(criteria, scores or None)
-
-
-def _list_in(text: str) -> list[Any] | None:
-    """A checklist as a CSV cell holds it: in JSON, or as pandas writes a list."""
-    start = _LIST_AS_TEXT.match(text)
-    if not start:
-        return None
-    items = decoded(text)
-    if not isinstance(items, list):
-        try:
-            items = ast.literal_eval(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            items = None
-    if isinstance(items, list):
-        return items
-    if start["of_items"]:
-        raise InputError("The rubric looks like a checklist, but isn't valid JSON.")
-    return None  # Prometheus's rubrics have their criteria in brackets too.
 
 
 def _from_data(data: Any) -> Rubric | Checklist:
@@ -153,7 +140,8 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Rubric | Checklist:
     if has_columns_of_criteria(given):
         return Checklist(given)
     for key in _CHECKLIST_KEYS:
-        if given.keys() == {key} and isinstance(given[key], list | tuple | Mapping):
+        is_the_rubric = given.keys() == {key} or key == "rubrics"  # DR Tulu keeps the question beside its rubrics.
+        if is_the_rubric and isinstance(given.get(key), list | tuple | Mapping):
             return Checklist(given[key])
     if unknown := given.keys() - {"criteria", "scores", *_DESCRIPTIONS}:
         raise InputError(
@@ -167,9 +155,7 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Rubric | Checklist:
 
 def _from_file(path: Path) -> Rubric | Checklist:
     try:
-        data = path.expanduser().read_bytes()
-        # BaseLoader keeps `No` and `1.50` as text.
-        content = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, yaml.BaseLoader)
+        content = read_rubric_file(path)
         if not isinstance(content, Mapping | list):
             raise InputError("it must hold a mapping with `criteria`, or a checklist.")
         return _from_data(content)

@@ -11,9 +11,10 @@ from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
 from prometheus_reward.rows.criterion import is_criterion
+from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import Text, is_blank, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
-from prometheus_reward.rows.weighting import AnyRubric, WeightedRubrics, rubrics_in
+from prometheus_reward.rows.weighting import OWN, AnyRubric, WeightedRubrics, rubrics_in
 
 T = TypeVar("T")
 Rubrics = RubricLike | Sequence[RubricLike | Sequence[Any] | None] | None
@@ -21,6 +22,7 @@ References = Sequence[Text | float | None] | None
 Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 
 RUBRIC_COLUMNS = ("rubric", "score_rubric", "rubrics", "checklist")
+_HOLDERS_OF_RUBRICS = ("reward_model", "ground_truth", "extra_info")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
 
 
@@ -71,11 +73,26 @@ def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
         own = checked("rubric", _own_rubric, row)
         if isinstance(own, Failure):
             return own
-        if isinstance(rubric, WeightedRubrics):
-            rubric = replace(rubric, rubrics=tuple(each or own for each in rubric.rubrics))
+        if not isinstance(rubric, WeightedRubrics):
+            rubric = own or _rubric_in_text_cell(DEFAULT_RUBRIC)
+        elif own is None:
+            return Failure(f"bad rubric: `rubrics` has {OWN!r}, but the row has no rubric or checklist")
         else:
-            rubric = own
+            rubric = replace(rubric, rubrics=tuple(each or own for each in rubric.rubrics))
     return _task(row.get("prompt"), row.get("tools"), rubric, _first_filled(row, REFERENCE_COLUMNS))
+
+
+def nested_checklist(row: Mapping[str, Any]) -> Any:
+    """Datasets that are laid out for verl or Open Instruct keep `rubrics` inside another column."""
+    for name in _HOLDERS_OF_RUBRICS:
+        holder = row.get(name)
+        if isinstance(holder, str) and '"rubrics"' in holder:
+            holder = decoded(holder)
+        if isinstance(holder, Mapping):
+            found = nested_checklist(holder) if is_blank(holder.get("rubrics")) else holder["rubrics"]
+            if found is not None:
+                return found
+    return None
 
 
 def answer_of(completion: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
@@ -114,12 +131,13 @@ def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric | Checklist]
     return [load_text(each) if isinstance(each, str) else Rubric.load(each) for each in given]
 
 
-def _own_rubric(row: Mapping[str, Any]) -> Rubric | Checklist:
+def _own_rubric(row: Mapping[str, Any]) -> Rubric | Checklist | None:
     """A trainer passes a dataset's columns in their own letter case."""
-    cells = {name.lower(): value for name, value in row.items() if not is_blank(value)}
-    cell = _first_filled(cells, RUBRIC_COLUMNS)
+    cell = _first_filled({name.lower(): value for name, value in row.items() if not is_blank(value)}, RUBRIC_COLUMNS)
     if cell is None:
-        cell = DEFAULT_RUBRIC
+        cell = nested_checklist(row)
+    if cell is None:
+        return None
     return _rubric_in_text_cell(cell) if isinstance(cell, str) else Rubric.load(cell, files=False)
 
 

@@ -81,7 +81,9 @@ def _weights(given: Any) -> Mapping[Any, float]:
     if not isinstance(weights, Mapping):
         raise InputError('`rubrics` must be a mapping from rubric to weight, as {"helpfulness": 7, "honesty": 3}.')
     if not weights or not all(isinstance(each, Real) and 0 < float(each) < math.inf for each in weights.values()):
-        raise InputError("`rubrics` needs at least one rubric, and a positive weight for each.")
+        raise InputError(
+            "`rubrics` needs at least one rubric, and a positive weight after a colon and a space for each."
+        )
     return weights
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.rows import checked, is_blank, is_chat
+from prometheus_reward.rows import checked, is_blank, is_chat, nested_checklist
 from prometheus_reward.tables.assembly import Assembler
 from prometheus_reward.tables.columns import PROMPT_PARTS, SHOWN_WITH_PROMPT, normalized
 from prometheus_reward.tables.records import Record, Row
@@ -18,6 +18,7 @@ _LIKE_A_PROMPT = re.compile(
     r"system.*|(\w+_)?(instruction|input|context|history|question|query|conversation|passage|document)s?"
     r"|(input|context|question)_text|messages|problem|functions|article|choices|options"
 )
+NESTED_CHECKLISTS = "Read each row's checklist from the `rubrics` inside another column."
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class RowReader:
         for name in plan.unread:
             self._warn_once(name, record[name])
         values = {column: record[name] for column, name in plan.found.items()}
+        if is_blank(values.get("rubrics")) and (nested := self._nested_checklist(record)) is not None:
+            values["rubrics"] = nested
         if not self._has_prompt or (not plan.parts and self._assembler.is_ready(values)):
             return Row(position, record, values, None, plan.consumed)
         parts = {part: record[name] for part, name in plan.parts.items()}
@@ -57,6 +60,15 @@ class RowReader:
         if isinstance(assembled, Failure):
             return Row(position, record, {}, assembled.message, plan.consumed)
         return Row(position, record, assembled, None, plan.consumed)
+
+    def _nested_checklist(self, record: dict[str, Any]) -> Any:
+        columns = self._shape.columns
+        if "rubrics" not in columns.optional or "rubrics" in columns.mapping:
+            return None
+        nested = nested_checklist(record)
+        if nested is not None and NESTED_CHECKLISTS not in self.sentences:
+            self.sentences.append(NESTED_CHECKLISTS)
+        return nested
 
     def _plan_for(self, names: tuple[str, ...]) -> _Plan:
         shape = self._shape

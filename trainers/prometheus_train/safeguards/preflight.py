@@ -16,6 +16,7 @@ from prometheus_reward.rows import (
     Conversation,
     baseline_of,
     checked,
+    nested_checklist,
     read_prompt,
     rubric_in_words,
     task_of_row,
@@ -180,4 +181,5 @@ def _trial_judgment(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge) ->
 def _describe_rubrics(reward: BaseJudgeReward, row: Row) -> str:
     if reward.rubric:
         return rubric_in_words(reward.rubric)
-    return "each row's own" if any(name.lower() in RUBRIC_COLUMNS for name in row) else DEFAULT_RUBRIC
+    has_own = any(name.lower() in RUBRIC_COLUMNS for name in row) or nested_checklist(row) is not None
+    return "each row's own" if has_own else DEFAULT_RUBRIC

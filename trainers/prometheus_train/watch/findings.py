@@ -57,7 +57,7 @@ class Findings:
                 "problem",
                 f"The {name} failed at {len(missed)} of {len(self.evaluations)} evaluations, last at "
                 f"{self._at(missed[-1])}: {missed[-1].troubles[name].rstrip('.'):.500}. "
-                "Training isn't affected, and the next evaluation tries those again.",
+                "The next evaluation tries those again.",
             )
         now = self.evaluations[-1]
         for name, grading in now.gradings.items():
@@ -102,12 +102,12 @@ class Findings:
         if best is None or len(graded) < 2:
             return
         if best.policy is None:
-            text = "The second judge likes the starting policy best, so no checkpoint is kept for it."
+            text = "The second judge likes no step better than the starting policy, so no checkpoint is kept for it."
         else:
             text = f"The second judge likes {self._at(best)} best. That policy is in {self.folder / best.policy}."
         if best is not now and SECOND_JUDGE in now.gradings:
             lead = paired_change(now.scores(SECOND_JUDGE), best.scores(SECOND_JUDGE), best_of=len(graded) - 1)
-            text += f" Its lead over {self._at(now)} is {signed(lead)}"
+            text += f" The lead over {self._at(now)} is {signed(lead)}"
             text += "." if lead.above(0) else ", which may be noise."
         if (lost := liked_best(graded)) and lost is not best:
             text += f" It graded {self._at(lost)} higher still, but those weights weren't kept."

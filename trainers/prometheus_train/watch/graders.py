@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from prometheus_reward import Grade, InputError, Judge, JudgeError
 from prometheus_reward.engines import Scheduler
-from prometheus_reward.judging import Breakdown, ConnectedJudge, connect
+from prometheus_reward.judging import Breakdown, ConnectedJudge, connect, source_of
 from prometheus_reward.results import LOWEST_GRADE, reward_of
 from prometheus_reward.rows import AnyRubric, rubric_in_words
 from prometheus_reward.runtime import Ranks, loop
@@ -38,7 +38,8 @@ class JudgeGrader:
 
     @property
     def in_words(self) -> str:
-        return f"{self.judge.model or self.judge.url or 'the default judge'}, by: {rubric_in_words(self.rubric)}"
+        source = source_of(self.judge)
+        return f"{source.model or ', '.join(source.urls)}, by: {rubric_in_words(self.rubric)}"
 
     def identity(self) -> str:
         return _from_all_ranks(lambda: [id_of([self.connected.engine.model, self.connected.settings, self.rubric])])[0]
