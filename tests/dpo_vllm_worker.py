@@ -39,6 +39,6 @@ def checked_engine(self, policy):
 VLLMPolicy.engine = checked_engine
 dpo.main("dpo", sys.argv[1:])
 
-before, round_one, round_two, after = log_probs_of_policies
-assert torch.equal(before, round_one)
+before, round_one, evaluated, round_two, after = log_probs_of_policies
+assert torch.equal(before, round_one) and torch.equal(evaluated, round_two)
 assert min((round_two - round_one).abs().max(), (after - round_two).abs().max()) > 4 * NOISE
