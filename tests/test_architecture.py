@@ -5,7 +5,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = "prometheus_reward"
-LAYERS = "errors results runtime rows engines prompts judging judge rewards tables jobs reports audit versus cli"
+LAYERS = (
+    "errors results runtime rows engines prompts judging judge rewards tables jobs reports audit versus "
+    "integrations cli"
+)
 SOURCES = sorted(path for folder in ("reward", "trainers") for path in (ROOT / folder).rglob("*.py"))
 
 

@@ -5,6 +5,7 @@ import typer
 from prometheus_reward.cli.audit import audit
 from prometheus_reward.cli.command import StrictCommand
 from prometheus_reward.cli.serve import serve
+from prometheus_reward.cli.serve_rewards import serve_rewards
 from prometheus_reward.cli.tables import best_of_n, compare, pairs, score
 from prometheus_reward.cli.versus import versus
 from prometheus_reward.runtime import console
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (score, compare, best_of_n, pairs, audit, versus):
+for command in (score, compare, best_of_n, pairs, audit, versus, serve_rewards):
     app.command(cls=StrictCommand)(command)
 app.command(cls=StrictCommand, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve)
 

@@ -1,6 +1,7 @@
 """Running a model on token ids, in this process or under vLLM. Engines know nothing of rubrics."""
 
 from prometheus_reward.engines import hub
+from prometheus_reward.engines.answers import AnswerReader
 from prometheus_reward.engines.completions import CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import Probe, open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sample, Sampling
@@ -12,6 +13,7 @@ from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokeni
 __all__ = [
     "MAX_CHARACTERS_PER_TOKEN",
     "POLICY_KEY_VARIABLE",
+    "AnswerReader",
     "CompletionReader",
     "Engine",
     "Policy",

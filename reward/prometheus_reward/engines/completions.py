@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -92,6 +93,16 @@ class CompletionReader:
         tail, ids = ([i for i in each if i not in dropped] for each in (prompt_ids[-4:], ids))
         before, whole = self._decode(tail), self._decode(tail + ids)
         return whole.removeprefix(before) if whole.startswith(before) else self._decode(ids)
+
+    def without_controls(self, text: str, kept_controls: Sequence[int]) -> str:
+        """What `decode` gives, for a completion that was decoded with all its control tokens."""
+        kept = {self._controls[i] for i in kept_controls}
+        return self._any_control.sub(lambda control: control[0] if control[0] in kept else "", text)
+
+    @functools.cached_property
+    def _any_control(self) -> re.Pattern[str]:
+        longest_first = sorted(self._controls.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def read(self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, finished: bool) -> Completion:
         """`written` is what `decode` gives for the completion, without its end token."""

@@ -55,6 +55,9 @@ class Engine(Protocol):
     def forget(self) -> None:
         """Reuse no prefix computed so far, so that a timing starts cold."""
 
+    def share_with_other_clients(self) -> None:
+        """Other processes judge samples of the same prompts, so choose a prompt's replica as they do."""
+
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
         """`sampling.n` continuations of each prompt."""
 

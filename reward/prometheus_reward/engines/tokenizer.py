@@ -94,6 +94,9 @@ class Tokenizer:
             self.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **arguments)
         )
 
+    def has_controls(self, text: str) -> bool:
+        return bool(self._controls.search(text))
+
     def encode(self, text: str) -> Tokens:
         """Text in which nothing becomes a control token."""
         return as_tokens(self._text_only.encode(text, add_special_tokens=False).ids)

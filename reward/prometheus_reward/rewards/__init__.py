@@ -1,7 +1,18 @@
-"""The judge as a TRL reward function."""
+"""The judge as a reward function: for TRL, or for one sample at a time."""
 
 from prometheus_reward.rewards.reward import AsyncJudgeReward, BaseJudgeReward, JudgeReward
 from prometheus_reward.rewards.rollout import HeadStart, Rollout, Sampled
+from prometheus_reward.rewards.sample_reward import SampleReward, Scored
 from prometheus_reward.rewards.scoring import GROUP_OF_ONE
 
-__all__ = ["GROUP_OF_ONE", "AsyncJudgeReward", "BaseJudgeReward", "HeadStart", "JudgeReward", "Rollout", "Sampled"]
+__all__ = [
+    "GROUP_OF_ONE",
+    "AsyncJudgeReward",
+    "BaseJudgeReward",
+    "HeadStart",
+    "JudgeReward",
+    "Rollout",
+    "SampleReward",
+    "Sampled",
+    "Scored",
+]

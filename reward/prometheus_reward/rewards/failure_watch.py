@@ -6,22 +6,23 @@ from collections.abc import Sequence
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.rewards.scoring import Outcome
 
-_WINDOW = 128
-_MIN_ROWS = 32  # Fewer can't tell a broken run from bad luck.
-
 
 class FailureWatch:
-    def __init__(self, max_rate: float) -> None:
-        self._max_rate = max_rate
-        self._recent: deque[str | None] = deque(maxlen=_WINDOW)
+    """Fewer than `min_rows` can't tell a broken run from bad luck."""
+
+    def __init__(self, max_rate: float, window: int = 128, min_rows: int = 32) -> None:
+        self._max_rate, self._window, self._min_rows = max_rate, window, min_rows
+        self._recent: deque[str | None] = deque(maxlen=window)
 
     def check(self, outcomes: Sequence[Outcome]) -> None:
         """Add a batch, and raise if too many of the latest rows failed. A batch over the window counts whole."""
         batch = [outcome.failure or outcome.error for outcome in outcomes]
         self._recent.extend(batch)
-        rows = batch if len(batch) > _WINDOW else list(self._recent)
+        if not any(batch):
+            return
+        rows = batch if len(batch) > self._window else list(self._recent)
         causes = Counter(cause for cause in rows if cause)
-        if len(rows) < _MIN_ROWS or causes.total() <= self._max_rate * len(rows):
+        if len(rows) < self._min_rows or causes.total() <= self._max_rate * len(rows):
             return
         self._recent.clear()  # A resumed run starts with a clean record.
         [(commonest, _)] = causes.most_common(1)

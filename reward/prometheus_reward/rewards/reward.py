@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,7 +58,7 @@ class _Row:
 
 
 class BaseJudgeReward:
-    """What the two forms of the reward function share.
+    """What all forms of the reward function share.
 
     Args:
         rubric: A rubric or a checklist for all rows. Without it, each row's own, else helpfulness.
@@ -156,10 +156,7 @@ class BaseJudgeReward:
 
     def _rows(self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]) -> list[_Row]:
         completions = column("completions", completions, len(prompts))
-        if self.baseline_column is not None and self.baseline_column not in columns:
-            raise InputError(f"The dataset has no column {self.baseline_column!r}, which `baseline_column` names.")
-        if (self.length_penalty or self.missing_eos_penalty) and "completion_ids" not in columns:
-            raise InputError("The penalties need `completion_ids`, as TRL passes them.")
+        self._check_columns(columns)
         # TRL passes the dataset's columns among other keyword arguments.
         by_row = {
             name: values
@@ -169,14 +166,21 @@ class BaseJudgeReward:
         origins: list[Origin] = [[] for _ in prompts]
         if Rollout.current:
             origins = Rollout.current.origins(prompts, completions)
-        return [
-            self._row({name: values[i] for name, values in by_row.items()} | {"prompt": prompt}, completion, origins[i])
-            for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
+        rows = []
+        for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            row = {name: values[i] for name, values in by_row.items()} | {"prompt": prompt}
+            sampled = Rollout.current.sampled[origins[i][0]] if Rollout.current else None
+            rows.append(self._row(row, completion, origins[i], sampled))
+        return rows
 
-    def _row(self, row: dict[str, Any], completion: Text, origin: Origin) -> _Row:
+    def _check_columns(self, columns: Container[str]) -> None:
+        if self.baseline_column is not None and self.baseline_column not in columns:
+            raise InputError(f"The dataset has no column {self.baseline_column!r}, which `baseline_column` names.")
+        if (self.length_penalty or self.missing_eos_penalty) and "completion_ids" not in columns:
+            raise InputError("The penalties need `completion_ids`, as TRL and our reward manager for verl pass them.")
+
+    def _row(self, row: dict[str, Any], completion: Text, origin: Origin, sampled: Sampled | None) -> _Row:
         prompt = row["prompt"]
-        sampled = Rollout.current.sampled[origin[0]] if Rollout.current else None
         if sampled:
             row = row | {"tools": sampled.tools}
         baseline: MaybeAnswer = Conversation(())

@@ -2,7 +2,7 @@
 
 from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
-from prometheus_reward.rows.criterion import Criterion
+from prometheus_reward.rows.criterion import Criterion, is_criterion
 from prometheus_reward.rows.json_text import decoded, is_deeper_than, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
@@ -12,6 +12,7 @@ from prometheus_reward.rows.messages import (
     is_chat,
     is_message,
     messages_of,
+    require_unicode,
     template_options_of,
     text_of,
     tools_of,
@@ -77,6 +78,7 @@ __all__ = [
     "in_one_form",
     "is_blank",
     "is_chat",
+    "is_criterion",
     "is_deeper_than",
     "is_message",
     "markup_at_start",
@@ -87,6 +89,7 @@ __all__ = [
     "parse_json",
     "read_prompt",
     "require_trainable",
+    "require_unicode",
     "rubric_in_words",
     "rubrics_in",
     "split_last_reply",

@@ -9,11 +9,10 @@ from transformers.utils import get_json_schema
 from trl import RLOOTrainer
 
 from prometheus_reward import InputError
-from prometheus_reward.engines import PolicyPrompt
+from prometheus_reward.engines import AnswerReader, PolicyPrompt
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import checked, template_options_of, tools_of
 from prometheus_train.overridden import overridden
-from prometheus_train.safeguards.answers import AnswerReader
 
 Row = Mapping[str, Any]
 Batch = dict[str, Any]

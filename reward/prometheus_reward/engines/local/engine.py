@@ -55,6 +55,9 @@ class LocalEngine:
         if isinstance(self.runner, PackedRunner):
             self.runner.forget()
 
+    def share_with_other_clients(self) -> None:
+        """There is one replica."""
+
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
         def work() -> list[list[float]]:
             batches = self.runner.next_logits([request.tokens.tolist() for request in requests])

@@ -2,6 +2,6 @@
 
 from prometheus_reward.engines.vllm import process
 from prometheus_reward.engines.vllm.engine import VLLMEngine
-from prometheus_reward.engines.vllm.launch import Serving
+from prometheus_reward.engines.vllm.launch import Serving, key_to_listen_on
 
-__all__ = ["Serving", "VLLMEngine", "process"]
+__all__ = ["Serving", "VLLMEngine", "key_to_listen_on", "process"]

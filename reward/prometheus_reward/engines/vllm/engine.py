@@ -49,6 +49,9 @@ class VLLMEngine:
         # With a new salt, vLLM finds none of the earlier prompts in its prefix cache.
         self._salt = {"cache_salt": uuid.uuid4().hex}
 
+    def share_with_other_clients(self) -> None:
+        self._replicas.weighs_load = False
+
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
         query = read_query(labels).with_fields(**self._salt)
         batches = self._batches_by_replica(requests)

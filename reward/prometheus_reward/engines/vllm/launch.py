@@ -72,9 +72,7 @@ class Serving:
     extra: Sequence[str] = ()
 
     def launch(self, environment: Mapping[str, str]) -> Launch:
-        has_key = bool(environment.get(Source.key_variable, "").strip())
-        if not has_key and not _is_loopback(self.host):
-            raise InputError(f"Other machines can reach {self.host}, so it needs a key. Set {Source.key_variable}.")
+        has_key = bool(key_to_listen_on(self.host, environment))
         extra_flags = _parse_flags(self.extra)
         _refuse_reserved(extra_flags)
 
@@ -204,6 +202,14 @@ def _refuse_reserved(flags: Flags) -> None:
             # vLLM also takes abbreviations, such as --hos. Those of one letter are ambiguous.
             if reserved.startswith(flag) and len(flag) > len("--h"):
                 raise InputError(f"{reserved} can't be passed on to vLLM: {advice}.")
+
+
+def key_to_listen_on(host: str, environment: Mapping[str, str]) -> str:
+    """The key that a server must ask for, which may be empty only on loopback."""
+    key = environment.get(Source.key_variable, "").strip()
+    if not key and not _is_loopback(host):
+        raise InputError(f"Other machines can reach {host}, so it needs a key. Set {Source.key_variable}.")
+    return key
 
 
 def _is_loopback(host: str) -> bool:

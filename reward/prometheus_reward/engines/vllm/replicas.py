@@ -56,6 +56,8 @@ class Replicas:
     model: ServedModel
     tokenizer: Tokenizer
     _weights: WeightsWatch
+    weighs_load = True
+    """Each process sees only its own load. Without it a group's hash decides, alike in all."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -149,7 +151,8 @@ class Replicas:
     def _least_loaded(self, group: int, now: float) -> Replica | None:
         def cost(replica: Replica) -> tuple[bool, int, int]:
             is_avoided = replica.avoid_until > now
-            return is_avoided, replica.load // _LOAD_STEP, _rendezvous_hash(group, replica)
+            load = replica.load // _LOAD_STEP if self.weighs_load else 0
+            return is_avoided, load, _rendezvous_hash(group, replica)
 
         return min(itertools.chain(*self._up.values()), key=cost, default=None)
 

@@ -30,6 +30,9 @@ class ColocatedEngine:
     def identity(self) -> str:
         return f"{hub.fingerprint(self.model, self._revision)} {self._llm.model_config.dtype}"
 
+    def share_with_other_clients(self) -> None:
+        """There is one replica."""
+
     def forget(self) -> None:
         self._thread.submit(self._llm.reset_prefix_cache).result()
 

@@ -1,6 +1,6 @@
 """The answer in a rollout's tokens.
 
-TRL's own text won't do: decoding drops markers that are special tokens, and parsing drops text that it doesn't expect.
+A trainer's own text won't do: decoding drops markers that are special tokens, and parsing drops unexpected text.
 """
 
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from prometheus_reward.engines import CompletionReader, PolicyPrompt
+from prometheus_reward.engines.completions import CompletionReader, PolicyPrompt
 from prometheus_reward.rows import Conversation, Message, Turn, answer_from_messages, messages_of
 
 

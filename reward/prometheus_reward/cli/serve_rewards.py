@@ -1,0 +1,72 @@
+"""The `serve-rewards` command."""
+
+import logging
+import os
+from typing import Annotated, Any
+
+from typer import Option
+
+from prometheus_reward.cli.flags import JudgeFlags, with_flag_groups
+from prometheus_reward.engines import Tokenizer
+from prometheus_reward.judge import Judge
+from prometheus_reward.judging import connect
+from prometheus_reward.rewards import SampleReward
+from prometheus_reward.rows import rubric_in_words
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_SECONDS_TO_FINISH = 60
+
+
+@with_flag_groups
+def serve_rewards(
+    judge: JudgeFlags,
+    policy: Annotated[str, Option(help="The model being trained. Only its tokenizer and chat template are read.")],
+    policy_chat_template: Annotated[str | None, Option(help="A Jinja file, if it trains with another.")] = None,
+    host: Annotated[str, Option(help="Any but loopback needs PROMETHEUS_REWARD_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535)] = 5000,
+    use_reference: Annotated[bool, Option(help="A label that is no rubric is the reference answer.")] = True,
+    failure_penalty: Annotated[float, Option(min=0, help="How far below 0 a failed completion's reward is.")] = 0.0,
+    max_failure_rate: Annotated[float, Option(min=0, max=1, help="Stop if a larger share of samples fails.")] = 0.5,
+) -> None:
+    """Serve rewards over HTTP, for OpenRLHF's --reward.remote_url."""
+    from aiohttp import web
+
+    from prometheus_reward.engines.vllm import key_to_listen_on
+    from prometheus_reward.integrations.openrlhf import ROUTE, QueryReader, RewardServer
+
+    key = key_to_listen_on(host, os.environ)
+    # A rollout never comes again, so by default it stays out of the cache that jobs share.
+    options: dict[str, Any] = vars(judge.options()) | {"cache": None if judge.no_cache else judge.cache}
+    reward = SampleReward(
+        Judge(**options),
+        rubric=judge.rubric,
+        rubrics=judge.rubrics,
+        failure_penalty=failure_penalty,
+        max_failure_rate=max_failure_rate,
+    )
+    server = RewardServer(reward, QueryReader(Tokenizer(policy, policy_chat_template)), key, use_reference)
+    connected = connect(reward.judge)
+    rubric = judge.rubric_choice.name or rubric_in_words(None)
+    logger.info("Judge %s, %s. Rubric: %.200s", connected.engine.model, connected.settings_in_words, rubric)
+
+    _allow_many_connections()
+    web.run_app(
+        server.application(),
+        host=host,
+        port=port,
+        backlog=_BACKLOG,
+        shutdown_timeout=_SECONDS_TO_FINISH,
+        access_log=None,
+        print=lambda _: logger.info("Rewards are ready at http://%s:%d%s", host, port, ROUTE),
+    )
+
+
+def _allow_many_connections() -> None:
+    """OpenRLHF opens one for each sample, and a shell often allows only 1,024."""
+    import resource  # Windows has none, and the other commands must load there.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(65536, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

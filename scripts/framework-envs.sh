@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Makes DIR/verl and DIR/openrlhf, the environments of tests/test_frameworks.py, which takes DIR in
+# PROMETHEUS_REWARD_FRAMEWORKS. Each has a CPU's worth of its framework: enough for the code that asks for a reward.
+set -euo pipefail
+folder=$(realpath -m "${1:?Usage: scripts/framework-envs.sh DIR}")
+cd "$(dirname "$0")/.."
+torch=$(grep '^torch==' constraints.txt)
+
+install() { # NAME PIP-ARGUMENT...
+  [[ -d $folder/$1 ]] || "${PYTHON:-python3}" -m venv "$folder/$1"
+  "$folder/$1/bin/pip" install --quiet --no-compile --disable-pip-version-check "${@:2}"
+}
+
+install verl "$torch" verl==0.9.1 --editable .
+# Its other requirements need a GPU to build. It talks to us over HTTP, so it needs nothing of ours.
+install openrlhf "$torch" transformers==5.15.0 aiohttp datasets jinja2 pylatexenc
+install openrlhf --no-deps openrlhf==0.11.2
