@@ -226,8 +226,12 @@ def test_the_conversation_is_recovered_from_every_template_that_trl_ships(tiny_m
         if not all(message["content"] in prompt for message in chat):
             continue
         recovered, _ = reader.read(f"{prompt}Fine", prompt)
-        if recovered != chat:  # The template writes the system text into the first user's turn.
-            assert recovered[1:] == chat[2:] and recovered[0]["content"].split() == ["Be", "brief.", "First?"]
+        # A template may add a system text of its own, or write the given one into a user's turn.
+        given, found = ([each for each in side if each["role"] != "system"] for side in (chat, recovered))
+        assert [each["role"] for each in found] == [each["role"] for each in given]
+        for own, other in zip(given, found, strict=True):
+            assert other["content"].removeprefix("Be brief.").strip() == own["content"]
+        assert ("Be brief." in str(recovered)) == (chat == CHAT)
 
 
 pieces = st.sampled_from(["<|im_end|>", "<|im_start|>", "user\n", "assistant\n", "\n", "Q", "é", rendered("Q")])

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import BasicAuth, web
 
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.integrations.labels import columns_in_label
+from prometheus_reward.integrations import columns_in_label
 from prometheus_reward.integrations.openrlhf.queries import QueryReader
 from prometheus_reward.rewards import SampleReward, Scored
 from prometheus_reward.rows import parse_json
