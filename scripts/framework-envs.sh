@@ -11,7 +11,8 @@ install() { # NAME PIP-ARGUMENT...
   "$folder/$1/bin/pip" install --quiet --no-compile --disable-pip-version-check "${@:2}"
 }
 
-install verl "$torch" verl==0.9.1 --editable .
+# verl imports a web server that it counts on vLLM to bring.
+install verl "$torch" verl==0.9.1 fastapi uvicorn --editable .
 # Its other requirements need a GPU to build. It talks to us over HTTP, so it needs nothing of ours.
 install openrlhf "$torch" transformers==5.15.0 aiohttp datasets jinja2 pylatexenc
 install openrlhf --no-deps openrlhf==0.11.2

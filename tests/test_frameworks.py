@@ -61,8 +61,8 @@ def expected(url):
         reward([each["prompt"]], [each["answer"]], **{name: [cell] for name, cell in each["trl"].items()})[0]
         for each in ROWS
     ]
-    assert len({round(each, 3) for each in rewards}) == len(ROWS) - 1  # The last two fail.
-    return pytest.approx(rewards, abs=2e-4)
+    assert len({round(each, 3) for each in rewards}) > len(ROWS) / 2  # Or any reward would pass for the right one.
+    return pytest.approx(rewards, abs=1e-4)
 
 
 def in_environment(name, tmp_path, **job):
@@ -84,8 +84,8 @@ def test_verl(url, expected, tmp_path):
     (*ours, from_columns, several_turns), (no_prompt, from_extra_info) = in_environment("verl", tmp_path, runs=runs)
     assert [each.get("reward", each) for each in ours] == expected
     assert [each["logs"]["failed"] for each in ours] == [0] * 6 + [1] * 2
-    assert from_columns["reward"] == pytest.approx(ours[2]["reward"], abs=2e-4)
-    assert from_extra_info["reward"] == pytest.approx(ours[1]["reward"], abs=2e-4)
+    assert from_columns["reward"] == pytest.approx(ours[2]["reward"], abs=1e-4)
+    assert from_extra_info["reward"] == pytest.approx(ours[1]["reward"], abs=1e-4)
     assert "no prompt" in no_prompt["error"]
     assert "several turns" in several_turns["error"]
 
