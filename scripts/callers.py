@@ -19,6 +19,9 @@ from reward_server import reward_server
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Samples = list[tuple[str, str]]
 _GROUP = 8
+# The judge's fastest setting, at which our own cost shows the most.
+_OPTIONS: dict[str, Any] = {"feedbacks": 0, "layout": "response-last", "discount_appeals": False}
+_FLAGS = ["--feedbacks", 0, "--layout", "response-last", "--no-discount-appeals", "--policy", MODEL]
 _WORDS = "the a river stone carries light over many small towns and people often wonder why it turns north"
 
 
@@ -33,10 +36,10 @@ def fresh_samples(count: int, rng: random.Random) -> Samples:
 
 
 def ways_to_ask(url: str, address: str) -> dict[str, Callable[[Samples], Any]]:
-    reward, tokenizer = JudgeReward(Judge(url=url, feedbacks=0)), Tokenizer(MODEL)
+    reward, tokenizer = JudgeReward(Judge(url=url, **_OPTIONS)), Tokenizer(MODEL)
 
     async def as_verl(samples: Samples) -> None:
-        await asyncio.gather(*(compute_score("", c, "", {"prompt": p}, url=url, feedbacks=0) for p, c in samples))
+        await asyncio.gather(*(compute_score("", c, "", {"prompt": p}, url=url, **_OPTIONS) for p, c in samples))
 
     async def post(prompt: str, completion: str) -> None:
         """With a connection of its own, as OpenRLHF does."""
@@ -63,7 +66,7 @@ def main() -> None:
 
     rng = random.Random(0)
     judge = MockVLLM(MODEL, even_probs, fingerprint="mock") if args.mock else RealVLLM(MODEL)
-    with judge, reward_server("--url", judge.url, "--feedbacks", 0, "--policy", MODEL) as (address, _):
+    with judge, reward_server("--url", judge.url, *_FLAGS) as (address, _):
         rates: list[float] = []
         for name, ask in ways_to_ask(judge.url, address).items():
             ask(fresh_samples(_GROUP, rng))  # Connects and warms up.
