@@ -79,9 +79,17 @@ def test_verl(url, expected, tmp_path):
     without_manager = [line for line in lines if "reward_manager" not in line]
     in_columns = ROWS[2] | {"label": "", "columns": {"rubrics": CHECKLIST}}
     with_prompt = ROWS[1] | {"extra_info": {"prompt": ROWS[1]["prompt"]}}
-    runs = [(lines, [*ROWS, in_columns, ROWS[0] | {"turns": 4}]), (without_manager, [ROWS[1], with_prompt])]
+    options = "+reward.custom_reward_function.reward_kwargs"
+    pairwise = [*lines, f"{options}.method=pairwise", f"{options}.baseline_column=old"]
+    runs = [
+        (pairwise, [ROWS[0] | {"columns": {"old": "Paris."}}]),
+        (lines, [*ROWS, in_columns, ROWS[0] | {"turns": 4}]),
+        (without_manager, [ROWS[1], with_prompt]),
+    ]
 
-    (*ours, from_columns, several_turns), (no_prompt, from_extra_info) = in_environment("verl", tmp_path, runs=runs)
+    [against_itself], with_ours, with_verls = in_environment("verl", tmp_path, runs=runs)
+    (*ours, from_columns, several_turns), (no_prompt, from_extra_info) = with_ours, with_verls
+    assert against_itself["reward"] == 0.5
     assert [each.get("reward", each) for each in ours] == expected
     assert [each["logs"]["failed"] for each in ours] == [0] * 6 + [1] * 2
     assert from_columns["reward"] == pytest.approx(ours[2]["reward"], abs=1e-4)

@@ -107,6 +107,7 @@ def served(url, reader, deadline=600, **options):
         ("[1, 2]", {"reference": "[1, 2]"}),
         ({"target": 3}, {"reference": '{"target": 3}'}),
         ([], {}),
+        ("[]", {"reference": "[]"}),
         (json.dumps(CHECKLIST), {"rubrics": CHECKLIST}),
         ({"Rubric": "honesty", "reference": "R"}, {"rubric": "honesty", "reference": "R"}),
     ],
@@ -256,7 +257,25 @@ def test_reasoning_that_the_template_opens_is_hidden(tiny_model):
     assert answers == ["Yes.", ""]
 
 
+@pytest.mark.parametrize(
+    "roles", ["user user", "system assistant user", "user assistant tool", "user user assistant user"]
+)
+def test_turns_in_any_order_are_recovered(tiny_model, reader, roles):
+    chat = [{"role": role, "content": f"Text {i}"} for i, role in enumerate(roles.split())]
+    prompt = Tokenizer(tiny_model).chat(chat)
+    assert reader.read(f"{prompt}Fine", prompt)[0] == chat
+
+
+@pytest.mark.parametrize(("start", "answer"), [("<think>\n\n</think>\n", "A</think>B"), ("Let me see.\n<think>", "B")])
+def test_a_prompt_may_start_the_reply(reader, start, answer):
+    prompt = rendered("Q") + start
+    recovered, sampled = reader.read(f"{prompt}A</think>B", prompt)
+    assert recovered == [{"role": "user", "content": "Q"}, {"role": "assistant", "content": start.strip()}]
+    assert sampled.answer.text == answer
+
+
 def test_a_plain_prompt_stays_plain(reader):
+    assert reader.read("What is [INST]? A tag.", "What is [INST]?")[0] == "What is [INST]?"
     prompt, sampled = reader.read("User: Hi\nAssistant: Hello<|endoftext|>", "User: Hi\nAssistant:")
     assert (prompt, sampled.answer.text) == ("User: Hi\nAssistant:", " Hello")
 

@@ -46,7 +46,7 @@ class Tokenizer:
         self._with_controls.encode_special_tokens = backend["encode_special_tokens"]
         self._text_only = _without_controls(self._with_controls)
         controls = [token.content for token in self._with_controls.get_added_tokens_decoder().values() if token.special]
-        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self.controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._newline = len(self.encode("\n"))
 
     @functools.cached_property
@@ -94,9 +94,6 @@ class Tokenizer:
             self.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **arguments)
         )
 
-    def has_controls(self, text: str) -> bool:
-        return bool(self._controls.search(text))
-
     def encode(self, text: str) -> Tokens:
         """Text in which nothing becomes a control token."""
         return as_tokens(self._text_only.encode(text, add_special_tokens=False).ids)
@@ -119,7 +116,7 @@ class Tokenizer:
 
         def masked(value: Any) -> Any:
             if isinstance(value, str):
-                return self._controls.sub(placeholder, value.replace(_HIDDEN, ""))
+                return self.controls.sub(placeholder, value.replace(_HIDDEN, ""))
             if isinstance(value, dict):
                 return {key: masked(each) for key, each in value.items()}
             if isinstance(value, list):

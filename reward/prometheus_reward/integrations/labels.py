@@ -16,7 +16,7 @@ def columns_in_label(label: Any, is_reference: bool = True) -> dict[str, Any]:
             return columns
     if isinstance(value, list) and any(map(is_criterion, value)):
         return {"rubrics": value}
-    if not is_reference or value in ([], {}):
+    if not is_reference or label in ([], {}):
         return {}
     if isinstance(label, Mapping | list) and not is_chat(label):  # Such as several right answers.
         return {"reference": json.dumps(label, ensure_ascii=False, default=str)}

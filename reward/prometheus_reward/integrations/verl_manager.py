@@ -22,6 +22,8 @@ class JudgeRewardManager(NaiveRewardManager):
         if not config.reward.custom_reward_function.path:
             raise InputError("Set reward.custom_reward_function.path to pkg://prometheus_reward.integrations.verl too.")
         super().__init__(config, tokenizer, *args, **kwargs)
+        options = config.reward.custom_reward_function.get("reward_kwargs") or {}
+        self._wanted = {*_COLUMNS, str(options.get("baseline_column")).lower()}
         self._reader = AnswerReader(tokenizer, [tokenizer.eos_token_id])
 
     async def run_single(self, data: Any) -> dict[str, Any]:
@@ -39,7 +41,7 @@ class JudgeRewardManager(NaiveRewardManager):
         return await super().run_single(data)
 
     def _about_the_sample(self, columns: dict[str, Any], tensors: Any) -> dict[str, Any]:
-        added = {name: cell for name, cell in columns.items() if name.lower() in _COLUMNS and not is_blank(cell)}
+        added = {name: cell for name, cell in columns.items() if name.lower() in self._wanted and not is_blank(cell)}
         if "raw_prompt" in columns:
             added["prompt"] = plain(columns["raw_prompt"])
 

@@ -1,8 +1,8 @@
 """Undoing a policy's chat template: from a rendered prompt back to its messages."""
 
 import functools
-import itertools
 import re
+from os.path import commonprefix
 
 import jinja2
 
@@ -10,9 +10,10 @@ from prometheus_reward.engines import Tokenizer
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Message
 
-MAX_TURNS = 128
+_MAX_EXCHANGES = 64
 _CONTENT, _DATE = "\ue000CONTENT\ue000", "\ue000DATE\ue000"
-_OTHER_MODELS_CONTROL = re.compile(r"<[|\uff5c][^\s<>]{1,40}>|<start_of_turn>|\[INST\]")
+_STARTS_LIKE_A_CHAT = re.compile(r"\s*(?:<s>|<bos>)?\s*(?:<[|\uff5c][^\s<>]{1,40}>|<start_of_turn>|\[INST\])")
+_OTHER_ROLE_NAMES = {"model": "assistant", "ipython": "tool"}
 
 
 class ChatReader:
@@ -24,21 +25,23 @@ class ChatReader:
 
     def read(self, prompt: str) -> str | list[Message]:
         """A prompt that no template has rendered stays plain text."""
-        for opening in ((), ("system",)):
-            if messages := self._longest_chat(prompt, opening):
-                return messages
+        usual = self._usual_chat(prompt, opening=()) or self._usual_chat(prompt, opening=("system",))
+        if usual and not any(self._tokenizer.controls.search(message["content"]) for message in usual):
+            return usual
+        if messages := self._by_headers(prompt) or usual:
+            return messages
         text = prompt.removeprefix(self._tokenizer.pretrained.bos_token or "")
-        if self._tokenizer.has_controls(text) or _OTHER_MODELS_CONTROL.search(text):
+        if _STARTS_LIKE_A_CHAT.match(text):
             raise InputError(
                 f"The prompt isn't a chat in the template of {self._tokenizer.source}. Name the policy in --policy, "
                 f"and another template in --policy-chat-template. It starts: {prompt!r:.200}"
             )
         return text
 
-    def _longest_chat(self, prompt: str, opening: tuple[str, ...]) -> list[Message] | None:
-        """A chat of one turn matches a longer one too, with the other turns inside its text."""
+    def _usual_chat(self, prompt: str, opening: tuple[str, ...]) -> list[Message] | None:
+        """User and assistant in turn, without what the template adds. A short chat matches a longer one too."""
         messages = None
-        for earlier_exchanges in range(MAX_TURNS // 2):
+        for earlier_exchanges in range(_MAX_EXCHANGES):
             roles = (*opening, *("user", "assistant") * earlier_exchanges, "user")
             pattern = self._pattern(roles)
             match = pattern and pattern.fullmatch(prompt)
@@ -48,18 +51,47 @@ class ChatReader:
         return messages
 
     def _pattern_of(self, roles: tuple[str, ...]) -> re.Pattern[str] | None:
-        """None if the template can't render such a chat."""
-        if not self._tokenizer.pretrained.chat_template:
-            return None
-        chat = [{"role": role, "content": _CONTENT} for role in roles]
-        try:
-            rendered = self._tokenizer.chat(chat, strftime_now=lambda _: _DATE)
-        except jinja2.TemplateError:
+        pieces = self._pieces_around(roles)
+        if not pieces:
             return None
         # The dataset may have been rendered on another day.
-        first, *pieces = (re.escape(piece).replace(_DATE, r"[^\n]{1,40}?") for piece in rendered.split(_CONTENT))
-        if len(pieces) != len(roles):
-            return None
+        first, *middle, last = (re.escape(piece).replace(_DATE, r"[^\n]{1,40}?") for piece in pieces)
         # Each message ends at the first place where it can, and without backtracking, so that matching is linear.
-        middle = (f"(?>(.*?){piece})" for piece in pieces[:-1])
-        return re.compile("".join(itertools.chain([first], middle, [f"(.*){pieces[-1]}"])), re.DOTALL)
+        earlier_messages = "".join(f"(?>(.*?){piece})" for piece in middle)
+        return re.compile(f"{first}{earlier_messages}(.*){last}", re.DOTALL)
+
+    def _by_headers(self, prompt: str) -> list[Message]:
+        """Any other chat: in any order, with the template's options, or with the start of a reply."""
+        if self._header is None:
+            return []
+        before, *parts = self._header.split(prompt)
+        messages = []
+        for role, text in [("system", before), *zip(parts[::2], parts[1::2], strict=True)]:
+            if content := self._tokenizer.controls.sub("", text).strip():
+                messages.append({"role": _OTHER_ROLE_NAMES.get(role, role), "content": content})
+        return messages if parts else []
+
+    @functools.cached_property
+    def _header(self) -> re.Pattern[str] | None:
+        """For a template that starts each turn with a control token and the role's name."""
+        pieces = self._pieces_around(("user", "assistant", "user"))
+        if not pieces:
+            return None
+        before_reply, before_user = pieces[1:3]
+        shared = commonprefix([before_reply, before_user])  # noqa: RUF071 (these are no paths)
+        controls = list(self._tokenizer.controls.finditer(shared))
+        if not controls or not before_user.startswith(f"{shared}user"):
+            return None
+        opener, closer = shared[controls[-1].start() :], before_user.removeprefix(f"{shared}user")
+        return re.compile(rf"{re.escape(opener)}(\w+){re.escape(closer)}")
+
+    def _pieces_around(self, roles: tuple[str, ...]) -> list[str]:
+        """What the template writes before, between and after such messages. Nothing if it can't render them."""
+        if not self._tokenizer.pretrained.chat_template:
+            return []
+        chat = [{"role": role, "content": _CONTENT} for role in roles]
+        try:
+            pieces = self._tokenizer.chat(chat, strftime_now=lambda _: _DATE).split(_CONTENT)
+        except jinja2.TemplateError:
+            return []
+        return pieces if len(pieces) == len(roles) + 1 else []
