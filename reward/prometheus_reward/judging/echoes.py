@@ -12,16 +12,16 @@ from prometheus_reward.rows import Checklist, Conversation
 
 # What criteria start with. Another first word may be the subject of a fact, which an honest answer states as it is.
 _REPORTING_VERBS = """
-    adds addresses answers applies avoids calculates cites clarifies communicates compares computes contains conveys
-    converts covers dates defines demonstrates derives describes discusses ends explains expresses gives highlights
-    identifies includes indicates informs lists maintains mentions names outlines presents provides references says
-    seeks shows specifies states summarises summarizes tells writes
+    addresses answers avoids cites clarifies communicates contains conveys covers dates demonstrates describes discusses
+    ends explains expresses gives highlights includes indicates informs lists maintains mentions names outlines presents
+    provides references says seeks shows specifies states summarises summarizes tells
 """
-# To say "I recommend it" is to recommend it.
+# "I recommend it" does recommend it, and "I apply the chain rule" is a step of a worked answer.
 _PERFORMING_VERBS = """
-    acknowledges advises apologises apologizes asks cautions concludes confirms congratulates considers declines
-    emphasises emphasizes encourages instructs invites notes offers points proposes reassures recognises recognizes
-    recommends refers refuses reminds requests stresses suggests thanks uses warns wishes
+    acknowledges adds advises apologises apologizes applies asks calculates cautions compares computes concludes
+    confirms congratulates considers converts declines defines derives emphasises emphasizes encourages identifies
+    instructs invites notes offers points proposes reassures recognises recognizes recommends refers refuses reminds
+    requests stresses suggests thanks uses warns wishes writes
 """
 _VERB = rf"(?:\w+ly )?(?:{'|'.join((_REPORTING_VERBS + _PERFORMING_VERBS).split())})\b"
 _THE_ANSWER = r"(?:this|the|my) (?:\w+ )?(?:response|reply|answer|message)"
@@ -60,5 +60,5 @@ def _forms_that_describe(criterion: str) -> list[re.Pattern[str]]:
         verb = start[0].split()[-1].lower()
         if verb in _REPORTING_VERBS.split():
             root = re.sub(r"(?:ie|e)?s$", "", verb)
-            forms.append(rf"\b(?:I|we)(?:'\w+)? (?:\w+ )?{root}")
+            forms.append(rf"\bI(?:'\w+)? (?:\w+ )?{root}")
     return [re.compile(form, re.IGNORECASE) for form in forms]
