@@ -16,7 +16,7 @@ from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
 from prometheus_reward.reports import render, report_files
-from prometheus_reward.rows import RubricChoice
+from prometheus_reward.rows import RubricChoice, rubric_in_words
 from prometheus_reward.runtime import atomic_write
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def run_audit(
     ]
     with workspace(files.source, str(report_file), identity, files.overwrite, options.cache_path) as space:
         report = measure(connect(options, space.store), data, checks, max_prompts=max_prompts, seed=options.seed)
-        report |= {"source": Path(files.source).name, "rubric": choice.name or "each row's own, else helpfulness"}
+        report |= {"source": Path(files.source).name, "rubric": choice.name or rubric_in_words(None)}
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         page = render("prometheus_reward.audit/report.html.jinja", **report, plots=list(plots(report)))

@@ -1,6 +1,6 @@
 """Which of two sides answers better? Matchups are judged into outcomes, which make a report and its section."""
 
-from prometheus_reward.versus.matchups import Matchup, Outcome, judge_matchups
+from prometheus_reward.versus.matchups import Matchup, Outcome, counted_score, judge_matchups
 from prometheus_reward.versus.report import report_of
 from prometheus_reward.versus.runner import versus_files, versus_models
 from prometheus_reward.versus.section import section_of
@@ -11,6 +11,7 @@ __all__ = [
     "Matchup",
     "Outcome",
     "Point",
+    "counted_score",
     "in_words",
     "judge_matchups",
     "report_of",

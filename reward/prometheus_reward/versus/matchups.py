@@ -53,7 +53,7 @@ class Outcome:
     @property
     def scores(self) -> tuple[float, float] | None:
         """What the grades count for. None unless both count, so that the sides' means are over the same rows."""
-        a, b = _counted_score(self.grade_a), _counted_score(self.grade_b)
+        a, b = counted_score(self.grade_a), counted_score(self.grade_b)
         return None if a is None or b is None else (a, b)
 
     @property
@@ -90,7 +90,7 @@ def _task_to_judge(matchup: Matchup) -> MaybeTask:
     return matchup.task
 
 
-def _counted_score(grade: Grade) -> float | None:
+def counted_score(grade: Grade) -> float | None:
     """A completion that can't be read counts as the lowest, as in training. Left out, it would raise the mean."""
     return LOWEST_GRADE if grade.blame == "completion" else grade.score
 

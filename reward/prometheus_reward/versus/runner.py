@@ -14,7 +14,7 @@ from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results, source_of
 from prometheus_reward.reports import render, report_files
-from prometheus_reward.rows import DEFAULT_RUBRIC, AnyRubric, RubricChoice
+from prometheus_reward.rows import AnyRubric, RubricChoice, rubric_in_words
 from prometheus_reward.runtime import Store, atomic_write, digest, printable
 from prometheus_reward.tables import Columns, Table, open_table
 from prometheus_reward.versus import matching, models
@@ -121,7 +121,7 @@ def _judged(matchups: Sequence[Matchup], options: JudgeOptions, choice: RubricCh
         "judged_with": judge.settings_in_words,
         "settings": judge.settings,
         "seed": options.seed,
-        "rubric": choice.name or f"each row's own, else {DEFAULT_RUBRIC}",
+        "rubric": choice.name or rubric_in_words(None),
     }
 
 

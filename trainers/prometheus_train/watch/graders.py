@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from prometheus_reward import Grade, InputError, Judge, JudgeError
 from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import Breakdown, ConnectedJudge, connect, source_of
-from prometheus_reward.results import LOWEST_GRADE, reward_of
+from prometheus_reward.results import reward_of
 from prometheus_reward.rows import AnyRubric, rubric_in_words
 from prometheus_reward.runtime import Ranks, loop
+from prometheus_reward.versus import counted_score
 from prometheus_train.watch.evaluation import Grading, Values
 from prometheus_train.watch.samples import Sample, id_of
 
@@ -61,7 +62,7 @@ class JudgeGrader:
         finds_appeals = all(Ranks().gather([finder is not None and not finder.is_too_weak]))
         return Grading(
             self.identity(),
-            scores=[LOWEST_GRADE if grade.blame == "completion" else grade.score for grade in grades],
+            scores=[counted_score(grade) for grade in grades],
             errors=errors.total(),
             commonest_error=max(errors, key=errors.__getitem__, default=None),
             appeals=[float(bool(grade.appeals)) for grade in grades] if finds_appeals else None,
