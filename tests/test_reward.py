@@ -162,3 +162,10 @@ def test_the_async_form_pickles_and_needs_no_trainer_arguments(judge):
     assert asyncio.run(reward(**arguments)) == pytest.approx([0.119, 0.881], abs=1e-3)
     plain = pickle.loads(pickle.dumps(JudgeReward(judge, method="pairwise")))
     assert plain(**arguments) == asyncio.run(reward(**arguments))
+
+
+def test_early_failures_stop_a_run_as_soon_as_there_are_enough_rows(judge):
+    reward = JudgeReward(judge)
+    reward(["Q"] * 24, [""] * 24)
+    with pytest.raises(JudgeError, match="24 of the last 32"):
+        reward(["Q"] * 8, ["Fine"] * 8)

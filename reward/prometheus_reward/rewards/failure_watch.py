@@ -17,8 +17,9 @@ class FailureWatch:
     def check(self, outcomes: Sequence[Outcome]) -> None:
         """Add a batch, and raise if too many of the latest rows failed. A batch over the window counts whole."""
         batch = [outcome.failure or outcome.error for outcome in outcomes]
+        was_checked = len(self._recent) >= self._min_rows
         self._recent.extend(batch)
-        if not any(batch):
+        if was_checked and not any(batch):  # The rate can't have risen, and a window of thousands is slow to count.
             return
         rows = batch if len(batch) > self._window else list(self._recent)
         causes = Counter(cause for cause in rows if cause)
