@@ -6,9 +6,13 @@ folder=$(realpath -m "${1:?Usage: scripts/framework-envs.sh DIR}")
 cd "$(dirname "$0")/.."
 torch=$(grep '^torch==' constraints.txt)
 
+scripts/setup.sh
+export UV_HTTP_RETRIES=10
+
 install() { # NAME PIP-ARGUMENT...
-  [[ -d $folder/$1 ]] || "${PYTHON:-python3}" -m venv "$folder/$1"
-  "$folder/$1/bin/pip" install --quiet --no-compile --disable-pip-version-check "${@:2}"
+  # verl runs on no later Python. The variable is for pyenv, which otherwise follows .python-version.
+  [[ -d $folder/$1 ]] || PYENV_VERSION=3.12 python3.12 -m venv --without-pip "$folder/$1"
+  .venv/bin/uv pip install --quiet --python "$folder/$1/bin/python" "${@:2}"
 }
 
 # verl imports a web server that it counts on vLLM to bring.
