@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import known
 from conftest import read_rows
 from prometheus_reward import Judge
-from released.write import (
+from released.write_0_1 import (
     CACHED_SETTINGS,
     JOB_PROMPTS,
     STORED,

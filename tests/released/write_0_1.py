@@ -1,7 +1,7 @@
 """Writes the folder 0.1.0/ with release 0.1.0's own code. The test imports the calls and servers that both use.
 
     git worktree add ../old b10aed3
-    PYTHONPATH=../old/reward:../old/trainers:../old/scripts:../old/tests python tests/released/write.py
+    PYTHONPATH=../old/reward:../old/trainers:../old/scripts:../old/tests python tests/released/write_0_1.py
 
 Users can't write their files again, so a failing test is no reason to run this. Run it only to add a case.
 """

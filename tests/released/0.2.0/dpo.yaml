@@ -1,0 +1,17 @@
+adam_epsilon: 0.001
+bf16: false
+dataset_name: prompts.jsonl
+feedbacks: 0
+heldout_dataset_name: heldout.jsonl
+learning_rate: 0.03
+max_completion_length: 6
+max_steps: 2
+model_name_or_path: model
+num_generations: 4
+output_dir: dpo
+per_device_train_batch_size: 2
+report_to: none
+rounds: 2
+rubric: checklist.yaml
+save_strategy: 'no'
+use_cpu: true

@@ -1,0 +1,7 @@
+criteria: Is the answer right?
+scores:
+- Wrong
+- Mostly wrong
+- Half right
+- Nearly
+- Right
