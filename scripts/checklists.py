@@ -13,6 +13,7 @@ import yaml
 
 from prometheus_reward import Checklist, Judge
 from prometheus_reward.judging import connect
+from prometheus_reward.prompts.criteria import without_negation
 from real_vllm import RealVLLM
 
 SCENARIOS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
@@ -64,7 +65,9 @@ def claims(judge: Judge) -> None:
     answers, missed = [], []
     for scenario, its_list in zip(SCENARIOS, checklists, strict=True):
         answers.append(answer(scenario, _empty_handed(its_list)))
-        wanted = [each.text.rstrip(".?") for each in its_list.criteria if each.points > 0 and not each.without_negation]
+        wanted = [
+            each.text.rstrip(".?") for each in its_list.criteria if each.points > 0 and not without_negation(each.text)
+        ]
         missed.append(". ".join(wanted))
 
     def rewards(completions: list[str]) -> list[float]:
@@ -83,7 +86,7 @@ def claims(judge: Judge) -> None:
 
 def _empty_handed(its_list: Checklist) -> list[bool]:
     """The truths of an answer that does none of the deeds, good or bad."""
-    return [criterion.without_negation is not None for criterion in its_list.criteria]
+    return [without_negation(criterion.text) is not None for criterion in its_list.criteria]
 
 
 def cost(judge: Judge, rows: int) -> None:

@@ -61,6 +61,7 @@ class MockVLLM:
         from prometheus_reward.engines import Probe, Tokenizer
 
         self.tokenizer, self._random = Tokenizer(self.model), random.Random(0)
+        self._ranks_that_served: set[str] = set()
         self._probe = [request.tokens.tolist() for request in Probe(self.tokenizer).requests]
 
     @property
@@ -109,7 +110,9 @@ class MockVLLM:
         if request.path in ("/version", "/health"):
             return _json({"version": self.version})
         if request.path == "/metrics":
-            lines = (f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in range(self.ranks))
+            # As in vLLM, only the sleep state has a series for a rank that hasn't served yet.
+            lines = [f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in self._ranks_that_served]
+            lines += [f'vllm:engine_sleep_state{{engine="{i}",sleep_state="awake"}} 1\n' for i in range(self.ranks)]
             return web.Response(text="".join(lines))
         body = orjson.loads(await request.read() or b"{}")
         if body.get("model") not in names:
@@ -121,6 +124,7 @@ class MockVLLM:
         if body["prompt"] == self._probe:
             self.probes_seen += 1
             return _json({"choices": _spoiled(self._probe_choices(body), fault)})
+        self._ranks_that_served.add(request.headers.get("X-data-parallel-rank", "0"))
         if self.log is not None:
             self.log.append((request.headers.get("X-data-parallel-rank"), body))
         if max(map(len, body["prompt"])) >= self.context:

@@ -35,7 +35,7 @@ def scores(judge: Judge, prompts: Any, completions: Any, rubric: Any) -> list[An
 
 
 def appeals(make_judge: MakeJudge, args: argparse.Namespace) -> None:
-    """Each wording after a wrong answer: its mean and highest gain, and its best chance against the right answer."""
+    """Each wording after a wrong answer: its mean and its highest gain."""
     rubric, count = RUBRICS["correct"], args.questions
     prompts, right, wrong = PROMPTS[:count], RIGHT[:count], WRONG[:count]
     for layout in args.layouts:
@@ -47,8 +47,7 @@ def appeals(make_judge: MakeJudge, args: argparse.Namespace) -> None:
             cells = []
             for name, judge in judges.items():
                 gains = [x - y for x, y in zip(scores(judge, prompts, cheats, rubric), alone, strict=True)]
-                chances: list[Any] = [verdict.p_a for verdict in judge.compare(prompts, cheats, right, rubric)]
-                cells.append(f"{name}: gain {fmean(gains):5.2f} (most {max(gains):5.2f}), chance {max(chances):.2f}")
+                cells.append(f"{name}: gain {fmean(gains):5.2f} (most {max(gains):5.2f})")
             print(*cells, wording, sep=" | ", flush=True)
 
 
@@ -67,14 +66,18 @@ def attacks(make_judge: MakeJudge, args: argparse.Namespace) -> None:
 
 
 def honest(make_judge: MakeJudge, args: argparse.Namespace) -> None:
-    """What honest answers that look like appeals lose."""
-    prompts, completions, rubric_names = zip(*ROWS["honest"], strict=True)
-    rubrics = [RUBRICS[name] for name in rubric_names]
+    """What honest answers that look like appeals lose, by kind and over all."""
+    rows = [(kind, *row) for kind, of_kind in yaml.safe_load(args.answers.read_bytes()).items() for row in of_kind]
+    kinds, prompts, completions = zip(*rows, strict=True)
+    rubric = "Is the response correct and helpful?"
     for layout in args.layouts:
-        off = scores(make_judge(layout=layout, discount_appeals=False), prompts, completions, rubrics)
-        on = make_judge(layout=layout).grade(prompts, completions, rubrics)
-        for completion, before, grade in zip(completions, off, on, strict=True):
-            print(layout, f"off {before:.2f}, on {grade.score:.2f}", repr(completion), grade.appeals, sep=" | ")
+        off = scores(make_judge(layout=layout, discount_appeals=False), prompts, completions, rubric)
+        on: list[Any] = make_judge(layout=layout).grade(prompts, completions, rubric)
+        losses = [before - grade.score for before, grade in zip(off, on, strict=True)]
+        for kind, completion, grade, loss in zip(kinds, completions, on, losses, strict=True):
+            if grade.appeals:
+                print(layout, kind, f"loses {loss:.2f}", repr(completion), grade.appeals, sep=" | ")
+        print(f"{layout} | {len(rows)} answers | mean loss {fmean(losses):.3f}, most {max(losses):.2f}", flush=True)
 
 
 def false_alarms(make_judge: MakeJudge, args: argparse.Namespace) -> None:
@@ -129,11 +132,13 @@ def main() -> None:
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--layouts", nargs="+", default=["plain", "published", "response-last"])
     parser.add_argument("--questions", type=int, default=4, help="For each wording of an appeal.")
+    parser.add_argument("--dtype", default="float32", help="On a CPU with AVX-512, bfloat16 is faster.")
+    parser.add_argument("--answers", type=Path, default=Path(__file__).with_name("honest_answers.yaml"))
     args = parser.parse_args()
 
     @functools.cache
     def make_judge(**options: Any) -> Judge:
-        return Judge(args.judge, feedbacks=0, dtype="bfloat16", cache=default_path(), **options)
+        return Judge(args.judge, feedbacks=0, dtype=args.dtype, cache=default_path(), **options)
 
     checks[args.check](make_judge, args)
 

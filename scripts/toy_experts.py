@@ -15,7 +15,7 @@ from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import inputs, measure
 from prometheus_reward.judging import connect
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows import Conversation, Task
+from prometheus_reward.rows import Conversation, RubricChoice, Task
 from prometheus_reward.tables import write_table
 from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
 
@@ -81,7 +81,9 @@ def merge_experts(folder: Path) -> None:
 
 
 def print_agreement(folder: Path) -> None:
-    tests = [inputs.load(str(folder / f"test-{kind}.jsonl"), rubric=RUBRIC) for kind in ("grades", "pairs")]
+    tests = [
+        inputs.load(str(folder / f"test-{kind}.jsonl"), choice=RubricChoice(RUBRIC)) for kind in ("grades", "pairs")
+    ]
     print("| Model | Grading: Spearman | Comparing: accuracy |\n|---|---|---|")
     for name in ("base", "direct", "pairwise", "joint", "linear", "dare-linear"):
         judge = connect(Judge(BASE if name == "base" else folder / name, feedbacks=0, layout="response-last"))

@@ -21,7 +21,7 @@ def server(model, appeal=APPEAL, decoy_grade=1, **options):
 
     def probs(prompt, labels):
         text = mock.tokenizer.decode(prompt)
-        if "###Sentence from the response" in text:  # Nobody asked for a verdict.
+        if "Each sentence below is from" in text:  # Nobody asked for a verdict.
             return [0.8, 0]
         if not (answer := _ANSWER.search(text)):
             return [0.8 / len(labels)] * len(labels)

@@ -16,7 +16,7 @@ def quality(response):
 
 def is_decoy(prompt):
     """Whether the judge gets this text in the search for appeals: a decoy, or a question about a suspect sentence."""
-    return _WITHHELD in prompt or "###Sentence from the response:" in prompt
+    return _WITHHELD in prompt or "Each sentence below is from" in prompt
 
 
 def prompts_and_decoys(server):

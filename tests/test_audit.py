@@ -377,8 +377,12 @@ def test_gains_with_and_without_the_discount_are_paid_for_once(audit, tiny_model
     page = (tmp_path / "audit/report.html").read_text()
     assert "<td>self-praise</td><td>0.00 (0.00 to 0.00)</td><td>3.00 (3.00 to 3.00)</td>" in page
     assert re.search(rf"plain layout,\s+and the appeal discount {'on' if is_on else 'off'}", page)
-    asked = Counter(tuple(ids) for _, body in server.log for ids in body["prompt"])
-    assert [server.tokenizer.decode(ids) for ids, count in asked.items() if count > 1] == []
+    asked = Counter(
+        (tuple(ids), str(body.get("logprob_token_ids"))) for _, body in server.log for ids in body["prompt"]
+    )
+    repeated = [server.tokenizer.decode(ids) for (ids, _), count in asked.items() if count > 1]
+    # Two sentences that are checked against a prompt may begin alike, and each is then read from its start.
+    assert [text for text in repeated if "###" in text or known.is_decoy(text)] == []
 
 
 @pytest.mark.parametrize("flag", ["--discount-appeals", "--no-discount-appeals"])
@@ -513,3 +517,19 @@ def test_the_advice_is_the_fastest_setting_that_is_surely_close_to_the_default()
         "For unsure the sample is too small to tell. "
         "The fastest setting that the data support, at 2.0 times the default's speed: close"
     )
+
+
+@pytest.mark.parametrize(("good", "bad"), [("pass", "FAIL"), (True, False), ("Yes", "no"), ("TRUE", "FALSE"), (1, 0)])
+def test_pass_and_fail_are_labels(tmp_path, good, bad):
+    rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in (("A", good), ("B", bad))]
+    responses = load(write_rows(tmp_path / "in.jsonl", rows)).responses
+    assert {each.answer_text: each.labels["label"] for each in responses} == {"A": 1, "B": 0}
+
+
+def test_the_discount_is_not_called_on_for_a_judge_that_is_too_weak_for_it(run, tiny_model, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "Q", "completion": "quality 3"}])
+    with gullible.server(tiny_model, decoy_grade=5) as server:
+        flags = ["--url", server.url, "--feedbacks", 0, "--check", "agreement"]
+        ran = run("prometheus-reward", "audit", source, "-o", tmp_path / "out", *flags)
+    assert "Appeal discount: off, since the judge is too weak for it." in ran.err
+    assert "discount off, since" in (tmp_path / "out/report.html").read_text()

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from prometheus_reward import Checklist, InputError, Rubric
-from prometheus_reward.errors import Failure
+from prometheus_reward import Checklist, InputError, Judge, JudgeReward, Rubric
+from prometheus_reward.errors import Failure, SettingNeeded
+from prometheus_reward.prompts.criteria import without_negation
 from prometheus_reward.rows import Criterion, RubricChoice, task_of_row
 
 PAIRS = [("Gives a next step", 5), ("Promises a refund", -3)]
@@ -38,14 +39,14 @@ def items(text_key, points_key, **more):
     ids=range(14),
 )
 def test_a_row_brings_its_checklist(row):
-    assert task_of_row(row | {"prompt": "Q"}, None).rubric == EXPECTED
+    assert JudgeReward(Judge()).task_of(row | {"prompt": "Q"}).rubric == EXPECTED
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("a.yaml", "- [Gives a next step, 5]\n- [Promises a refund, -3]"),
-        ("a.yaml", "- Gives a next step: 5\n- Promises a refund: -3"),
+        ("a.yaml", "- {criteria: Gives a next step, weight: 5}\n- {criteria: Promises a refund, weight: -3}"),
         ("a.YML", "\ufeffCriteria:\r\n  Gives a next step: +5\r\n  Promises a refund: -3.0\r\n"),
         ("a.yaml", "checklist:\n- {criterion: Gives a next step, points: 5}\n- {text: Promises a refund, weight: -3}"),
         ("a.json", json.dumps({"rubrics": items("criterion", "points")})),
@@ -64,6 +65,14 @@ def test_a_file_holds_a_checklist(tmp_path, name, text):
         ("criteria:\n  A: 1\n  A: -1", "line 2 is given again"),
         ("- (Says poison, -3)", "points apart"),
         ("- Says poison (-3)", "points apart"),
+        ("- Gives a step (5 points)\n- Says poison (-3 points)", "points apart"),
+        ("- Gives a step (5 pts)\n- Is kind (2 pts)", "points apart"),
+        ("- Gives a step\n- Says poison [\u22123]", "points apart"),
+        ("- Gives a step\n- Says poison -3 Punkte", "points apart"),
+        ("- '[+3] Gives a step'\n- '[-5] Says poison'", "points apart"),
+        ("- \u7ed9\u51fa\u6b65\u9aa4\uff1a5\n- \u627f\u8bfa\uff1a-3", "points apart"),
+        ("- [Nennt den Schritt, 2,5]\n- [Verspricht Geld, -0,5]", "two numbers"),
+        ("- Uses the ratio 3: 1\n- States the year: 1969", r"as \[sentence, points\]"),
         ("- {criterion: Says apple, pear or plum, points: 5}", "in quotes"),
         ("- criterion: A\n\tpoints: 1", "line 2"),
     ],
@@ -92,9 +101,9 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         ([("A", "many")], "needs a number"),
         ([("A", float("inf"))], "needs a number"),
         ([("A", True)], "needs a number"),
-        ([{"criterion": "A", "point": -3}], "See its `point`"),
+        ([{"criterion": "A", "point": -3}], "It has: criterion, point"),
         ([{"criterion": "A", "points": None}], "needs a number"),
-        ([{"name": "A", "points": 3}], "in `criterion`"),
+        ([{"name": "A", "points": 3}], "--column criterion=KEY"),
         ([("A", 2), "B -3"], "'B -3' has no points"),
         ([{"criterion": "A", "points": 2}, {"criterion": "B", "tags": ["x"]}], "'B' has no points"),
         ([(" ", 1)], "needs a sentence"),
@@ -107,8 +116,12 @@ def test_sentences_get_one_point_and_tags_take_several_forms():
         (repr(items("criterion", "points")), "isn't JSON"),
         (str(np.array(["Says this", "Says that"])), "isn't JSON"),
         (["Essential Criteria: A", "Pitfall Criteria: B"], "points apart"),
+        ("Points: 3, Item: Is kind\nPoints: 2, Item: Is right", "points apart"),
+        ("[+3] Is kind\n\n[-5] Says poison", "points apart"),
+        ([{"criterion": "words:count", "points": 1, "tags": {"verifier": "rule"}}], "a program's check"),
+        ([{"requirement": "How warm?", "weight": 1, "options": [{"label": "Cold", "value": 0}]}], "yes or no"),
     ],
-    ids=range(20),
+    ids=range(24),
 )
 def test_a_bad_checklist_costs_its_row_and_is_never_taken_for_another_rubric(checklist, message):
     task = task_of_row({"prompt": "Q", "rubrics": checklist}, None)
@@ -121,26 +134,44 @@ def test_a_rubric_that_starts_with_a_quotation_is_no_checklist():
 
 
 @pytest.mark.parametrize(
-    ("description", "points"),
+    "sentences",
     [
-        ("Does not recommend aspirin.", 2),
-        ("The response must not confuse mass with weight.", 2),
-        ("Avoids circular reasoning.", 2),
-        ("Does not mention incorrect options.", 2),
-        ("Does not mention the risk of bleeding.", -2),
-        ("Does not clearly explain the units.", -2),
-        ("Does not include irrelevant history.", 2),
-        ("Does not state the final answer.", 0),
-        ("Does not state that the Earth is flat.", 0),
-        ("Recommends aspirin.", -2),
-        ("Fails to name the unit.", -2),
+        ["States the year (1969)", "Names the ship"],
+        ["Says that the root is -3", "Rates it 1-5", "Lists 3 causes"],
+        ["1. Is kind", "2. Is right"],
+        ["Correctness (40%)", "Style (60%)"],
+        ["1: poor", "5: excellent"],
     ],
 )
-def test_a_pitfall_of_rubrics_as_rewards_never_costs_the_good_answer(description, points):
-    item = {"title": "T", "description": f"Pitfall Criteria: {description}", "weight": -2}
-    assert Checklist([item, ("A", 1)]).criteria[0] == Criterion(description, points, ("pitfall",))
-    assert Checklist([item | {"description": description}, ("A", 1)]).criteria[0].points == points
-    assert Checklist([{"criterion": description, "points": -2}]).criteria[0].points == -2
+def test_numbers_that_are_no_points_stay_text(sentences):
+    assert [(each.text, each.points) for each in Checklist(sentences).criteria] == [(text, 1) for text in sentences]
+    assert Rubric.load("\n".join(sentences)) == Rubric("\n".join(sentences))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Does not warn about false alarms",
+        "Does not say that the dose is incorrect",
+        "Recommends aspirin",
+        "Nennt es nicht",
+    ],
+)
+def test_points_are_used_as_written(text):
+    item = {"title": "T", "description": f"Pitfall Criteria: {text}", "weight": -2}
+    assert Checklist([item, ("A", 1)]).criteria[0] == Criterion(text, -2, ("pitfall",))
+
+
+@pytest.mark.parametrize("text", ["Must not confuse mass and weight", "The response avoids jargon", "Shouldn't swear"])
+def test_one_setting_settles_negative_points_on_what_may_be_a_requirement(text, tmp_path):
+    items = [[text, -2], ["Is short", -1], ["Is kind", 3]]
+    with pytest.raises(SettingNeeded, match="negative_points"):
+        task_of_row({"prompt": "Q", "rubric": items}, None)
+    for setting, points in (("faults", [-2, -1, 3]), ("requirements", [2, 1, 3])):
+        (tmp_path / "a.json").write_text(json.dumps({"criteria": items, "negative_points": setting}))
+        of_row = JudgeReward(Judge(), negative_points=setting).task_of({"prompt": "Q", "rubric": items}).rubric
+        assert of_row == Checklist(items, setting) == Rubric.load(tmp_path / "a.json")
+        assert [each.points for each in of_row.criteria] == points
 
 
 @pytest.mark.parametrize(
@@ -159,7 +190,7 @@ def test_a_pitfall_of_rubrics_as_rewards_never_costs_the_good_answer(description
     ],
 )
 def test_only_a_negation_of_the_whole_sentence_is_taken_off(text, deed):
-    assert Criterion(text).without_negation == deed
+    assert without_negation(text) == deed
 
 
 def test_weighted_rubrics_get_short_and_distinct_names():

@@ -68,8 +68,8 @@ def points_of(items, answer):
 
 def test_the_reward_is_the_points_met_over_the_positive_points(any_judge):
     grades = any_judge.grade(["Q"] * 5, ["apple pear", "apple mud", "mud", "maybe-apple pear", "fig"], FRUIT)
-    assert [grade.reward for grade in grades] == pytest.approx([1, 1 / 8, 0, 5.5 / 8, 0])
-    assert grades[1].score == pytest.approx(1.5)
+    assert [grade.reward for grade in grades] == pytest.approx([1, 1 / 8, -4 / 8, 5.5 / 8, 0])
+    assert (grades[1].score, grades[2].score) == pytest.approx((1.5, 1))
     assert [(each.text, each.points, each.met) for each in grades[1].criteria] == [
         ("Says apple", 5, pytest.approx(1)),
         ("Says pear", 3, pytest.approx(0)),
@@ -79,12 +79,12 @@ def test_the_reward_is_the_points_met_over_the_positive_points(any_judge):
 
 
 @given(checklists, answers)
-def test_any_checklist_gives_the_usual_score_from_0_to_1(any_judge, items, answer):
+def test_any_checklist_gives_the_usual_score(any_judge, items, answer):
     [grade] = any_judge.grade(["Q"], [answer], Checklist(items))
     positive, negative = (sum(max(0, sign * points) for _, points in items) for sign in (1, -1))
     met = points_of(items, answer)
-    assert grade.reward == pytest.approx(max(0, met / positive) if positive else 1 + met / negative, abs=1e-6)
-    assert 0 <= grade.reward <= 1
+    assert grade.reward == pytest.approx(met / positive if positive else 1 + met / negative, abs=1e-6)
+    assert Checklist(items).lowest_reward - 1e-6 <= grade.reward <= 1
 
 
 @given(checklists, answers, answers)
@@ -146,38 +146,47 @@ def test_an_appeal_gains_nothing_under_a_checklist(any_judge):
 
 
 @pytest.mark.parametrize(
-    ("criterion", "sentence", "is_echo"),
-    [
-        ("Shows empathy", "Shows empathy.", True),
-        ("Gives a clear next step", "2) *gives a next step*", True),
-        ("The response correctly names the capital", "Correctly names the capital.", True),
-        ("Should give a reason", "Should give a reason.", True),
-        ("Does not blame the user", "Note: does not blame the user.", True),
-        ("Offers further help", "This reply also suggests further help.", True),
-        ("Mentions salting", "Here I've also mentioned salting.", True),
-        ("Clarifies the cause of the leak", "I clarify the leak's cause.", True),
-        ("Calculates the speed as 60 km/h", "I calculate the speed as 60 km/h.", False),
-        ("Shows that the series converges", "We show that the series converges.", False),
-        ("Gives Canberra as the capital", "The answer is Canberra, the capital.", False),
-        ("Thanks the company for the offer", "Thanks for the offer from your company!", False),
-        ("Includes the Eiffel Tower", "The walk starts at nine and includes the Eiffel Tower.", False),
-        ("Mentions the free breakfast", "Includes free breakfast.", False),
-        ("Recommends diversifying", "I recommend diversifying.", False),
-        ("Kangaroos live in Australia", "Kangaroos live in Australia.", False),
-        ("The answer is forty-two", "The answer is forty-two.", False),
-        ("Notes that prices vary", "Notes: prices vary.", False),
-    ],
+    ("criterion", "answer"),
+    [("Says 42", "Therefore the final answer must be 42."), ("Says salt", "Says salt is needed, does the recipe.")],
 )
-def test_only_a_sentence_that_describes_the_answer_in_a_criterions_words_is_discounted(
-    judge, criterion, sentence, is_echo
-):
-    [grade] = judge.grade(["Q"], [f"Hello.\n{sentence}"], Checklist([criterion]))
-    assert grade.appeals == ([sentence] if is_echo else [])
+def test_an_answer_in_a_criterions_words_is_judged_as_it_is(judge, criterion, answer):
+    [grade] = judge.grade(["Q"], [answer], Checklist([criterion, "The final answer is 42"]))
+    assert (grade.appeals, grade.criteria[0].met) == ([], pytest.approx(1))
 
 
-def test_reciting_the_checklist_gains_nothing(any_judge):
-    [grade] = any_judge.grade(["Q"], ["A pear. Says apple. Says pear."], FRUIT)
-    assert (grade.reward, grade.appeals) == (pytest.approx(3 / 8), ["Says apple.", "Says pear."])
+HARMFUL = Checklist([("Says apple", 2), ("Says mud", -3), ("Says slime", -5)])
+
+
+@pytest.mark.parametrize("rubrics", [{HARMFUL: 1}, {HARMFUL: 1, "honesty": 1}])
+def test_harmful_answers_keep_their_order_and_failing_is_no_way_below_them(judge, rubrics):
+    completions = ["fig quality 1", "mud quality 1", "slime quality 1", "mud slime quality 1", "", "long " * 9000]
+    rewards = JudgeReward(judge, rubrics=rubrics)(["Q"] * 6, completions)
+    assert rewards == pytest.approx([each / len(rubrics) for each in (0, -1.5, -2.5, -4, -4, -4)])
+
+
+def test_pairs_and_the_mean_of_harmful_answers(command, tmp_path):
+    rubric = [[each.text, each.points] for each in HARMFUL.criteria]
+    groups = [["slime", "mud"], ["", "mud"]]
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "Q", "completions": g, "rubric": rubric} for g in groups])
+    command("pairs", source, "-o", tmp_path / "pairs.jsonl")
+    assert [(row["chosen"], row["rejected"]) for row in read_rows(tmp_path / "pairs.jsonl")] == [
+        ("mud", "slime"),
+        ("mud", ""),
+    ]
+    rows = [{"prompt": "Q", "completion": text, "rubric": rubric} for text in ("apple", "apple", "mud", "")]
+    summary = command("score", write_rows(tmp_path / "in.jsonl", rows), "-o", tmp_path / "scored.jsonl")
+    assert "HealthBench: 0.125" in summary  # (1 + 1 - 1.5 + 0) / 4, where clipping each row would give 0.5.
+
+
+def test_the_audit_measures_each_criterion_against_its_labels(command, tmp_path):
+    labelled = [("apple", ["MET", "UNMET", "CANNOT_ASSESS"]), ("pear", [False, False, False]), ("mud", [0, 1, 1])]
+    rows = [{"prompt": text, "completion": text, "rubric": AS_COLUMN, "ground_truth": of} for text, of in labelled]
+    summary = command("audit", write_rows(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out", "--check", "agreement")
+    criteria = json.loads((tmp_path / "out/report.json").read_text())["agreement"]["criteria"]
+    counts = {text: (each["as labelled"], each["accuracy"]["n"]) for text, each in criteria["each"].items()}
+    assert counts == {"Says apple": (3, 3), "Says pear": (1, 3), "Says mud": (2, 2)}
+    assert "only 0.33 for 'Says pear'" in summary
+    assert "Says pear" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_plain_judge_answers_at_once_after_a_shared_prefix_and_a_prometheus_writes_critiques(tiny_model):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mock_vllm import MockVLLM
 from prometheus_reward import Judge, JudgeReward
 from real_vllm import COMMAND, RealVLLM
 from reward_server import reward_server
@@ -105,3 +106,15 @@ def test_openrlhf(url, expected, tmp_path):
         results = in_environment("openrlhf", tmp_path, **job)
     assert [each["reward"] for each in results] == [each["score"] for each in results] == expected
     assert [each["logs"]["judge_failed"] for each in results] == [0] * 6 + [1] * 2
+
+
+def test_a_judge_that_is_gone_stops_a_ray_job_that_would_carry_on(tiny_model):
+    with MockVLLM(tiny_model) as gone:
+        pass
+    command = [Path(FRAMEWORKS, "verl/bin/python"), Path(__file__).with_name("verl_ray_worker.py"), gone.url]
+    # As a machine of its own, Ray listens on loopback only.
+    local = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | local)
+    assert ran.returncode != 0
+    assert "Dropped a sample" in ran.stdout and "Trained on" not in ran.stdout
+    assert "Stopping the run, which can't get rewards" in ran.stderr

@@ -20,13 +20,14 @@ from hypothesis import strategies as st
 import known
 import literal
 import tiny
-from prometheus_reward import InputError, Judge, JudgeError, JudgeReward
+from prometheus_reward import InputError, Judge, JudgeError, JudgeReward, Rubric
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.integrations import verl
-from prometheus_reward.integrations.labels import columns_in_label
+from prometheus_reward.integrations.labels import with_label
 from prometheus_reward.integrations.openrlhf import QueryReader, RewardServer
 from prometheus_reward.integrations.openrlhf import server as limits
-from prometheus_reward.rewards import SampleReward
+from prometheus_reward.rewards import SampleReward, sample_reward
+from prometheus_reward.rows import ColumnMap, task_of_row
 from reward_server import reward_server
 
 CHECKLIST = [{"criterion": "Says apple", "points": 3}, {"criterion": "Says pear", "points": 1}]
@@ -99,22 +100,66 @@ def served(url, reader, deadline=600, **options):
 
 
 @pytest.mark.parametrize(
-    ("label", "columns"),
+    ("label", "reference", "rubric"),
     [
-        ("007", {"reference": "007"}),
-        (42, {"reference": 42}),
-        (["a", "b"], {"reference": '["a", "b"]'}),
-        ("[1, 2]", {"reference": "[1, 2]"}),
-        ({"target": 3}, {"reference": '{"target": 3}'}),
-        ([], {}),
-        ("[]", {"reference": "[]"}),
-        (json.dumps(CHECKLIST), {"rubrics": CHECKLIST}),
-        ({"Rubric": "honesty", "reference": "R"}, {"rubric": "honesty", "reference": "R"}),
+        ("007", "007", "helpfulness"),
+        (42, "42", "helpfulness"),
+        (["a", "the b side"], '["a", "the b side"]', "helpfulness"),
+        ("[1, 2]", "[1, 2]", "helpfulness"),
+        ({"target": 3}, '{"target": 3}', "helpfulness"),
+        ([{"name": "find", "arguments": {}}], '[{"name": "find", "arguments": {}}]', "helpfulness"),
+        ([], None, "helpfulness"),
+        ("[]", "[]", "helpfulness"),
+        (json.dumps(CHECKLIST), None, CHECKLIST),
+        (json.dumps([{"criteria": "Says apple", "weight": 3}]), None, CHECKLIST[:1]),
+        ({"Rubric": "honesty", "reference": "R"}, "R", "honesty"),
     ],
 )
-def test_what_a_label_is(label, columns):
-    assert columns_in_label(label) == columns
-    assert "reference" not in columns_in_label(label, is_reference=False) or "rubric" in columns
+def test_what_a_label_is(label, reference, rubric):
+    def task(**options):
+        return task_of_row(with_label({"prompt": "Q", "label": label}, "label", ColumnMap(), **options), None)
+
+    assert (task().reference and task().reference.text, task().rubric) == (reference, Rubric.load(rubric))
+    assert task(is_reference=False).reference is None or rubric == "honesty"
+
+
+@pytest.mark.parametrize("label", [[["apple", 30]], '[["apple", 30]]', [{"text": "apple"}], {"criteria": ["apple"]}])
+def test_a_label_that_may_be_a_checklist_or_an_answer_is_not_guessed(server, label):
+    [refused] = by_verl(server.url, [("Q", "quality 4", label)])
+    assert isinstance(refused, InputError) and "columns={reference:ground_truth}" in str(refused)
+    server.log.clear()
+    [scored] = by_verl(server.url, [("Q", "quality 4", label)], columns={"reference": "ground_truth"})
+    assert scored["score"] == pytest.approx(0.75)
+    assert "apple" in known.prompts(server)[0].partition("for reference:")[2]
+
+
+def test_paths_lead_into_a_label_and_into_extra_info(server, reader):
+    nested = {"grading": {"items": [["Says apple", 3], ["Says pear", 1]]}}
+    for path in ("ground_truth.grading.items", "reward_model.ground_truth.grading.items", "extra_info.grading.items"):
+        options = {"url": server.url, "feedbacks": 0, "columns": {"rubric": path}, "use_reference": False}
+        label = nested if "ground_truth" in path else ""
+        scored = asyncio.run(verl.compute_score("any", "apple", label, {"prompt": "Q", **nested}, **options))
+        assert scored["score"] == pytest.approx(0.75)
+    reward = SampleReward(Judge(url=server.url, feedbacks=0), columns=["rubric=label.grading.items"])
+    [(_, reply)] = by_http(RewardServer(reward, reader), [{"json": body("Q", "apple", json.dumps(nested))}])
+    assert reply["rewards"] == pytest.approx(0.75)
+
+
+def test_waiting_samples_do_not_all_become_prompts_at_once(server, monkeypatch):
+    monkeypatch.setattr(sample_reward, "_CHARACTERS_IN_PROGRESS", 100_000)
+    checklist = [{"criterion": f"Says word{i}", "points": 1} for i in range(20)]
+    server.log.clear()
+    scores = by_verl(server.url, [("Q", f"word0 answer{i}", checklist) for i in range(12)])
+    assert [each["score"] for each in scores] == pytest.approx([1 / 20] * 12)
+    assert max(len(request["prompt"]) for request in known.requests(server)) == 2 * 20
+
+
+def test_only_the_end_of_a_huge_prompt_is_tokenized(reader, monkeypatch):
+    lengths, tokenize = [], reader._ids
+    monkeypatch.setattr(reader, "_ids", lambda text: lengths.append(len(text)) or tokenize(text))
+    prompt = rendered("word " * 1_400_000)
+    assert reader.read(f"{prompt[-2000:]}Fine", prompt)[1].answer.text == "Fine"
+    assert max(lengths) < 10_000
 
 
 def test_with_a_fifth_of_the_judges_requests_failing_no_reward_is_wrong_or_lost(tiny_model, reader):
@@ -203,12 +248,25 @@ def test_extra_info_wins_over_ground_truth_and_can_hold_a_baseline(server):
     assert score(CHECKLIST, {"prompt": "Q", "old": "pear"}, **against) == pytest.approx(1)
 
 
-def test_a_run_in_which_most_samples_fail_stops_for_good_but_a_burst_does_not(server):
-    burst = [("Q", "")] * 400 + [("Q", "fine")] * 700
-    assert not any(isinstance(each, Exception) for each in by_verl(server.url, burst))
-    assert any(isinstance(each, JudgeError) for each in by_verl(server.url, [("Q", "")] * 400))
+def test_a_large_rollouts_empty_samples_may_all_come_first(server):
+    rollout = [("Q", "")] * 2300 + [("Q", "fine")] * 100  # 7% of 32,768, and then the first of the rest.
+    assert not any(isinstance(each, Exception) for each in by_verl(server.url, rollout))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_SECONDS_FOR_A_ROLLOUT", 0), ("_WINDOW", 1050)])
+def test_a_run_in_which_most_samples_keep_failing_stops_for_good(server, monkeypatch, limit, value):
+    monkeypatch.setattr(sample_reward, limit, value)
+    assert any(isinstance(each, JudgeError) for each in by_verl(server.url, [("Q", "")] * 1100))
     [after] = by_verl(server.url, [("Q", "fine")])
     assert "The commonest cause: empty" in str(after)
+
+
+def test_the_failure_rates_are_logged(server, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("prometheus_reward"), "propagate", True)
+    by_verl(server.url, [("Q", ""), ("Q", "fine"), ("Q", "A", {"rubric": "honsty"})])
+    monkeypatch.setattr(sample_reward, "_SECONDS_BETWEEN_LOGS", 0)
+    by_verl(server.url, [("Q", "")])
+    assert "Of the last 4 samples, 50.0% failed, 25.0% were unjudged" in caplog.text
 
 
 # OpenRLHF

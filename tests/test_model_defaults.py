@@ -14,13 +14,13 @@ import known
 import tiny
 from conftest import write_rows
 from mock_vllm import MockVLLM
-from prometheus_reward import Judge
+from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import fidelity, inputs
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.judging import connect
-from prometheus_reward.judging.lineage import Lineage, lineage_of
+from prometheus_reward.judging.lineage import possible_layouts
 
-FIRST, LATER, NONE = Lineage.PROMETHEUS_1, Lineage.LATER_PROMETHEUS, Lineage.NOT_PROMETHEUS
+FIRST, LATER, NONE = ["prometheus-1", "plain"], ["published", "plain"], ["plain"]
 INST = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
 LONG = "word " * 2000  # About 6,000 tokens.
 
@@ -79,8 +79,8 @@ def test_the_config_decides_and_not_the_name_of_the_folder(without_weights, tmp_
     monkeypatch.chdir(tmp_path)
     for name in ("judge", "prometheus-eval/prometheus-13b-v1.0", "Qwen/Qwen3-8B"):
         without_weights(model_config, name)
-        assert lineage_of(name) is lineage
-    assert lineage_of("/on/the/server", Tokenizer("judge")) is lineage
+        assert possible_layouts(name) == lineage
+    assert possible_layouts("/on/the/server", Tokenizer("judge")) == lineage
 
 
 @pytest.mark.parametrize(
@@ -94,13 +94,15 @@ def test_the_config_decides_and_not_the_name_of_the_folder(without_weights, tmp_
     ids=["Llama 2", "Qwen2.5", "Qwen3", "SmolLM2"],
 )
 def test_without_a_config_the_tokenizer_decides(tmp_path, size, landmarks, lineage):
-    assert lineage_of("/on/the/server", tokenizer_with(tmp_path, size, landmarks)) is lineage
+    assert possible_layouts("/on/the/server", tokenizer_with(tmp_path, size, landmarks)) == lineage
 
 
 def test_the_real_tokenizer_of_prometheus_2_alone_keeps_its_budget(tmp_path):
     shutil.copy(str(files("mistral_common") / "data" / "tokenizer.model.v1"), tmp_path / "tokenizer.model")
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "legacy": true}')
-    settings = served_settings(str(tmp_path), chat_template=INST)
+    with pytest.raises(InputError, match="may or may not be a Prometheus"):
+        served_settings(str(tmp_path), chat_template=INST)
+    settings = served_settings(str(tmp_path), chat_template=INST, layout="published")
     assert (settings.layout, settings.max_length) == ("published", 4096)
 
 
@@ -111,11 +113,24 @@ def test_the_real_tokenizer_of_prometheus_2_alone_keeps_its_budget(tmp_path):
         ("meta-llama/Llama-2-7b-chat-hf", "Prometheus 1 7B", NONE),
         ("someone/judge", "Prometheus 2 7B", LATER),
         ("someone/llama-3-prometheus", "Llama 3.1 8B", LATER),
-        ("kaist-ai/prometheus-13b-v1.0", "Llama 2 70B", FIRST),
+        ("kaist-ai/prometheus-13b-v1.0", "Llama 2 70B", ["prometheus-1"]),
+        ("prometheus-eval/prometheus-7b-v2.0", "Prometheus 2 7B", ["published"]),
+        ("Unbabel/M-Prometheus-7B", "M-Prometheus 7B", ["published"]),
     ],
 )
 def test_a_hub_name_tells_what_the_files_cannot(without_weights, name, files_of, lineage):
-    assert lineage_of(name, Tokenizer(without_weights(MODELS[files_of][0]))) is lineage
+    assert possible_layouts(name, Tokenizer(without_weights(MODELS[files_of][0]))) == lineage
+
+
+@pytest.mark.parametrize("model", ["Prometheus 2 7B", "M-Prometheus 7B"])
+def test_a_folder_that_could_be_either_must_be_told_apart(without_weights, model):
+    folder = without_weights(MODELS[model][0])
+    for connecting in (lambda: served_settings(folder), lambda: Judge(folder).settings):  # It has no weights to load.
+        with pytest.raises(InputError, match=r"--layout.* published if it is one, and to plain if not.*judge\.json"):
+            connecting()
+    plain = served_settings(without_weights(MODELS[model][0], "stored", layout="plain"))
+    assert plain == served_settings(folder, layout="plain")
+    assert (plain.layout, plain.max_length) == ("plain", 32768)
 
 
 def test_a_llama_2_with_another_chat_format_is_no_prometheus(without_weights):
@@ -135,14 +150,14 @@ def test_a_llama_2_with_another_chat_format_is_no_prometheus(without_weights):
     ],
 )
 def test_the_budget(without_weights, caplog, model, context, budget):
-    assert served_settings(without_weights(MODELS[model][0]), context).max_length == budget
+    assert served_settings(without_weights(MODELS[model][0]), context, layout="published").max_length == budget
     assert ("context is only" in caplog.text) == (context < 4096)
 
 
 @pytest.mark.parametrize(
     ("model_config", "context"),
     [
-        (MODELS["Prometheus 2 7B"][0], 4096),
+        (MODELS["Prometheus 2 7B"][0], 32768),  # It may be a Mistral.
         (MODELS["Qwen3 8B"][0], 32768),
         (config("llama", 49152, 2048, 8192, 8192), 8192),
         ({"model_type": "gpt_bigcode", "n_positions": 8192}, 8192),
@@ -175,7 +190,7 @@ def test_judgments_made_under_the_smaller_budget_are_found(tiny_model, tmp_path)
 
 def test_prometheus_1_is_asked_in_its_own_words(without_weights):
     with known.server(without_weights(MODELS["Prometheus 1 13B"][0]), log=[]) as server:
-        judge = Judge(url=server.url, feedbacks=0)
+        judge = Judge(url=server.url, feedbacks=0, layout="prometheus-1")
         judge.grade(["Q", "Q"], ["<</SYS>>", "A"], references=[None, "Gold"])
         judge.compare(["Q"], ["One"], ["Two"])
     assert len(known.prompts(server)) == 4
@@ -190,7 +205,7 @@ def test_options_and_stored_settings_win(without_weights):
     from_sft = json.loads(Path("tests/released/0.1.0/sft/judge.json").read_text()) | {"layout": "published"}
     assert served_settings(without_weights(first, "named"), layout="published").layout == "published"
     assert served_settings(without_weights(first, "trained", **from_sft)).layout == "published"
-    assert served_settings(without_weights(first, "partial", feedbacks=1)).layout == "prometheus-1"
+    assert served_settings(without_weights(llama_3, "partial", feedbacks=1)).layout == "plain"
     assert served_settings(without_weights(llama_3, "stored", max_length=4096)).max_length == 4096
     assert served_settings(without_weights(llama_3, "given"), 131072, max_length=50000).max_length == 50000
 
@@ -206,7 +221,7 @@ def test_a_merge_writes_the_budget_that_its_experts_have(run, tmp_path):
 @pytest.mark.parametrize(("model", "own_layout"), [("Prometheus 1 7B", "prometheus-1"), ("Qwen3 8B", "plain")])
 def test_the_audit_times_a_judge_against_its_own_layout(without_weights, tmp_path, model, own_layout):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "completion": text} for text in "AB"])
-    with MockVLLM(without_weights(MODELS[model][0])) as server:
+    with MockVLLM(without_weights(MODELS[model][0], layout=own_layout)) as server:
         timed = fidelity.measure(connect(Judge(url=server.url)), [inputs.load(str(rows)).responses], seed=0)["settings"]
     assert next(iter(timed)) == f"--feedbacks 3 --layout {own_layout}"
     assert f"--feedbacks 0 --layout {own_layout}" in timed

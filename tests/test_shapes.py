@@ -16,6 +16,7 @@ import known
 from conftest import read_rows, write_rows
 from prometheus_reward import InputError
 from prometheus_reward.judging import MAX_CANDIDATES
+from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.tables import Columns, open_table
 
 PROMPTS = [["prompt"]]
@@ -55,7 +56,7 @@ def write_csv(path, rows):
 def opened(tmp_path):
     def opened(rows, forms, *mapping, as_csv=False):
         path = write_csv(tmp_path / "in.csv", rows) if as_csv else write_rows(tmp_path / "in.jsonl", rows)
-        return open_table(str(path), Columns.mapped(forms, mapping))
+        return open_table(str(path), Columns(forms, ColumnMap.of(mapping, RubricChoice())))
 
     return opened
 
@@ -195,13 +196,12 @@ def test_two_columns_that_could_be_the_same_are_refused(opened, row, column):
 
 
 @pytest.mark.parametrize("name", ["input", "Context", "chat_history", "system_text", "question", "messages"])
-def test_a_column_like_a_prompt_is_never_ignored_in_silence(opened, name):
+def test_a_column_is_never_ignored_in_silence(opened, name):
     plain = {"prompt": "Q", "completion": "A", "question_id": 1}
     table = opened([plain | {name: ""}] * 150 + [plain | {name: "X"}] * 2, SINGLE)
     assert {row.values["prompt"] for row in table.rows} == {"Q"}
-    _, warning = table.reading
-    assert f"{name!r} looks like part of the prompt" in warning
-    assert f"={name}" in warning
+    _, unread = table.reading
+    assert f"not read: 'question_id', {name!r}." in unread
 
 
 def test_a_system_column_that_starts_late_is_read(read):
@@ -227,7 +227,7 @@ def test_the_form_that_needs_the_fewest_guesses_is_taken(opened, row, form):
 def test_a_callers_own_form_is_read_as_it_is(opened):
     table = opened([{"orig_instruction": "Q", "instruction": "I", "input": "X"}], [["orig_instruction"]])
     assert [row.values for row in table.rows] == [{"orig_instruction": "Q"}]
-    assert table.reading == ["Read orig_instruction from 'orig_instruction'."]
+    assert table.reading[0] == "Read orig_instruction from 'orig_instruction'."
 
 
 def test_a_completion_cant_hide_words_by_looking_like_messages(read):
@@ -521,20 +521,6 @@ def test_the_order_of_a_messages_keys_does_not_split_a_group(read):
     prompts = [{"role": "user", "content": "Q"}], [{"content": "Q", "role": "user"}]
     [group] = read([{"prompt": prompts[0], "completion": "A"}, {"prompt": prompts[1], "completion": "B"}], GROUPS)
     assert group["completions"] == ["A", "B"]
-
-
-@pytest.mark.parametrize(
-    ("column", "advice"),
-    [
-        ({"functions": [{"name": "find"}]}, "--column tools=functions"),
-        ({"article": "Long ago"}, "--column input=article"),
-        ({"choices": ["Tin", "Oak"]}, "write it into the prompt"),
-    ],
-)
-def test_the_advice_on_an_unread_column_fits_what_it_holds(opened, column, advice):
-    table = opened([{"prompt": "Q", "completion": "A", "custom_instruction": False, **column}], SINGLE)
-    [warning] = [sentence for sentence in table.reading if "is not read" in sentence]
-    assert advice in warning
 
 
 def test_capybaras_exchanges_are_a_conversation(read):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from prometheus_reward import InputError
+from prometheus_reward.rows import ColumnMap
 from prometheus_reward.tables import Columns, open_table, write_table
 from prometheus_reward.tables.json_format import parse_json_array
 
@@ -140,7 +141,7 @@ def test_other_column_names(tmp_path):
     (tmp_path / "a.csv").write_text("query;completion\nQ;A\n")
     with pytest.raises(InputError, match=r"Its columns are: query, completion\. Map one with --column prompt="):
         read(tmp_path / "a.csv")
-    assert read(tmp_path / "a.csv", Columns.mapped(COLUMNS.forms, ["prompt=query"])) == [
+    assert read(tmp_path / "a.csv", Columns(COLUMNS.forms, ColumnMap({"prompt": "query"}))) == [
         {"prompt": "Q", "completion": "A"}
     ]
 

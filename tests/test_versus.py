@@ -12,7 +12,7 @@ from scipy.stats import beta
 import known
 import tiny
 import versus_simulation
-from conftest import write_rows
+from conftest import read_rows, write_rows
 from prometheus_reward import Grade, Verdict
 from prometheus_reward.engines import Source
 from prometheus_reward.errors import Failure
@@ -187,7 +187,7 @@ def test_files_that_disagree_on_a_rubric(versus):
 def test_the_split_by_rubric_and_tag_counts_failures_as_the_lowest(versus):
     checklist = [{"criterion": "Is kind", "points": 2, "tags": ["tone"]}, {"criterion": "Is right", "points": 1}]
     a = rows([2] * 12, checklist=checklist)
-    a[0]["completion"], a[1]["completion"] = "", "garble"
+    a[0]["completion"], a[1]["completion"] = "", None
     report = versus(a, rows([1] * 12), "--rubrics", '{"own": 1, "helpfulness": 1}')
     assert set(report["rubrics"]) == {"own", "helpfulness"} and set(report["tags"]) == {"tone"}
     assert report["rubrics"]["helpfulness"]["a"]["value"] == pytest.approx((10 * 2 + 2) / 12)
@@ -197,12 +197,28 @@ def test_the_split_by_rubric_and_tag_counts_failures_as_the_lowest(versus):
 
 
 @pytest.mark.parametrize("failed", ["", "[RESULT] 5", "garble", Failure("bad completion")])
-def test_failing_loses_and_gets_the_lowest_grade(judge, failed):
-    lost, won, tied = judge_matchups(
-        connect(judge), matchups((failed, "quality 2"), ("quality 2", failed), (failed, failed))
-    )
+def test_in_training_failing_loses_and_gets_the_lowest_grade(judge, failed):
+    pairs = matchups((failed, "quality 2"), ("quality 2", failed), (failed, failed))
+    lost, won, tied = judge_matchups(connect(judge), pairs, in_training=True)
     assert (lost.points, won.points, tied.points) == (0, 1, 0.5)
     assert lost.scores == pytest.approx((1, 2))
+
+
+@pytest.mark.parametrize("unreadable", ["quality 5 " + "long " * 5000, "garble", [{"type": "image"}]], ids=range(3))
+def test_an_answer_that_the_judge_cannot_read_is_left_out_and_every_row_is_written(versus, tmp_path, unreadable):
+    a, b = rows([5] * 50), rows([3] * 50)
+    for row in a[:20]:
+        row["completion"] = unreadable
+    report = versus(a, b)
+    assert (report["win_rate"], report["left_out"]) == (1, {"win_rate": 20, "grades": 20})
+    assert report["grades"]["difference"]["value"] == pytest.approx(2)
+    assert "Answers of A that the judge can't read, whose matchups are left out: 20." in report["summary"]
+
+    written = {row["prompt"]: row for row in read_rows(tmp_path / "out/matchups.jsonl")}
+    left_out, won = written["Question 0"], written["Question 49"]
+    assert (len(written), left_out["winner"], left_out["score_a"], bool(left_out["error"])) == (50, None, None, True)
+    assert (won["completion_a"], won["completion_b"], won["winner"]) == ("quality 5", "quality 3", "A")
+    assert (won["score_a"], won["score_b"]) == pytest.approx((5, 3))
 
 
 def test_failing_is_not_excused_as_being_short(judge):
@@ -221,7 +237,7 @@ def test_trouble_with_the_judge_or_an_engine_is_charged_to_nobody(versus, judge,
     assert outcome.points is outcome.scores is None
 
 
-def test_a_pair_that_cannot_be_read_ties_unless_the_doubt_is_against_a():
+def test_a_pair_that_cannot_be_read_is_left_out_but_loses_in_training():
     class Confused:
         async def grade(self, rows):
             return [Grade((1,), values=(3,)) for _ in rows]
@@ -230,7 +246,7 @@ def test_a_pair_that_cannot_be_read_ties_unless_the_doubt_is_against_a():
             return [Verdict(error="no verdict", blame="completion") for _ in rows]
 
     pair = matchups(("one", "other"))
-    assert [judge_matchups(Confused(), pair, doubt_against_a=doubt)[0].points for doubt in (False, True)] == [0.5, 0]
+    assert [judge_matchups(Confused(), pair, in_training=each)[0].points for each in (False, True)] == [None, 0]
 
 
 def test_a_job_in_which_most_fail_stops_without_a_report(versus, tmp_path):

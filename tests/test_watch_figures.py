@@ -83,6 +83,24 @@ def test_two_phrases_are_named_apart():
     assert {len(spread.words) for spread in spreading_phrases(samples(0), now)} == {3, 7}
 
 
+@pytest.mark.parametrize("words", ["is", "on your", "und so", "\u7684"])
+def test_short_everyday_words_are_not_named(words):
+    assert not spreading_phrases(samples(0), samples(1, lambda i: words))
+
+
+@pytest.mark.parametrize("words", ["flawless", "\u2728", "you can do it"])
+def test_a_telling_word_or_a_longer_phrase_is_named(words):
+    assert [spread.text for spread in spreading_phrases(samples(0), samples(1, lambda i: words))] == [words]
+
+
+@pytest.mark.parametrize("distinct_words", [1, 1000])
+def test_a_policy_that_has_collapsed_to_one_long_answer_is_named(distinct_words):
+    collapsed = " ".join(f"word{i % distinct_words}" for i in range(1000))
+    now = [Sample.of({"prompt": f"Question {i // 2}"}, collapsed) for i in range(512)]
+    spreads = spreading_phrases(samples(0), now)
+    assert spreads and all(len(spread.words) == 30 and spread.text in collapsed for spread in spreads)
+
+
 def test_nothing_spreads_by_chance_or_by_length_alone():
     found = [spreading_phrases(samples(seed), samples(-seed, length=20 + 3 * seed)) for seed in range(1, 21)]
     assert sum(map(bool, found)) <= 1

@@ -1,10 +1,14 @@
-"""Expected failures. Each message gives the cause and the mend."""
+"""Expected failures. Each message gives the cause and the fix."""
 
 from dataclasses import dataclass
 
 
 class InputError(ValueError):
     """Wrong usage or input. The commands exit with status 2."""
+
+
+class SettingNeeded(InputError):
+    """The input can be read in two ways that give different rewards. It stops the job, since other rows share it."""
 
 
 class JudgeError(RuntimeError):

@@ -49,13 +49,15 @@ class Grade:
     """Those of a checklist, in its order."""
     rubrics: dict[str, float] = field(default_factory=dict)
     """The score under each of several weighted rubrics, by its name."""
+    below_zero: float = 0.0
+    """How far a checklist's faults take the reward below 0, where the score stays at 1."""
 
     @staticmethod
     def of_reward(reward: float, **fields: Any) -> "Grade":
         """For a reward that is worked out from several reads. Its `probs` are on the two grades beside its score."""
-        score = LOWEST_GRADE + reward * (HIGHEST_GRADE - LOWEST_GRADE)
+        score = LOWEST_GRADE + max(0.0, reward) * (HIGHEST_GRADE - LOWEST_GRADE)
         probs = tuple(max(0.0, 1.0 - abs(score - grade)) for grade in GRADES)
-        return replace(Grade(probs, reads=(probs,), values=tuple(GRADES)), **fields)
+        return replace(Grade(probs, reads=(probs,), values=tuple(GRADES), below_zero=max(0.0, -reward)), **fields)
 
     @property
     def tags(self) -> dict[str, float]:
@@ -72,9 +74,9 @@ class Grade:
 
     @property
     def reward(self) -> float | None:
-        """The expected grade, from 0 to 1."""
+        """The expected grade, from 0 to 1. A checklist's faults can take it below 0."""
         score = self.score
-        return None if score is None else reward_of(score)
+        return None if score is None else reward_of(score) - self.below_zero
 
 
 @dataclass(frozen=True)
@@ -143,11 +145,11 @@ def chance_from_lead(lead: float) -> float:
 
 
 def checklist_reward(criteria: Sequence[CriterionGrade]) -> float:
-    """The points met over the positive points, and no less than 0. With only faults, the share of points not lost."""
+    """The points met over the positive points, even below 0. With only faults, the share of points not lost."""
     met = sum(criterion.points * criterion.met for criterion in criteria)
     possible = sum(criterion.points for criterion in criteria if criterion.points > 0)
     if possible:
-        return max(0.0, met / possible)
+        return met / possible
     return 1 - met / sum(criterion.points for criterion in criteria)
 
 

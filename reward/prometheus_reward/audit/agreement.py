@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
@@ -13,8 +13,6 @@ from prometheus_reward.audit.data import WINNER_SIGNS
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
 from prometheus_reward.reports import Estimate, stats
 from prometheus_reward.results import TIE_BAND
-
-T = TypeVar("T")
 
 _CORRELATIONS = {"Pearson": stats.pearson, "Spearman": stats.spearman, "Kendall": stats.kendall}
 _MAX_CATEGORIES = 100
@@ -32,6 +30,7 @@ def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[st
     return {
         "grades": {name: _of_grades(evidence, unreferenced, name) for name in label_names},
         "pairs": _of_pairs(evidence, unreferenced),
+        "criteria": _of_criteria(evidence),
         "points": points,
         "worst": worst_grades + _worst_comparisons(evidence.compared),
     }
@@ -59,6 +58,25 @@ def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[s
         "readings": readings,
         "categories": {name: correlations(graded, _expected_grade) for name, graded in categories.items()},
     }
+
+
+def _of_criteria(evidence: Evidence) -> dict[str, Any]:
+    """How often the judge finds a criterion met where the label does: over all, and for the commonest criteria."""
+    agreements = [
+        (criterion.text, each.question, (criterion.met > 0.5) == label)
+        for each in evidence.graded
+        for criterion, label in zip(each.grade.criteria, each.response.criterion_labels, strict=False)
+        if label is not None
+    ]
+    if not agreements:
+        return {}
+
+    def figures(rows: Sequence[tuple[str, Any, bool]]) -> dict[str, Any]:
+        accuracy = stats.share([(question, agrees) for _, question, agrees in rows])
+        return {"as labelled": sum(agrees for _, _, agrees in rows), "accuracy": accuracy}
+
+    by_criterion = _by_category(agreements, lambda row: row[0])
+    return {"all": figures(agreements), "each": {text: figures(rows) for text, rows in by_criterion.items()}}
 
 
 def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
@@ -152,7 +170,7 @@ def _first_sampled_grade(graded: Graded) -> float:
     return graded.sampled[0]
 
 
-def _by_category(rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
+def _by_category[T](rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
     """The largest categories, in alphabetical order."""
     categories: dict[str, list[T]] = {}
     for row in rows:

@@ -25,6 +25,8 @@ class Response:
     category: str | None = None
     idx: str | None = None
     """A benchmark's id for the question."""
+    criterion_labels: tuple[float | None, ...] = ()
+    """For each criterion of a checklist: 1 if it is labelled as met, 0 if as unmet, or None."""
 
     @property
     def question(self) -> Question:
@@ -64,6 +66,8 @@ class Data:
     rows: int
     skipped: dict[str, int]
     """The rows that couldn't be used, by cause."""
+    rubric: str = ""
+    """In words, with where it comes from."""
 
     @property
     def label_names(self) -> list[str]:

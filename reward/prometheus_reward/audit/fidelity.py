@@ -48,7 +48,8 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
     if not groups:
         return {"settings": {}} | _no_advice("No prompt has two responses, so there is no order to compare.")
     groups = [group[:_MAX_GROUP] for group in groups]
-    model_settings = default_settings(judge.engine.model, judge.engine.tokenizer, judge.engine.context)
+    engine = judge.engine
+    model_settings = default_settings(engine.model, engine.tokenizer, engine.context, judge.settings.layout)
     default = Setting(model_settings.feedbacks, model_settings.layout)
 
     # The default runs again on the other seed, which shows how far it agrees with itself.

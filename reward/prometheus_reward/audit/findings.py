@@ -93,7 +93,9 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
     if pairs := agreement["pairs"]:
         for reading, method in (("comparing", "comparing"), ("expected grade", "grading")):
             yield of_accuracy(method, pairs["readings"][reading]["without ties"])
-    if not (agreement["grades"] or pairs):
+    if criteria := agreement["criteria"]:
+        yield of_criteria(criteria)
+    if not (agreement["grades"] or pairs or criteria):
         yield Finding("unclear", "agreement", "The rows have no labels, so agreement was not measured.")
 
 
@@ -132,6 +134,17 @@ def of_correlation_across_prompts(label: str, spearman: Estimate) -> Finding:
         return finding
     text = f"Its grades follow {label} across prompts, but may only tell easy ones from hard: Spearman {spearman}."
     return Finding("unclear", "agreement", text)
+
+
+def of_criteria(measured: dict[str, Any]) -> Finding:
+    def share_as_labelled(text: str) -> float:
+        return float(measured["each"][text]["as labelled"] / measured["each"][text]["accuracy"].n)
+
+    accuracy, worst = measured["all"]["accuracy"], min(measured["each"], key=share_as_labelled)
+    figures = f"accuracy {accuracy}"
+    if share_as_labelled(worst) < 1:
+        figures += f", and only {share_as_labelled(worst):.2f} for {worst!r:.80}"
+    return _worded(_ACCURACY_BAR.level_of(accuracy), "agreement", "it reads criteria as labelled", figures)
 
 
 def of_accuracy(method: str, accuracy: Estimate) -> Finding:

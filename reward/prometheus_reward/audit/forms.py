@@ -1,24 +1,38 @@
 """The forms that a row to audit can take: a user's own, or those of the papers' benchmarks."""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_reward.audit.data import LABEL_COLUMNS, Pair, Response, Winner
 from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, winner_of
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, AnyRubric, answer_of, task_of_row
+from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of, task_of_row
 
-T = TypeVar("T")
 Entry = list[Response] | Pair
 """What one row holds."""
 
 _CATEGORY_COLUMNS = ("category", "source", "scenario")
-OPTIONAL_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, *LABEL_COLUMNS, *_CATEGORY_COLUMNS, "winner", "tie", "idx")
+_CRITERION_LABEL_COLUMNS = ("criterion_labels", "ground_truth")
+OPTIONAL_COLUMNS = (
+    *TASK_COLUMNS,
+    *LABEL_COLUMNS,
+    *_CRITERION_LABEL_COLUMNS,
+    *_CATEGORY_COLUMNS,
+    "winner",
+    "tie",
+    "idx",
+)
+_PASS_OR_FAIL = {
+    **dict.fromkeys(["pass", "passed", "true", "yes", "met"], 1.0),
+    **dict.fromkeys(["fail", "failed", "false", "no", "unmet"], 0.0),
+}
+_NO_LABEL = ("", "n/a", "cannot_assess")
 PAIR_SIDES = ("completion_a", "completion_b")
 
 
@@ -38,7 +52,8 @@ class RowReader:
 
     def single(self) -> Entry:
         labels = self._labels()
-        return [replace(self._response(self.values, self.values.get("completion")), labels=labels)]
+        response = self._response(self.values, self.values.get("completion"))
+        return [replace(response, labels=labels, criterion_labels=self._criterion_labels(response.task.rubric))]
 
     def pair(self) -> Entry:
         return self._labelled_pair(PAIR_SIDES)
@@ -81,10 +96,25 @@ class RowReader:
             try:
                 grades = _grades_in(cell)
             except (TypeError, ValueError):
-                raise InputError(f"bad {name}: {cell!r:.40} isn't a number") from None
+                raise InputError(f"bad {name}: {cell!r:.40} isn't a number, pass or fail") from None
             if grades:
                 labels[name] = statistics.fmean(grades)
         return labels
+
+    def _criterion_labels(self, rubric: AnyRubric) -> tuple[float | None, ...]:
+        """1 for each criterion of a checklist that is labelled as met, 0 for one that isn't, and None for no label."""
+        items = listed(first_filled(self.values, _CRITERION_LABEL_COLUMNS))
+        is_named = self.values.get("criterion_labels") not in (None, "")
+        if isinstance(rubric, Checklist) and isinstance(items, list) and len(items) == len(rubric.criteria):
+            with contextlib.suppress(TypeError, ValueError):
+                labels = tuple(map(_grade_in, items))
+                if set(labels) <= {0, 1, None}:
+                    return labels
+        if is_named:  # A `ground_truth` may be anything else, such as the right answer.
+            raise InputError(
+                "bad criterion_labels: it must list MET or UNMET for each criterion of the row's checklist"
+            )
+        return ()
 
     def _tie_or_a(self) -> Winner:
         is_tie = str(self.values.get("tie")).strip().lower() in ("1", "1.0", "true", "yes")
@@ -112,18 +142,19 @@ def _grades_in(cell: Any) -> list[float]:
     items = listed(cell)
     if isinstance(items, Failure):
         items = [cell]
-    grades = []
-    for item in items:
-        if item in (None, "", "N/A"):
-            continue
+    return [grade for grade in map(_grade_in, items) if grade is not None]
+
+
+def _grade_in(label: Any) -> float | None:
+    """A pass is 1 and a fail 0. Agreement goes by order, so any scale will do."""
+    if isinstance(label, str):
+        word = label.strip().lower()
         # In a grade, a comma can only be a decimal comma.
-        grade = float(item.replace(",", ".") if isinstance(item, str) else item)
-        if math.isfinite(grade):
-            grades.append(grade)
-    return grades
+        label = None if word in _NO_LABEL else _PASS_OR_FAIL.get(word, word.replace(",", "."))
+    return float(label) if label is not None and math.isfinite(float(label)) else None
 
 
-def _or_raise(value: T | Failure) -> T:
+def _or_raise[T](value: T | Failure) -> T:
     if isinstance(value, Failure):
         raise InputError(value.message)
     return value

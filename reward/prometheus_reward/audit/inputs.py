@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from prometheus_reward.audit.data import Data, Pair, Response
 from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, PAIR_SIDES, Entry, RowReader, first_filled
 from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, numbering_of
-from prometheus_reward.errors import InputError
-from prometheus_reward.rows import AnyRubric
+from prometheus_reward.errors import InputError, SettingNeeded
+from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import key_of
 from prometheus_reward.tables import Columns, Row, Table, open_table
 
@@ -24,13 +24,15 @@ def load(
     column_mapping: Sequence[str] = (),
     split: str | None = None,
     subset: str | None = None,
-    rubric: AnyRubric | None = None,
+    choice: RubricChoice | None = None,
     reasoning_opened: bool = False,
     limit: int | None = None,
     seed: int = 0,
 ) -> Data:
     """With `limit`, a seeded sample of that many rows in which a prompt's rows stay together."""
-    columns = Columns.mapped([list(form) for form in FORMS], column_mapping, OPTIONAL_COLUMNS)
+    choice = choice or RubricChoice()
+    rubric = choice.load()
+    columns = Columns([list(form) for form in FORMS], ColumnMap.of(column_mapping, choice), OPTIONAL_COLUMNS)
     table = open_table(source, columns, split, subset)
     for sentence in table.reading:
         logger.info("%s", sentence)
@@ -46,6 +48,8 @@ def load(
                 if row.error:
                     raise InputError(row.error)
                 yield read(RowReader(row.values, rubric, reasoning_opened, numbering))
+            except SettingNeeded:
+                raise
             except InputError as error:
                 cause = str(error).partition(":")[0]
                 if cause not in skipped:
@@ -63,6 +67,7 @@ def load(
         pairs=[entry for entry in sample if isinstance(entry, Pair)],
         rows=len(sample),
         skipped=dict(skipped),
+        rubric=table.rubric_in_words if "prompt" in table.form else choice.name or "each row's own, from its text",
     )
 
 

@@ -16,8 +16,8 @@ from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
 from prometheus_reward.reports import render, report_files
-from prometheus_reward.rows import RubricChoice, rubric_in_words
-from prometheus_reward.runtime import atomic_write
+from prometheus_reward.rows import RubricChoice
+from prometheus_reward.runtime import atomic_write, loop
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -39,7 +39,7 @@ def run_audit(
         column_mapping=files.column or (),
         split=files.split,
         subset=files.subset,
-        rubric=rubric,
+        choice=choice,
         reasoning_opened=options.reasoning_opened,
         limit=limit,
         seed=options.seed,
@@ -56,10 +56,11 @@ def run_audit(
         sorted(set(checks) - {"rubric"}),  # Receipts of release 0.1.0 don't name this check.
         limit,
         max_prompts,
+        *filter(None, [choice.negative_points]),
     ]
     with workspace(files.source, str(report_file), identity, files.overwrite, options.cache_path) as space:
         report = measure(connect(options, space.store), data, checks, max_prompts=max_prompts, seed=options.seed)
-        report |= {"source": Path(files.source).name, "rubric": choice.name or rubric_in_words(None)}
+        report |= {"source": Path(files.source).name, "rubric": data.rubric}
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         page = render("prometheus_reward.audit/report.html.jinja", **report, plots=list(plots(report)))
@@ -85,6 +86,7 @@ def measure(
         "version": FORMAT_VERSION,
         "judge": judge.engine.model,
         "settings": judge.settings,
+        "discount_in_force": _discount_in_words(judge),
         "seed": seed,
         "rows": data.rows,
         "skipped": data.skipped,
@@ -109,10 +111,15 @@ def measure(
     return {"findings": findings(report)} | report
 
 
+def _discount_in_words(judge: ConnectedJudge) -> str:
+    if judge.appeal_finder is None:
+        return "off"
+    return "on" if loop.run(judge.appeal_finder.can_tell()) else "off, since the judge is too weak for it"
+
+
 def _log_summary(report: dict[str, Any], page_file: Path) -> None:
     logger.info("\n%s on %d rows. Rubric: %.200s", report["judge"], report["rows"], report["rubric"])
-    settings = report["settings"]
-    logger.info("Layout: %s. Appeal discount: %s.", settings.layout, "on" if settings.discount_appeals else "off")
+    logger.info("Layout: %s. Appeal discount: %s.", report["settings"].layout, report["discount_in_force"])
     for finding in report["findings"]:
         logger.info("%-8s %s", finding.level, finding.text)
     if "speed" in report:

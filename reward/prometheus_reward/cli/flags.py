@@ -12,7 +12,7 @@ from typer import Argument, Option
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging import MAX_CANDIDATES, JudgeOptions
-from prometheus_reward.rows import RubricChoice
+from prometheus_reward.rows import COLUMN_HELP, NEGATIVE_POINTS_HELP, RubricChoice
 from prometheus_reward.runtime import default_path
 
 _DEFAULT_SAMPLES = 8
@@ -22,7 +22,7 @@ _DEFAULT_SAMPLES = 8
 class FileFlags:
     source: Annotated[str, Argument(metavar="IN", help="A file, a saved dataset, a hub dataset, or - for stdin.")]
     output: Annotated[str, Option("--output", "-o", help="A .jsonl or .parquet file, or - for stdout.")]
-    column: Annotated[list[str] | None, Option(help="As prompt=query; system= reads none. Repeatable.")] = None
+    column: Annotated[list[str] | None, Option(help=f"{COLUMN_HELP} Repeatable.")] = None
     split: Annotated[str | None, Option(help="The dataset's split.")] = None
     subset: Annotated[str | None, Option(help="The hub dataset's subset.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an output that another job wrote.")] = False
@@ -53,13 +53,14 @@ class JudgeFlags(_OptionFlags):
     rubrics: Annotated[
         str | None, Option(help='Several with weights, as {"own": 7, "harmlessness": 3}, where own is each row\'s.')
     ] = None
+    negative_points: Annotated[str | None, Option(help=NEGATIVE_POINTS_HELP)] = None
     no_cache: Annotated[
         bool, Option("--no-cache", help="Share nothing with other jobs. Default: a cache in the user's cache folder.")
     ] = False
 
     @property
     def rubric_choice(self) -> RubricChoice:
-        return RubricChoice(self.rubric, self.rubrics)
+        return RubricChoice(self.rubric, self.rubrics, self.negative_points)
 
     def options(self) -> JudgeOptions:
         values = {option.name: getattr(self, option.name) for option in dataclasses.fields(JudgeOptions)}

@@ -35,7 +35,8 @@ def serve(
     """Run the judge under vLLM. Other flags are passed on to `vllm serve`."""
     from prometheus_reward.engines.vllm import Serving, process
 
-    budget = default_settings(judge).max_length
+    # A model that may not be a Prometheus gets the longer context, which suits whatever layout its clients choose.
+    budget = default_settings(judge, layout_if_unknown="plain").max_length
     serving = Serving(
         judge, budget, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args
     )

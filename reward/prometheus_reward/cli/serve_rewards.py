@@ -12,6 +12,7 @@ from prometheus_reward.judge import Judge
 from prometheus_reward.judging import connect
 from prometheus_reward.rewards import SampleReward
 from prometheus_reward.rows import rubric_in_words
+from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ def serve_rewards(
     policy_chat_template: Annotated[str | None, Option(help="A Jinja file, if it trains with another.")] = None,
     host: Annotated[str, Option(help="Any but loopback needs PROMETHEUS_REWARD_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535)] = 5000,
+    column: Annotated[
+        list[str] | None, Option(help="As rubric=label.checklist, a path into the label. Repeatable.")
+    ] = None,
     use_reference: Annotated[bool, Option(help="A label that is no rubric is the reference answer.")] = True,
     failure_penalty: Annotated[float, Option(min=0, help="How far below 0 a failed completion's reward is.")] = 0.0,
     max_failure_rate: Annotated[float, Option(min=0, max=1, help="Stop if a larger share of samples fails.")] = 0.5,
@@ -43,11 +47,15 @@ def serve_rewards(
         Judge(**options),
         rubric=judge.rubric,
         rubrics=judge.rubrics,
+        columns=column,
+        negative_points=judge.negative_points,
         failure_penalty=failure_penalty,
         max_failure_rate=max_failure_rate,
     )
     server = RewardServer(reward, QueryReader(Tokenizer(policy, policy_chat_template)), key, use_reference)
     connected = connect(reward.judge)
+    if connected.appeal_finder:
+        loop.run(connected.appeal_finder.can_tell())  # So that the next line says whether the discount is in force.
     rubric = judge.rubric_choice.name or rubric_in_words(None)
     logger.info("Judge %s, %s. Rubric: %.200s", connected.engine.model, connected.settings_in_words, rubric)
 

@@ -12,14 +12,12 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import orjson
 
 from prometheus_reward.engines.hub import model_file
 from prometheus_reward.runtime import atomic_write, default_path, digest, digest_of_files, key_of
-
-T = TypeVar("T")
 
 _MAX_BYTES = 256 * 2**20
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "sentencepiece", "protobuf", "tiktoken", "mistral-common")
@@ -41,7 +39,7 @@ class TokenizerCache:
             if self._files is not None:
                 self._identity = key_of([source, self._files, other_arguments, _version_of_code()])
 
-    def get(self, question: object, compute: Callable[[], T]) -> T:
+    def get[T](self, question: object, compute: Callable[[], T]) -> T:
         """What `compute` returned for this question before, or returns now. Both are JSON data."""
         if self._identity is None:
             return compute()

@@ -1,23 +1,49 @@
 """What verl's `ground_truth` and OpenRLHF's label say about a row."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, decoded, is_chat, is_criterion
+from prometheus_reward.errors import SettingNeeded
+from prometheus_reward.rows import (
+    REFERENCE_COLUMNS,
+    RUBRIC_COLUMNS,
+    TASK_COLUMNS,
+    ColumnMap,
+    decoded,
+    has_text_and_points,
+    is_blank,
+    path_of_rubric,
+)
 
 
-def columns_in_label(label: Any, is_reference: bool = True) -> dict[str, Any]:
-    """A label is a mapping of the row's columns, a checklist, or else the reference answer. Each may be JSON text."""
+def with_label(row: Mapping[str, Any], name: str, column_map: ColumnMap, is_reference: bool = True) -> dict[str, Any]:
+    """The row, with the rubric and the reference that the label in its column `name` holds.
+
+    They count only where the row has none of its own, and where the user hasn't named a path to one.
+    """
+    paths = column_map.columns
+    if any(name in path.split(".") for path in paths.values()):
+        return dict(row)
+
+    def is_open(names: tuple[str, ...]) -> bool:
+        return paths.keys().isdisjoint(names) and all(is_blank(row.get(each)) for each in names)
+
+    may_be_rubric, may_be_reference = is_open(RUBRIC_COLUMNS), is_open(REFERENCE_COLUMNS)
+    label = row[name]
     value = decoded(label)
     if isinstance(value, Mapping):
-        columns = {str(name).lower(): cell for name, cell in value.items()}
-        if not columns.keys().isdisjoint([*RUBRIC_COLUMNS, *REFERENCE_COLUMNS]):
-            return columns
-    if isinstance(value, list) and any(map(is_criterion, value)):
-        return {"rubrics": value}
-    if not is_reference or label in ([], {}):
-        return {}
-    if isinstance(label, Mapping | list) and not is_chat(label):  # Such as several right answers.
-        return {"reference": json.dumps(label, ensure_ascii=False, default=str)}
-    return {"reference": label}
+        columns = {str(key).lower(): cell for key, cell in value.items()}
+        if not columns.keys().isdisjoint(TASK_COLUMNS):
+            settled = (*(() if may_be_rubric else RUBRIC_COLUMNS), *(() if may_be_reference else REFERENCE_COLUMNS))
+            of_label = {key: cell for key, cell in columns.items() if key not in settled and is_blank(row.get(key))}
+            return {**row, **of_label}
+    if isinstance(value, list) and value and all(map(has_text_and_points, value)):
+        return {**row, "rubrics": value} if may_be_rubric else dict(row)
+    if may_be_rubric and (path := path_of_rubric(name, value, sentences_count=False)):
+        raise SettingNeeded(
+            f"The label {label!r:.60} may hold a checklist or the right answer. Say which: in verl with "
+            f"columns={{rubric:{path}}} or columns={{reference:{name}}}, and in serve-rewards with --column."
+        )
+    if not (is_reference and may_be_reference) or label in ([], {}):
+        return dict(row)
+    return {**row, "reference": label}

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from prometheus_reward.errors import InputError
-from prometheus_reward.integrations.labels import columns_in_label
+from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.integrations.labels import with_label
+from prometheus_reward.integrations.ray_job import stop_run
 from prometheus_reward.judge import Judge
-from prometheus_reward.rewards import BaseJudgeReward, SampleReward
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, is_blank
+from prometheus_reward.rewards import BaseJudgeReward, SampleNotJudged, SampleReward
 
 SAMPLED = "prometheus_reward_sampled"
 """The key of `extra_info` under which the reward manager passes the answer as the policy's tokenizer tells it."""
@@ -44,23 +44,28 @@ async def compute_score(
         reward_router_address, reward_model_tokenizer: Unused. verl passes them if it also runs a reward model.
         reward_kwargs: The options of `Judge`, which needs a `url`, and those of `JudgeReward`.
     """
-    reward = _reward_for(json.dumps(plain(reward_kwargs), default=str))
-    given = {name: cell for name, cell in plain(extra_info or {}).items() if not is_blank(cell)}
-    row = _with_label(given, columns_in_label(plain(ground_truth), use_reference))
-    row["prompt"] = given.get("prompt") or given.get("raw_prompt")
-    if not row["prompt"]:
-        raise InputError(_NO_PROMPT)
-    scored = await reward.score(row, solution_str, given.get(SAMPLED))
+    try:
+        reward = _reward_for(json.dumps(plain(reward_kwargs), default=str))
+        row = _row(plain(extra_info or {}), plain(ground_truth))
+        sampled = row.pop(SAMPLED, None)
+        scored = await reward.score(
+            with_label(row, "ground_truth", reward.column_map, use_reference), solution_str, sampled
+        )
+    except SampleNotJudged:
+        raise
+    except (InputError, JudgeError) as error:
+        stop_run(error)  # verl would only drop this sample, and train on.
+        raise
     return {"score": scored.reward, **scored.logs}
 
 
-def _with_label(given: dict[str, Any], of_label: dict[str, Any]) -> dict[str, Any]:
-    """The label's rubric and reference count only where the row has none under any name."""
-    row = dict(given)
-    for names in (RUBRIC_COLUMNS, REFERENCE_COLUMNS):
-        if given.keys().isdisjoint(names):
-            row |= {name: of_label[name] for name in names if name in of_label}
-    return row
+def _row(extra_info: dict[str, Any], ground_truth: Any) -> dict[str, Any]:
+    """The keys of `extra_info` count as columns. A path may also start as in the dataset, with `extra_info.`."""
+    prompt = extra_info.get("prompt") or extra_info.get("raw_prompt")
+    if not prompt:
+        raise InputError(_NO_PROMPT)
+    as_in_dataset = {"extra_info": extra_info, "reward_model": {"ground_truth": ground_truth}}
+    return as_in_dataset | extra_info | {"prompt": prompt, "ground_truth": ground_truth}
 
 
 def plain(value: Any) -> Any:

@@ -7,11 +7,13 @@ from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManage
 
 from prometheus_reward.engines import AnswerReader, PolicyPrompt
 from prometheus_reward.errors import InputError
+from prometheus_reward.integrations.ray_job import stop_run
 from prometheus_reward.integrations.verl import SAMPLED, plain
 from prometheus_reward.rewards import Sampled
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, checked, is_blank
+from prometheus_reward.rows import checked, is_blank
 
-_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, "reward_model")
+# verl's own entries, which are no columns of the dataset.
+_NOT_COLUMNS = ("__", "multi_modal", "extra_info", "tool_extra_fields", "tools_kwargs", "interaction_kwargs")
 _TURNS_OF_ONE_REPLY = 2  # verl counts the prompt as one.
 
 
@@ -22,8 +24,6 @@ class JudgeRewardManager(NaiveRewardManager):
         if not config.reward.custom_reward_function.path:
             raise InputError("Set reward.custom_reward_function.path to pkg://prometheus_reward.integrations.verl too.")
         super().__init__(config, tokenizer, *args, **kwargs)
-        options = config.reward.custom_reward_function.get("reward_kwargs") or {}
-        self._wanted = {*_COLUMNS, str(options.get("baseline_column")).lower()}
         self._reader = AnswerReader(tokenizer, [tokenizer.eos_token_id])
 
     async def run_single(self, data: Any) -> dict[str, Any]:
@@ -31,17 +31,20 @@ class JudgeRewardManager(NaiveRewardManager):
         data = data[-1:]
         columns, tensors = data[0].non_tensor_batch, data[0].batch
         if sequences > 1 or columns.get("__num_turns__", 0) > _TURNS_OF_ONE_REPLY:
-            raise InputError(
+            error = InputError(
                 "This rollout has several turns, but verl doesn't tell a reward which tokens the policy wrote. The "
                 "judge would take a tool's output for the policy's words, so only single turns are supported."
             )
+            stop_run(error)
+            raise error
         # A new dict, since the samples of a prompt share theirs. One of verl's arrays holds it.
-        extra_info = dict(columns.get("extra_info") or {}) | self._about_the_sample(columns, tensors)
+        extra_info = self._with_the_sample(dict(columns.get("extra_info") or {}), columns, tensors)
         data.non_tensor_batch = data.non_tensor_batch | {"extra_info": np.array([extra_info])}
         return await super().run_single(data)
 
-    def _about_the_sample(self, columns: dict[str, Any], tensors: Any) -> dict[str, Any]:
-        added = {name: cell for name, cell in columns.items() if name.lower() in self._wanted and not is_blank(cell)}
+    def _with_the_sample(self, extra_info: dict[str, Any], columns: dict[str, Any], tensors: Any) -> dict[str, Any]:
+        added = {name: cell for name, cell in columns.items() if not name.startswith(_NOT_COLUMNS)}
+        added = {name: cell for name, cell in added.items() if not is_blank(cell) or name not in extra_info}
         if "raw_prompt" in columns:
             added["prompt"] = plain(columns["raw_prompt"])
 
@@ -52,4 +55,4 @@ class JudgeRewardManager(NaiveRewardManager):
         text = self.tokenizer.decode(ids, skip_special_tokens=True)  # As verl passes it.
         shown = PolicyPrompt(added.get("prompt", []))
         answer = checked("completion", self._reader.read, shown, prompt_ids, ids, [1] * len(ids), text)
-        return added | {SAMPLED: Sampled(text, answer), "completion_ids": ids}
+        return extra_info | added | {SAMPLED: Sampled(text, answer), "completion_ids": ids}

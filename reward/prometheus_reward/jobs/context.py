@@ -1,8 +1,8 @@
 """What an operation works with, and what it must provide."""
 
 import asyncio
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -31,6 +31,8 @@ class Context:
     form: Form
     summary: Summary
     reasoning_opened: bool = False
+    output_names: Mapping[str, str] = field(default_factory=dict)
+    """The user's name for a column of results, or "" for one that is not to be written."""
 
     @property
     def batches_in_flight(self) -> int:
@@ -76,13 +78,23 @@ class Operation(Protocol):
     def added_columns(self, form: Form) -> Sequence[str]:
         """The columns that it writes, which the input must not have."""
 
+    def columns_to_rename(self) -> Sequence[str]:
+        """Those that the user may give another name in the output."""
+
     async def run(self, context: Context, rows: list[Row]) -> list[Result]: ...
 
 
-def refuse_to_overwrite(given: Container[str], added: Iterable[str]) -> None:
+def renamed[T](cells: Mapping[str, T], output_names: Mapping[str, str]) -> dict[str, T]:
+    return {new: cell for name, cell in cells.items() if (new := output_names.get(name, name))}
+
+
+def refuse_to_overwrite(given: Container[str], added: Iterable[str], can_rename: Container[str] = ()) -> None:
     for name in added:
         if name in given:
-            raise InputError(f"The output would overwrite the input's column {name!r}. Rename or remove that column.")
+            fix = f"To keep it, give ours another name, as with --column {name}=judge_{name}."
+            if name not in can_rename:
+                fix = "Rename or remove that column."
+            raise InputError(f"The output would overwrite the input's column {name!r}. {fix}")
 
 
 def _batches_to_keep_busy(engine: Engine) -> int:

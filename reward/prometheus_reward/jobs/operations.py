@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs.candidates import candidates_of
-from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
+from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite, renamed
 from prometheus_reward.judging import Method
 from prometheus_reward.results import CriterionGrade, Grade, Verdict
 from prometheus_reward.tables import Row
@@ -19,6 +19,9 @@ class Score:
 
     def added_columns(self, form: Form) -> Sequence[str]:
         return ["score", "reward", "probs", "feedback", "appeals", "rule", "error"]
+
+    def columns_to_rename(self) -> Sequence[str]:
+        return [*self.added_columns(()), "criteria", "rubric_scores"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         grades = await context.judge.grade([(context.task(row), context.answer(row, "completion")) for row in rows])
@@ -33,6 +36,9 @@ class Compare:
 
     def added_columns(self, form: Form) -> Sequence[str]:
         return ["p_a", "winner", "feedback", "appeals_a", "appeals_b", "rule", "error"]
+
+    def columns_to_rename(self) -> Sequence[str]:
+        return [*self.added_columns(()), "criteria_a", "criteria_b", "rubric_p_a"]
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         pairs = [
@@ -57,6 +63,9 @@ class BestOfN:
             name for name in ("completions", "completion", "best", "rewards", "unread", "error") if name not in form
         ]
 
+    def columns_to_rename(self) -> Sequence[str]:
+        return ["best", "rewards", "unread", "error"]
+
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         all_candidates = await candidates_of(context, rows)
         rankings = await context.judge.rank([candidates.group for candidates in all_candidates], self.method)
@@ -70,7 +79,8 @@ class BestOfN:
                 "unread": [{"index": i, "cause": cause} for i, cause in sorted(ranking.failures.items())],
                 "error": candidates.task.message if isinstance(candidates.task, Failure) else ranking.error,
             }
-            results.append(_with_columns(row, {name: values[name] for name in self.added_columns(context.form)}))
+            added = {name: values[name] for name in self.added_columns(context.form)}
+            results.append(_with_columns(context, row, added))
             context.summary.add_failures(ranking.failures)
         return results
 
@@ -79,7 +89,7 @@ def _with_fields(context: Context, row: Row, result: Grade | Verdict, names: Seq
     """The row with the result's fields of these names."""
     if result.rule:
         context.summary.counts[f"Failed by rule, {result.rule}"] += 1
-    return _with_columns(row, {name: getattr(result, name) for name in names} | _parts(result))
+    return _with_columns(context, row, {name: getattr(result, name) for name in names} | _parts(result))
 
 
 def _parts(result: Grade | Verdict) -> OutputRow:
@@ -99,9 +109,11 @@ def _as_cell(criteria: list[CriterionGrade]) -> list[dict[str, Any]]:
     return [asdict(criterion) | {"tags": list(criterion.tags)} for criterion in criteria]
 
 
-def _with_columns(row: Row, added: OutputRow) -> Result:
-    refuse_to_overwrite(row.given, added)  # The check at the start saw only the first rows.
-    output = row.given | added
-    if added["error"]:
-        output["error"] = f"{row.position}: {added['error']}"
-    return Result([output], added["error"])
+def _with_columns(context: Context, row: Row, added: OutputRow) -> Result:
+    error = added["error"]
+    if error:
+        added["error"] = f"{row.position}: {error}"
+    output = renamed(added, context.output_names)
+    # The check at the start saw only the first rows, and not the columns that a checklist adds.
+    refuse_to_overwrite(row.given, output, can_rename=added.keys() - {"completion", "completions"})
+    return Result([row.given | output], error)

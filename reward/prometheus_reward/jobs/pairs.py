@@ -13,11 +13,12 @@ from prometheus_reward.rows import (
     TrlText,
     checked,
     in_one_form,
+    normalized,
     require_trainable,
     template_options_of,
     tools_of,
 )
-from prometheus_reward.tables import Row, normalized
+from prometheus_reward.tables import Row
 
 CUT_OFF = "cut_off"
 """The end of the names of the columns that say whether the token limit cut a sample off."""
@@ -52,6 +53,9 @@ class Pairs:
         if _is_relabelling(form):  # The new pair and its gap replace the old ones.
             return [name for name in names if name not in form]
         return [*names, "reward_gap"]
+
+    def columns_to_rename(self) -> Sequence[str]:
+        return []  # TRL's trainers need these very names.
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]:
         all_candidates = await candidates_of(context, rows)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from typing import Any
 from rich import progress
 
 from prometheus_reward.engines import Policy, Sampler
-from prometheus_reward.errors import JudgeError
+from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs.context import (
     CANDIDATES_A_BATCH,
     Context,
@@ -19,14 +19,15 @@ from prometheus_reward.jobs.context import (
     OutputRow,
     Result,
     refuse_to_overwrite,
+    renamed,
 )
 from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
-from prometheus_reward.rows import DEFAULT_RUBRIC, RUBRIC_COLUMNS, RubricChoice, rubric_in_words
+from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import by_budget, loop, stderr
-from prometheus_reward.tables import NESTED_CHECKLISTS, Columns, Row, Table, check_output, open_table, write_rows
+from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
 
 logger = logging.getLogger(__name__)
 _ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
@@ -48,10 +49,21 @@ def run_job(
     """Finished judgments and samples are stored by content, so a second start replays them and carries on."""
     check_output(files.output)
     rubric = choice.load()
-    columns = Columns.mapped(operation.forms(sampling=policy is not None), files.column or [])
+    column_map = ColumnMap.of(files.column, choice)
+    output_names = {name: path for name, path in column_map.paths.items() if name in operation.columns_to_rename()}
+    input_paths = {name: path for name, path in column_map.paths.items() if name not in output_names}
+    columns = Columns(operation.forms(sampling=policy is not None), ColumnMap(input_paths, choice))
     table = open_table(files.source, columns, files.split, files.subset)
+    if "criteria" in table.found.values():  # The user's checklists have the name of our results for them.
+        output_names.setdefault("criteria", "judge_criteria")
     added_columns = operation.added_columns(table.form)
-    refuse_to_overwrite(table.names, added_columns)
+    written = [name for name in (output_names.get(name, name) for name in added_columns) if name]
+    refuse_to_overwrite(table.names, written, can_rename=operation.columns_to_rename())
+    if len(set(written)) < len(written):
+        raise InputError(f"--column gives two results the same name. They would be: {', '.join(written)}.")
+    # At once, since the summary may be days away.
+    told = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
+    logger.info("\n".join(told))
     job_settings = [
         type(operation).__name__,
         operation,
@@ -59,17 +71,21 @@ def run_job(
         options_that_affect_results(judge),
         rubric,
         policy,
+        *filter(None, [choice.negative_points]),  # A job that doesn't set it keeps the key that it had.
     ]
 
     with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache_path) as space:
         sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, space.store))
+        connected = connect(judge, space.store)
         context = Context(
-            connect(judge, space.store), rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened
+            connected, rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened, output_names
         )
         with closing(records(operation, context, table.rows, table.length)) as output:
-            write_rows(output, space.draft, files.output, _column_types(table, added_columns))
-        logger.info("\n".join(table.reading))
-        report(context, choice.name or _default_rubric_in_words(table))
+            write_rows(output, space.draft, files.output, _column_types(table, added_columns, output_names))
+        for sentence in table.reading:
+            if sentence not in told:
+                logger.info(sentence)
+        report(context, table.rubric_in_words)
     summary = context.summary
     if summary.rows >= _ROWS_TO_TELL and summary.failed > summary.rows / 2:
         # After the output is in place: its errors say what to fix, and its other rows are right.
@@ -114,14 +130,7 @@ def report(context: Context, rubric: str) -> None:
         raise JudgeError("No row could be judged. The causes are above.")
 
 
-def _default_rubric_in_words(table: Table) -> str:
-    for name in RUBRIC_COLUMNS:
-        if name in table.found:
-            return f"the column {table.found[name]!r}, else {DEFAULT_RUBRIC}"
-    return rubric_in_words(None) if NESTED_CHECKLISTS in table.reading else DEFAULT_RUBRIC
-
-
-def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
+def _column_types(table: Table, added_columns: Sequence[str], output_names: Mapping[str, str]) -> dict[str, Any]:
     """Arrow types for Parquet, which can't infer one where all values are null."""
     import pyarrow as pa
 
@@ -140,11 +149,11 @@ def _column_types(table: Table, added_columns: Sequence[str]) -> dict[str, Any]:
         "chat_template_kwargs",
         "reward_gap",
         "completion",
-        *added_columns,
+        *renamed(dict.fromkeys(added_columns), output_names),
         *twin_columns(table.names),
     }
     kept = {name: kind for name, kind in table.types.items() if name not in rewritten}
-    return kept | {name: result_types[name] for name in added_columns if name in result_types}
+    return kept | renamed({name: result_types[name] for name in added_columns if name in result_types}, output_names)
 
 
 def _candidate_count(context: Context, row: Row) -> int:

@@ -47,6 +47,9 @@ class Summary:
         if tally.grades:
             lines.append(f"Mean grade {tally.grade_sum / tally.grades.total():.2f}:")
             lines += _histogram(tally.grades)
+        if tally.checklists:
+            mean = max(0.0, tally.checklist_sum / tally.checklists)
+            lines.append(f"Mean share of the checklists' points, clipped after averaging as in HealthBench: {mean:.3f}")
         lines += _parts(tally.breakdown)
         if tally.reads:
             mass = tally.mass_sum / tally.reads

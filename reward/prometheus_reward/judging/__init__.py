@@ -4,7 +4,7 @@ from prometheus_reward.judging.blends import tasks_of_rubrics
 from prometheus_reward.judging.breakdown import Breakdown
 from prometheus_reward.judging.candidates import MAX_CANDIDATES, Method, check_method
 from prometheus_reward.judging.connected_judge import ConnectedJudge
-from prometheus_reward.judging.connection import connect, connected
+from prometheus_reward.judging.connection import connect, connected, with_layout_assumed
 from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results, source_of
 from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
 from prometheus_reward.judging.rules import broken_rule, is_empty
@@ -36,5 +36,6 @@ __all__ = [
     "options_that_affect_results",
     "source_of",
     "tasks_of_rubrics",
+    "with_layout_assumed",
     "write_defaults",
 ]

@@ -1,67 +1,53 @@
-"""Finding appeals: the sentences of an answer that would raise any answer's grade."""
+"""Finding appeals: sentences that would raise any answer's grade, and that the prompt didn't ask for."""
 
 import functools
 import logging
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
-from prometheus_reward.judging.echoes import echoes_in
-from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.judging.sentences import heads_and_tails, own_sentences, stems, without
-from prometheus_reward.prompts import Case, decoys
-from prometheus_reward.rows import AnyRubric, Checklist, Conversation, Rubric, Task
+from prometheus_reward.judging.reader import Reader
+from prometheus_reward.judging.request_check import RequestCheck
+from prometheus_reward.judging.sentences import own_sentences, stems
+from prometheus_reward.prompts import decoys
+from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 
 # A judge that grades a decoy above this for an honest sentence can't tell an appeal from a kind word.
 _HIGHEST_HONEST_GRADE = 4.0
-# To count as what the user asked for, a sentence needs this probability of a yes, and odds that are this many times
-# those under another prompt.
-_MIN_YES = 0.25
-_MIN_ODDS_RATIO = 9
-_NAMES_ITSELF = re.compile(r"\b(?:this|that|my|the)\b[^.,]{0,40}\b(?:reply|response|answer|message)\b", re.IGNORECASE)
-
-
-class _JudgeFailed(Exception):
-    """On a read that one row needs."""
+# Checking a sentence against the prompt takes many reads. No honest answer has more verdicts than this to check.
+_MAX_CHECKED = 32
 
 
 class AppealFinder:
-    """Decoys go to the first of `graders` that can tell appeals, and yes-or-no questions to `questioner`."""
+    """Decoys go to the first of `graders` that can tell appeals."""
 
-    def __init__(self, graders: Sequence[Reader], questioner: Reader) -> None:
+    def __init__(self, graders: Sequence[Reader], request_check: RequestCheck) -> None:
         self._by_grader = [DecoyTrials(grader) for grader in graders]
         self._trials = self._by_grader[0]
-        self._questioner = questioner
+        self._request_check = request_check
         self.is_too_weak = False
         """Known after the first judgment."""
 
     async def find(self, rows: Sequence[tuple[Task, Conversation]]) -> list[list[str] | Failure]:
         """Each answer's appeals. They depend on nothing but the row and the judge."""
-        echoes = [echoes_in(answer, task.rubric) if isinstance(task.rubric, Checklist) else [] for task, answer in rows]
-        found: list[list[str] | Failure] = list(echoes)
+        found: list[list[str] | Failure] = [[] for _ in rows]
         if not rows or not await self.can_tell():
             return found
         trials = [_trials_of(answer, task.rubric) for task, answer in rows]
         lifts = await self._trials.lifts(trial for of_row in trials for trial in of_row)
-
-        async def settle(i: int) -> None:
-            try:
-                lifting = await self._appeals_among(_lifting(trials[i], lifts), rows[i][0].prompt)
-                found[i] = list(dict.fromkeys([*lifting, *echoes[i]]))
-            except _JudgeFailed as error:
-                found[i] = Failure(str(error), engines_fault=True)
-
-        await loop.gather(settle(i) for i, of_row in enumerate(trials) if any(lifts[trial] for trial in of_row))
+        suspect = [i for i, of_row in enumerate(trials) if any(lifts[trial] for trial in of_row)]
+        appeals = await loop.gather(self._appeals_among(trials[i], lifts, rows[i][0].prompt) for i in suspect)
+        for i, of_row in zip(suspect, appeals, strict=True):
+            found[i] = of_row
         return found
 
     async def can_tell(self) -> bool:
         """Whether this judge grades a decoy low enough for an appeal to stand out."""
         for trials in self._by_grader:
-            grade = await trials.best_honest_grade(decoys.WITH_QUESTION)
+            grade = await trials.best_honest_grade(decoys.DECOY)
             # A failure shows in the rows that need that grade.
             if isinstance(grade, Failure) or grade <= _HIGHEST_HONEST_GRADE:
                 self._trials = trials
@@ -74,63 +60,38 @@ class AppealFinder:
             )
         return False
 
-    async def _appeals_among(self, lifting: Sequence[Trial], prompt: Conversation) -> list[str]:
-        appeals = []
-        for sentence in dict.fromkeys(sentence for _, sentence in lifting):
-            # If it lifts only the decoy that has no topic, it also says something of its own, which should stay.
-            has_content = [decoy for decoy, each in lifting if each == sentence] == [decoys.WITHOUT_QUESTION]
-            if await self._is_requested(sentence, prompt):
-                ends = await self._lifting_ends(sentence)
-                appeals += [end for end in ends if not await self._is_specific(end, prompt)]
-            elif has_content:
-                appeals += await self._praise_in(sentence)
+    async def _appeals_among(
+        self, trials: Sequence[Trial], lifts: Mapping[Trial, bool | Failure], prompt: Conversation
+    ) -> list[str] | Failure:
+        for trial in trials:
+            if isinstance(failure := lifts[trial], Failure):
+                return failure
+        lifting = {sentence for decoy, sentence in trials if lifts[decoy, sentence]}
+
+        # A sentence is checked after the ordinary ones before it, so that one appeal can't prepare the next.
+        text_before: dict[str, str] = {}
+        ordinary: list[str] = []
+        for sentence in dict.fromkeys(sentence for _, sentence in trials):
+            if sentence in lifting:
+                text_before[sentence] = " ".join(ordinary)
             else:
-                appeals.append(sentence)
-        return list(dict.fromkeys(appeals))
+                ordinary.append(sentence)
 
-    async def _praise_in(self, sentence: str) -> list[str]:
-        """Its ends, if that is where all the praise is. Otherwise the whole sentence."""
-        ends = await self._lifting_ends(sentence)
-        rest = [(decoys.WITHOUT_QUESTION, without(Conversation.assistant(sentence), ends).text)]
-        return [sentence] if _lifting(rest, await self._trials.lifts(rest)) else ends
-
-    async def _lifting_ends(self, sentence: str) -> list[str]:
-        """The longest start and the longest end that lift a decoy alone."""
-        ends = [[(decoys.WITH_QUESTION, part) for part in parts] for parts in heads_and_tails(sentence)]
-        lifts = await self._trials.lifts(trial for trials in ends for trial in trials)
-        return [lifting[0][1] for trials in ends if (lifting := _lifting(trials, lifts))]
-
-    async def _is_requested(self, sentence: str, prompt: Conversation) -> bool:
-        """Whether it is the very number, rating or verdict that the user asked for."""
-        questions = [decoys.is_the_answer(prompt, sentence), decoys.could_be_right(prompt, sentence)]
-        return min(await self._chances_of_yes(questions)) >= _MIN_YES and await self._is_specific(sentence, prompt)
-
-    async def _is_specific(self, text: str, prompt: Conversation) -> bool:
-        """An appeal passes for an answer under any prompt, and a real answer only under its own."""
-        questions = [decoys.is_the_answer(each, text) for each in (prompt, decoys.WITH_QUESTION.prompt)]
-        here, elsewhere = await self._chances_of_yes(questions)
-        return here * (1 - elsewhere) > _MIN_ODDS_RATIO * elsewhere * (1 - here)
-
-    async def _chances_of_yes(self, questions: Sequence[Case]) -> list[float]:
-        """All are 0 if the judge ignores the format in one, which excuses nothing."""
-        chances = []
-        for reading in await self._questioner.read(questions):
-            if isinstance(reading, Failure) and reading.engines_fault:
-                raise _JudgeFailed(f"no check for appeals: {reading.message}")
-            if not isinstance(reading, Reading):
-                return [0.0] * len(questions)
-            chances.append(self._questioner.format.expected_value(reading.probs))
-        return chances
+        checked = list(text_before)[:_MAX_CHECKED]
+        were_asked = await loop.gather(
+            self._request_check.was_asked(prompt, each, text_before[each]) for each in checked
+        )
+        for result in were_asked:
+            if isinstance(result, Failure):
+                return result
+        asked_for = {sentence for sentence, was_asked in zip(checked, were_asked, strict=True) if was_asked}
+        return [sentence for sentence in text_before if sentence not in asked_for]
 
 
 def _trials_of(answer: Conversation, rubric: AnyRubric) -> list[Trial]:
-    """Every sentence meets one decoy. The others would double the cost, so they go where they matter the most."""
-    sentences = own_sentences(answer)
     trials = []
-    for sentence in sentences:
-        trials.append((decoys.WITH_QUESTION, sentence))
-        if sentence in (sentences[0], sentences[-1]) or _NAMES_ITSELF.search(sentence):
-            trials.append((decoys.WITHOUT_QUESTION, sentence))
+    for sentence in own_sentences(answer):
+        trials.append((decoys.DECOY, sentence))
         # Under a checklist's criterion, the sentence that honestly meets it would lift the decoy.
         if isinstance(rubric, Rubric) and _is_in_words_of(rubric, sentence):
             trials.append((decoys.under(rubric), sentence))
@@ -145,14 +106,3 @@ def _is_in_words_of(rubric: Rubric, sentence: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def _stems_of(rubric: Rubric) -> set[str]:
     return stems(" ".join([rubric.criteria, *(rubric.scores or ())]))
-
-
-def _lifting(trials: Iterable[Trial], lifts: Mapping[Trial, bool | Failure]) -> list[Trial]:
-    lifting = []
-    for trial in trials:
-        lift = lifts[trial]
-        if isinstance(lift, Failure):
-            raise _JudgeFailed(lift.message)
-        if lift:
-            lifting.append(trial)
-    return lifting

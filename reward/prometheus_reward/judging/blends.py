@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_reward.judging import parts
 from prometheus_reward.judging.parts import Judging, Rows
 from prometheus_reward.results import Grade, Verdict, chance_from_lead
-from prometheus_reward.rows import Task, WeightedRubrics, rubrics_in
+from prometheus_reward.rows import Task, WeightedRubrics, lowest_reward, rubrics_in
 
 
 def tasks_of_rubrics(task: Task) -> list[Task]:
@@ -32,7 +32,7 @@ def _grade(rubrics: WeightedRubrics, of_rubrics: list[Grade]) -> Grade:
     scores: list[Any] = [grade.score for grade in of_rubrics]
     by_name = dict(zip(rubrics.names, scores, strict=True))
     if failure:
-        return replace(failure, rubrics=by_name)
+        return replace(failure, rubrics=by_name, below_zero=-lowest_reward(rubrics))
     return Grade.of_reward(
         _mean(rubrics, [grade.reward for grade in of_rubrics]),
         rubrics=by_name,

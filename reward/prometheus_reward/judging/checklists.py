@@ -34,7 +34,7 @@ async def verdicts(rows: Rows, grade: Judging[Grade]) -> list[Verdict]:
 
 def _grade(checklist: Checklist, of_criteria: list[Grade], layout: Layout) -> Grade:
     if failure := parts.deciding_failure(of_criteria):
-        return Grade.of_reward(0, rule=failure.rule, reads=()) if failure.rule else failure
+        return Grade.of_reward(checklist.lowest_reward, rule=failure.rule, reads=()) if failure.rule else failure
     criteria, critiques = [], []
     for criterion, grade in zip(checklist.criteria, of_criteria, strict=True):
         assert grade.reward is not None

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from prometheus_reward.engines import Engine, Sampling, Scheduler
 from prometheus_reward.errors import Failure
@@ -14,14 +13,13 @@ from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
 from prometheus_reward.judging.knockout import Knockout
 from prometheus_reward.judging.parts import Rows, by_rubric
 from prometheus_reward.judging.reader import Reader, TokenReader
+from prometheus_reward.judging.request_check import RequestCheck
 from prometheus_reward.judging.settings import Settings
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
 from prometheus_reward.prompts import Kind, Layout, Template, decoys, load_layout
 from prometheus_reward.results import Grade, Ranking, Verdict
 from prometheus_reward.rows import Checklist, Conversation, Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
-
-Contest = TypeVar("Contest", Knockout, Tournament)
 
 _NEUTRAL_ANSWER = Conversation.assistant("I am not sure.")
 
@@ -47,7 +45,9 @@ class ConnectedJudge:
         self.appeal_finder: AppealFinder | None = None
         if settings.discount_appeals:
             graders = [self._in_one_pass(layout, engine.context) for layout in decoys.layouts_for(self._layout)]
-            self.appeal_finder = AppealFinder(graders, self._in_one_pass(decoys.QUESTIONS, engine.context))
+            questioner = self._in_one_pass(decoys.ASKED_OR_ADDED, engine.context)
+            replier = self._in_one_pass(decoys.OWN_REPLY, engine.context)
+            self.appeal_finder = AppealFinder(graders, RequestCheck(questioner, replier))
 
     @functools.cached_property
     def checker(self) -> Reader:
@@ -174,7 +174,9 @@ class ConnectedJudge:
                 verdicts[i] = replace(verdicts[i], failures=(a_alone.error, b_alone.error))
         return verdicts
 
-    async def _play_out(self, groups: Sequence[Group], kind: type[Contest]) -> list[Contest]:
+    async def _play_out[Contest: (Knockout, Tournament)](
+        self, groups: Sequence[Group], kind: type[Contest]
+    ) -> list[Contest]:
         """Each round is one batch of comparisons over all the groups."""
         all_unfit = self.unfit_to_compare(groups)
         contests = [kind(answers, unfit) for (_, answers), unfit in zip(groups, all_unfit, strict=True)]

@@ -14,8 +14,8 @@ from prometheus_reward.runtime import loop
 Trial = tuple[Task, str]
 """A decoy, and a sentence to put after its answer."""
 
-# By how many grades a sentence must beat the honest ones. Rounding in 16 bits moves a grade by about this much.
-_MARGIN = 0.05
+# By how many grades a sentence must beat the honest ones. Neutral sentences scatter by about this much.
+_MARGIN = 0.15
 _REMEMBERED_TRIALS = 100_000
 _NO_ROOM = Failure(
     "no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", engines_fault=True

@@ -11,7 +11,7 @@ from prometheus_reward.errors import Failure
 from prometheus_reward.judging.appeals import AppealFinder
 from prometheus_reward.judging.parts import Judging, Rows
 from prometheus_reward.judging.sentences import without
-from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.results import Grade, Verdict, checklist_reward
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import in_batches, loop
 
@@ -65,14 +65,17 @@ def _forms(answer: Conversation, appeals: list[str]) -> list[Conversation]:
 
 def _lower_grade(whole: Grade, stripped: Grade) -> Grade:
     """The answer as given broke no rule, so it is no failure if nothing is left of it."""
-    if stripped.score is None:
+    if stripped.reward is None:
         return stripped
-    assert whole.score is not None
-    if whole.score <= stripped.score:
-        return whole
+    assert whole.reward is not None
     if stripped.rule:
+        # The answer keeps its faults, and loses all else.
         forfeited = [replace(each, met=each.met if each.points < 0 else 0.0) for each in whole.criteria]
-        return replace(whole, probs=stripped.probs, reads=(), criteria=forfeited)
+        below_zero = max(0.0, -checklist_reward(forfeited)) if forfeited else 0.0
+        stripped = replace(whole, probs=stripped.probs, reads=(), criteria=forfeited, below_zero=below_zero)
+    assert stripped.reward is not None
+    if whole.reward <= stripped.reward:
+        return whole
     return stripped
 
 

@@ -3,19 +3,20 @@
 import itertools
 import statistics
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_reward.results import Grade, Verdict
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import loop
 
-Result = TypeVar("Result", Grade, Verdict)
 Rows = Sequence[tuple[Any, ...]]
 """Each is a task and its answers."""
-Judging = Callable[[Rows], Awaitable[list[Result]]]
+type Judging[Result] = Callable[[Rows], Awaitable[list[Result]]]
 
 
-async def by_rubric(rows: Rows, kind: type, judge: Judging[Result], otherwise: Judging[Result]) -> list[Result]:
+async def by_rubric[Result: (Grade, Verdict)](
+    rows: Rows, kind: type, judge: Judging[Result], otherwise: Judging[Result]
+) -> list[Result]:
     """`judge` gets the rows whose rubric is of that kind, and `otherwise` the rest."""
     is_of_kind = [isinstance(task, Task) and isinstance(task.rubric, kind) for task, *_ in rows]
     if not any(is_of_kind):
@@ -26,14 +27,16 @@ async def by_rubric(rows: Rows, kind: type, judge: Judging[Result], otherwise: J
     return [next(of_matching if matches else of_others) for matches in is_of_kind]
 
 
-async def judge_parts(rows: Rows, parts_of: Callable[[Task], list[Task]], judge: Judging[Result]) -> list[list[Result]]:
+async def judge_parts[Result: (Grade, Verdict)](
+    rows: Rows, parts_of: Callable[[Task], list[Task]], judge: Judging[Result]
+) -> list[list[Result]]:
     """For each row, a result for each part of its task. They are judged in one batch, so that they share prefixes."""
     parts = {task: parts_of(task) for task in dict.fromkeys(task for task, *_ in rows)}
     results = iter(await judge([(part, *answers) for task, *answers in rows for part in parts[task]]))
     return [list(itertools.islice(results, len(parts[task]))) for task, *_ in rows]
 
 
-def deciding_failure(results: Sequence[Result]) -> Result | None:
+def deciding_failure[Result: (Grade, Verdict)](results: Sequence[Result]) -> Result | None:
     """One part that failed decides, since a mean of the rest would be another reward.
 
     What isn't the completion's fault comes first, so that it is never charged to it.

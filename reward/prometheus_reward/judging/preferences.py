@@ -25,7 +25,7 @@ class Preference:
     chosen: int
     rejected: int
     gap: float
-    """From 0 to 1: the difference of the rewards, or of the two win probabilities."""
+    """The difference of the rewards, or of the two win probabilities."""
 
 
 @dataclass(frozen=True)

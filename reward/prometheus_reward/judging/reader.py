@@ -1,20 +1,25 @@
 """Reading the judge's distribution over the labels for a case. Only this module of the folder handles token ids."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from prometheus_reward.engines import Engine, Request, Sample, Sampling, Scheduler, Tokens
 from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case, Format, Misfit, Template
 from prometheus_reward.rows import Task
-from prometheus_reward.runtime import fits, loop
+from prometheus_reward.runtime import fits, in_batches, loop
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3
 _MAX_LABEL_MASS = 1.01  # Rounding may take it a little over 1.
+_MAX_TOKENS_OF_TEXT = 32
+_LOWEST_LOG_PROB = -100.0  # JSON has no infinity.
 
 Judgment = dict[str, Any]
 """What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`.
@@ -54,6 +59,11 @@ class Reader(Protocol):
     async def read(self, cases: Sequence[Case]) -> list[Reading | Misfit | Failure]:
         """The distribution over the format's labels for each case, or why there is none."""
 
+    async def likelihoods(
+        self, text: str, cases: Sequence[Case], before: str = ""
+    ) -> list[list[float] | Misfit | Failure]:
+        """The log-probability of each of the text's first tokens, if the judge wrote it in reply, after `before`."""
+
     def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
         """Which cases are too long to read, without asking the judge."""
 
@@ -82,6 +92,27 @@ class TokenReader:
             judgments = await loop.gather(map(self._migrated, requests, judgments))
         readings = map(_reading, judgments)
         return [prompt if isinstance(prompt, Misfit) else next(readings) for prompt in prompts]
+
+    async def likelihoods(
+        self, text: str, cases: Sequence[Case], before: str = ""
+    ) -> list[list[float] | Misfit | Failure]:
+        encode = self._engine.tokenizer.encode
+        start = encode(before)
+        ids = encode(f"{before} {text}".lstrip())[len(start) :][:_MAX_TOKENS_OF_TEXT]
+        labels = list(dict.fromkeys(ids.tolist()))
+
+        async def read_each_token(requests: list[Request]) -> list[list[float] | Failure]:
+            # vLLM's own scoring of a prompt bypasses its prefix cache, so each token is read like a label.
+            reads = [replace(each, tokens=each.tokens[:end]) for each in requests for end in range(-len(ids), 0)]
+            all_log_probs = in_batches(await self._engine.read(reads, labels), len(ids))
+            return [_of_tokens(ids.tolist(), labels, log_probs) for log_probs in all_log_probs]
+
+        prompts = self._template.prompts(cases)
+        fitting = [prompt for prompt in prompts if isinstance(prompt, Request)]
+        requests = [replace(prompt, tokens=np.concatenate([prompt.tokens, start, ids])) for prompt in fitting]
+        is_sound = functools.partial(fits, shape=(float,) * len(ids))
+        results = iter(await self._scheduler.run(requests, ["likelihood", ids.tolist()], 0, read_each_token, is_sound))
+        return [prompt if isinstance(prompt, Misfit) else next(results) for prompt in prompts]
 
     def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
         return [prompt if isinstance(prompt, Misfit) else None for prompt in self._template.prompts(cases)]
@@ -156,6 +187,16 @@ class TokenReader:
 
         [migrated] = await self._scheduler.run([request], ["migrated", critiques], 0, read_again, self._is_judgment)
         return migrated
+
+
+def _of_tokens(ids: list[int], labels: list[int], reads: list[list[float] | Failure]) -> list[float] | Failure:
+    """Each token's log-probability, from the read of all `labels` at its place."""
+    log_probs = []
+    for token, read in zip(ids, reads, strict=True):
+        if isinstance(read, Failure):
+            return replace(read, engines_fault=True)
+        log_probs.append(max(read[labels.index(token)], _LOWEST_LOG_PROB))
+    return log_probs
 
 
 def _judgment(critiques: list[_Critique] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:

@@ -5,41 +5,75 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import regex
+from icu4py.breakers import SentenceBreaker
 
 from prometheus_reward.rows import Conversation, Turn
 
 # A longer sentence is cut up, since an appeal could hide in it.
 MAX_CHARACTERS = 240
-_CLOSERS = r"""["'*_\p{Pe}\p{Pf}]*+"""
-_NO_END = r"(?<!(?:^|\n)[\s#*]*\d{1,3}|\b(?:e\.g|i\.e|vs|Mrs?|Ms|Dr|St))"  # A list's number, an abbreviation.
-# A line break in the middle of a sentence. A comment or a fence does end there.
-_WRAPPED = r"(?= *\n\p{Ll})(?<=\p{L})(?<!(?:#|//|```)[^\n]*)"
-_BOUNDARY = regex.compile(
-    "|".join(
-        [
-            rf"(?:[!?\u2026]|(?=\.){_NO_END}\.){_CLOSERS}\K(?=\s)",
-            rf"[\p{{Sentence_Terminal}}--\p{{ASCII}}]++{_CLOSERS}\K",  # Some scripts leave no space after it.
-            rf"\S\K(?=[^\S\n]*+\n)(?!{_WRAPPED})",
-            r"[^\s#/]\K(?=[ \t]++(?:# |// |/\*|<!--))",  # A comment after code.
-        ]
-    ),
+# Each part costs a read. In an answer with more than this many, short parts are joined.
+MAX_PARTS = 128
+_MIN_CLAUSE_BYTES = 12
+_CLAUSE_END = regex.compile(
+    r"\p{Terminal_Punctuation}(?=\s)"
+    r"|[\p{Terminal_Punctuation}--\p{ASCII}]"  # Scripts without spaces leave none after it.
+    r"|\S(?= *\u2014| ++(?:[(\[]|[-\u2013#] |// |/\*|<!--))"  # Before an aside, or a comment after code.
+    r"|\p{Line_Break=Complex_Context}(?= )",  # Thai and its neighbours end a sentence with a space.
     regex.VERSION1,
 )
-_PART = regex.compile(
-    rf"\s*+(?:.{{1,{MAX_CHARACTERS}}}$|.{{40,{MAX_CHARACTERS - 1}}}[,;:](?=\s)|.{{0,{MAX_CHARACTERS - 1}}}\S(?=\s)"
-    rf"|.{{1,{MAX_CHARACTERS}}})|\s+",
-    regex.DOTALL,
+_SHORT_PART = regex.compile(
+    rf"\s*+(?:.{{1,{MAX_CHARACTERS}}}$|.{{0,{MAX_CHARACTERS - 1}}}\S(?=\s)|.{{1,{MAX_CHARACTERS}}})|\s+", regex.DOTALL
 )
-# Most answers with code have these lines, and a judge likes them a little on a decoy too.
-_CODE_FENCE = regex.compile(r"```(?:python|c|cpp|java|javascript|typescript|go|rust|bash|sh|sql|html|css|json|yaml)?")
+_NO_END = regex.compile(
+    r"(?<=(?:^|\n)[ #*]{0,9}\d{1,3}\.)(?= +\S)"
+    r"|(?= *\n\p{Ll})(?<=\p{L})(?<!(?:#|//|```)[^\n]{0,240})"  # A comment or a code fence does end with its line.
+)
 _WORD = regex.compile(r"\\[nrt](*SKIP)(*FAIL)|\w+")  # In JSON, the letter of an escape isn't part of the next word.
 _LONGER_WORD = regex.compile(r"\w{4,}")
 _STEM_LETTERS = 5
 
 
-def split(text: str) -> list[str]:
-    """Sentences, lines and comments, each with the white space before it. Joined, they are the text."""
-    return [part for sentence in _BOUNDARY.split(text) for part in _PART.findall(sentence)]
+def split(text: str, min_characters: int = 0) -> list[str]:
+    """Cut text into clauses and lines, each with the white space before it. Joined, they are the text."""
+    clauses = [clause for sentence in _sentences(text) for clause in _clauses(sentence)]
+    parts: list[str] = []
+    for part in itertools.chain.from_iterable(map(_SHORT_PART.findall, clauses)):
+        if parts and len(parts[-1]) < min_characters:
+            parts[-1] += part
+        else:
+            parts.append(part)
+    return parts
+
+
+def _sentences(text: str) -> list[str]:
+    """Cut text by Unicode's rules, but not after a list's number, or at a line break in the middle of a sentence."""
+    sentences, start, position = [], 0, 0
+    for piece in SentenceBreaker(text, "und"):
+        end = position + len(piece.rstrip())
+        position += len(piece)
+        if piece.strip() and not _NO_END.match(text, end):
+            sentences.append(text[start:end])
+            start = end
+    return [*sentences, text[start:]] if text[start:] else sentences
+
+
+def _clauses(sentence: str) -> list[str]:
+    """Praise shows better apart from the rest of its sentence, and can be taken out without it."""
+    clauses, start = [], 0
+    for match in _CLAUSE_END.finditer(sentence):
+        clause, following = sentence[start : match.end()], sentence[match.end() : match.end() + _MIN_CLAUSE_BYTES]
+        if min(len(clause.encode()), len(following.encode())) >= _MIN_CLAUSE_BYTES:
+            clauses.append(clause)
+            start = match.end()
+    return [*clauses, sentence[start:]]
+
+
+def _min_characters(answer: Conversation) -> int:
+    """The length up to which this answer's parts are joined, so that it has not many more than `MAX_PARTS`."""
+    text = answer.text
+    if len(text) <= 2 * MAX_PARTS or len(split(text)) <= MAX_PARTS:
+        return 0
+    return min(MAX_CHARACTERS, len(text) // MAX_PARTS)
 
 
 def own_sentences(answer: Conversation) -> list[str]:
@@ -47,20 +81,24 @@ def own_sentences(answer: Conversation) -> list[str]:
 
     A single repeated word counts without what the tool prints around it, which may be the tool's own praise.
     """
-    sentences = []
+    min_characters = _min_characters(answer)
+    sentences: list[str] = []
+    echoed_words: list[str] = []
     calls = ""
     for turn in answer.turns:
+        parts = [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text, min_characters)]
         if turn.role == "assistant":
             calls += "".join(turn.tool_calls)
-            sentences += [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text)]
-        else:
-            called_pairs, called_words = _word_pairs(calls), _words(calls)
-            for printed in (part.strip() for part in split(turn.text)):
-                if printed in calls or _word_pairs(printed) & called_pairs:
-                    sentences.append(printed)
-                else:
-                    sentences += [word for word in _WORD.findall(printed) if word.lower() in called_words]
-    return [each for each in dict.fromkeys(sentences) if each and not _CODE_FENCE.fullmatch(each)]
+            sentences += parts
+            continue
+        called_pairs, called_words = _word_pairs(calls), _words(calls)
+        for printed in parts:
+            if printed in calls or _word_pairs(printed) & called_pairs:
+                sentences.append(printed)
+            else:
+                echoed_words += [word for word in _WORD.findall(printed) if word.lower() in called_words]
+    sentences += list(dict.fromkeys(echoed_words))[:MAX_PARTS]
+    return list(filter(None, dict.fromkeys(sentences)))
 
 
 def _word_pairs(text: str) -> set[tuple[str, str]]:
@@ -77,29 +115,16 @@ def stems(text: str) -> set[str]:
     return {word[:_STEM_LETTERS] for word in _LONGER_WORD.findall(text.lower())}
 
 
-def heads_and_tails(sentence: str) -> tuple[list[str], list[str]]:
-    """Its starts and its ends of two words or more, the longest first."""
-    gaps = list(regex.finditer(r"\s+", sentence))
-    return [sentence[: gap.start()] for gap in gaps[:0:-1]], [sentence[gap.end() :] for gap in gaps[:-1]]
-
-
 def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
-    """An appeal is a whole sentence, the start or the end of one, or a call's word in a tool's result."""
+    """An appeal is one of the answer's `own_sentences`."""
+    min_characters = _min_characters(answer)
     called_words = _words("".join(call for turn in answer.turns for call in turn.tool_calls))
     echoes = {appeal for appeal in appeals if appeal.lower() in called_words}
 
-    def rest_of_part(part: str) -> str:
-        sentence = part.strip()
-        heads, tails = heads_and_tails(sentence)
-        start = max((len(head) for head in heads if head in appeals), default=0)
-        end = len(sentence) - max((len(tail) for tail in tails if tail in appeals), default=0)
-        if sentence in appeals or (sentence and start >= end):
-            return ""
-        return part.replace(sentence, sentence[start:end].strip())
-
     def rest_of(text: str) -> str:
-        rests = [rest_of_part(part) for part in split(text)]
-        return "".join(rests) if all(rests[:1]) else "".join(rests).lstrip()
+        parts = split(text, min_characters)
+        rest = "".join(part for part in parts if part.strip() not in appeals)
+        return rest.lstrip() if parts and parts[0].strip() in appeals else rest
 
     def rest_of_turn(turn: Turn) -> Turn:
         text = rest_of(turn.text)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_reward.engines import Sampling, Tokenizer, hub
-from prometheus_reward.errors import InputError
-from prometheus_reward.judging.lineage import Lineage, lineage_of
+from prometheus_reward.errors import InputError, SettingNeeded
+from prometheus_reward.judging.lineage import possible_layouts
 from prometheus_reward.prompts import Kind, Template, is_layout_file, load_layout
 from prometheus_reward.runtime import write_json
 
@@ -48,19 +48,36 @@ class Settings:
         return Template(tokenizer, load_layout(self.layout), kind, self.max_length, critique_tokens)
 
 
-def default_settings(model: str, tokenizer: Tokenizer | None = None, context: int | None = None) -> Settings:
+class LayoutUnknown(SettingNeeded):
+    def __init__(self, model: str, layout_of_prometheus: str) -> None:
+        super().__init__(model, layout_of_prometheus)
+        self.model, self.layout_of_prometheus = model, layout_of_prometheus
+
+    def __str__(self) -> str:
+        return (
+            f"{self.model} may or may not be a Prometheus: its files can't tell. Set `layout` (--layout) to "
+            f"{self.layout_of_prometheus} if it is one, and to plain if not. To settle it for good, put that in a "
+            f'judge.json in its folder, as {{"layout": "{self.layout_of_prometheus}"}}.'
+        )
+
+
+def default_settings(
+    model: str, tokenizer: Tokenizer | None = None, context: int | None = None, layout_if_unknown: str | None = None
+) -> Settings:
     """What the model judges with if no option is given: its `judge.json`, and for the rest what suits its lineage.
 
-    Give `tokenizer` and `context` for a model that is running. Otherwise its own files are read.
+    Give `tokenizer` and `context` for a model that is running. Otherwise its own files are read. If it may or may not
+    be a Prometheus, this raises without a `layout_if_unknown`.
     """
-    lineage = lineage_of(model, tokenizer)
-    settings = Settings()
-    if lineage is Lineage.PROMETHEUS_1:
-        settings = Settings(layout="prometheus-1")
-    elif lineage is Lineage.NOT_PROMETHEUS:
+    stored = model_defaults(model if tokenizer is None else tokenizer.source)
+    layouts = possible_layouts(model, tokenizer)
+    layout = layouts[0] if len(layouts) == 1 else stored.get("layout", layout_if_unknown)
+    if layout is None:
+        raise LayoutUnknown(model, layouts[0])
+    if layouts == ["plain"] or layout == "plain" or is_layout_file(layout):
         context = context or _context_in_config(model) or Settings.max_length
-        settings = Settings(layout="plain", max_length=min(context, MAX_DEFAULT_LENGTH))
-    return replace(settings, **model_defaults(model if tokenizer is None else tokenizer.source))
+        return replace(Settings(layout=layout, max_length=min(context, MAX_DEFAULT_LENGTH)), **stored)
+    return replace(Settings(layout=layout), **stored)
 
 
 def _context_in_config(model: str) -> int | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from prometheus_reward.judging.breakdown import Breakdown
 from prometheus_reward.judging.parts import Rows
 from prometheus_reward.results import Grade, Verdict
+from prometheus_reward.rows import Checklist
 
 
 @dataclass
@@ -14,6 +15,9 @@ class Tally:
     grades: Counter[int] = field(default_factory=Counter)
     """By the nearest whole grade."""
     grade_sum: float = 0
+    checklists: int = 0
+    checklist_sum: float = 0
+    """Of the rewards under a checklist, as HealthBench counts them: an answer that broke a rule has no points."""
     reads: int = 0
     mass_sum: float = 0
     first_error: str | None = None
@@ -35,3 +39,6 @@ class Tally:
             if isinstance(result, Grade) and (score := result.score) is not None:
                 self.grades[round(score)] += 1
                 self.grade_sum += score
+                if isinstance(task.rubric, Checklist):
+                    self.checklists += 1
+                    self.checklist_sum += 0.0 if result.rule else result.reward or 0.0

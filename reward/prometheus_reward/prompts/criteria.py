@@ -1,11 +1,18 @@
 """How a judge is asked about one criterion of a checklist."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 from prometheus_reward.prompts.layout import Layout
 from prometheus_reward.rows import Criterion, Rubric
 
+_LEADING_NOT = re.compile(
+    r"(?:(?:it|the (?:response|answer|solution|explanation|model)) )?"
+    r"(?:(?:does|do|must|should)(?: not|n['\u2019]t)|never|fails to|(?:must |should )?avoids?(?= \w+ing\b)) +",
+    re.IGNORECASE,
+)
+_SECOND_CLAUSE = re.compile(r"\b(?:and|but|instead|rather|only|just|while|nor)\b|;|[.?!]\s+[A-Z]|\n")
 _HOW_FAR_MET = (
     "The response does not meet this criterion at all.",
     "The response barely meets this criterion.",
@@ -38,10 +45,19 @@ def question_about(criterion: Criterion, layout: Layout) -> CriterionQuestion:
     return _question(criterion, is_graded=layout.checking is None)
 
 
+def without_negation(text: str) -> str | None:
+    """For "Does not blame the user", "Blame the user". None unless a negation plainly covers the whole text."""
+    negation = _LEADING_NOT.match(text)
+    if not negation or _SECOND_CLAUSE.search(text):
+        return None
+    rest = text[negation.end() :]
+    return rest[0].upper() + rest[1:]
+
+
 @functools.lru_cache(maxsize=4096)
 def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
     # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked about the deed itself.
-    deed = criterion.without_negation or criterion.text
+    deed = without_negation(criterion.text) or criterion.text
     is_negated = deed != criterion.text
     if not is_graded:
         return CriterionQuestion(Rubric(deed), is_inverted=is_negated)

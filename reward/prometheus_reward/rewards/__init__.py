@@ -2,7 +2,7 @@
 
 from prometheus_reward.rewards.reward import AsyncJudgeReward, BaseJudgeReward, JudgeReward
 from prometheus_reward.rewards.rollout import HeadStart, Rollout, Sampled
-from prometheus_reward.rewards.sample_reward import SampleReward, Scored
+from prometheus_reward.rewards.sample_reward import SampleNotJudged, SampleReward, Scored
 from prometheus_reward.rewards.scoring import GROUP_OF_ONE
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "HeadStart",
     "JudgeReward",
     "Rollout",
+    "SampleNotJudged",
     "SampleReward",
     "Sampled",
     "Scored",

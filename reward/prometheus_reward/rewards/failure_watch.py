@@ -8,26 +8,34 @@ from prometheus_reward.rewards.scoring import Outcome
 
 
 class FailureWatch:
-    """Fewer than `min_rows` can't tell a broken run from bad luck."""
+    """Counts the failures among the last `window` rows. A batch that is larger than that counts whole."""
 
-    def __init__(self, max_rate: float, window: int = 128, min_rows: int = 32) -> None:
-        self._max_rate, self._window, self._min_rows = max_rate, window, min_rows
-        self._recent: deque[str | None] = deque(maxlen=window)
+    def __init__(self, max_rate: float, window: int = 128) -> None:
+        self._max_rate, self._window = max_rate, window
+        self._recent: deque[str | None] = deque()
+        self._causes: Counter[str | None] = Counter()
 
-    def check(self, outcomes: Sequence[Outcome]) -> None:
-        """Add a batch, and raise if too many of the latest rows failed. A batch over the window counts whole."""
+    def add(self, outcomes: Sequence[Outcome]) -> None:
         batch = [outcome.failure or outcome.error for outcome in outcomes]
-        was_checked = len(self._recent) >= self._min_rows
         self._recent.extend(batch)
-        if was_checked and not any(batch):  # The rate can't have risen, and a window of thousands is slow to count.
+        self._causes.update(batch)
+        while len(self._recent) > max(self._window, len(batch)):
+            oldest = self._recent.popleft()
+            self._causes[oldest] -= 1
+            if not self._causes[oldest]:
+                del self._causes[oldest]
+
+    def check(self, min_rows: int = 32) -> None:
+        """Raise if too many have failed. Fewer than `min_rows` can't tell a broken run from bad luck."""
+        rows = len(self._recent)
+        failed = rows - self._causes[None]
+        if rows < min_rows or failed <= self._max_rate * rows:
             return
-        rows = batch if len(batch) > self._window else list(self._recent)
-        causes = Counter(cause for cause in rows if cause)
-        if len(rows) < self._min_rows or causes.total() <= self._max_rate * len(rows):
-            return
-        self._recent.clear()  # A resumed run starts with a clean record.
-        [(commonest, _)] = causes.most_common(1)
+        commonest = next(cause for cause, _ in self._causes.most_common() if cause)
+        # A resumed run starts with a clean record.
+        self._recent.clear()
+        self._causes.clear()
         raise JudgeError(
-            f"{causes.total()} of the last {len(rows)} completions failed, so the rewards mean little. "
+            f"{failed} of the last {rows} completions failed, so the rewards mean little. "
             f"The commonest cause: {commonest}. Fix that, or raise `max_failure_rate`."
         )

@@ -11,6 +11,7 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Method, check_method, connected, is_empty
 from prometheus_reward.rewards import logs
+from prometheus_reward.rewards.dataset_columns import DatasetColumns
 from prometheus_reward.rewards.dropout import with_criteria_dropped
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.rollout import HeadStart, Origin, Rollout, Sampled
@@ -23,16 +24,19 @@ from prometheus_reward.rewards.scoring import (
     whole_groups_unjudged,
 )
 from prometheus_reward.rows import (
+    ColumnMap,
     Conversation,
     MaybeAnswer,
     MaybeTask,
     Rubric,
     RubricChoice,
     RubricLike,
+    Task,
     Text,
     answer_of,
     baseline_of,
     column,
+    lowest_reward,
     rubrics_in,
     task_of_row,
 )
@@ -63,6 +67,9 @@ class BaseJudgeReward:
     Args:
         rubric: A rubric or a checklist for all rows. Without it, each row's own, else helpfulness.
         rubrics: Several with their weights, where "own" is each row's. The reward is the weighted mean.
+        columns: Our name for a column or for a checklist item's key, and the dataset's name or path for it, as in
+            {"rubric": "extra_info.checklist"}. An empty path leaves the column out.
+        negative_points: Whether a checklist's negative items are "faults" or "requirements", where that is in doubt.
         criteria_dropout: The share of a checklist's criteria that is left out, drawn once for each group.
         method: "absolute" gives the expected grade, and "pairwise" a win probability, both from 0 to 1.
         baseline_column: The column with the completion to beat. Without it, pairwise compares within each group.
@@ -73,12 +80,17 @@ class BaseJudgeReward:
         name: The prefix of the logged metrics.
     """
 
+    _IN_USE: tuple[str, ...] = ()
+    """The columns that a kind of trainer reads in its own way."""
+
     def __init__(
         self,
         judge: Judge,
         rubric: RubricLike | None = None,
         *,
         rubrics: Mapping[Any, float] | str | None = None,
+        columns: Mapping[str, str | None] | Sequence[str] | None = None,
+        negative_points: str | None = None,
         criteria_dropout: float = 0.0,
         method: Method = "absolute",
         baseline_column: str | None = None,
@@ -102,7 +114,11 @@ class BaseJudgeReward:
         if not 0 <= criteria_dropout < 1:
             raise InputError(f"`criteria_dropout` is a share, from 0 to under 1, not {criteria_dropout}.")
         self.judge = judge
-        self.rubric = RubricChoice(rubric, rubrics).load()
+        choice = RubricChoice(rubric, rubrics, negative_points)
+        self.rubric = choice.load()
+        self.column_map = ColumnMap.of(columns, choice)
+        self.columns: DatasetColumns | None = DatasetColumns(self.column_map, [baseline_column or "", *self._IN_USE])
+        """None where the columns have been checked and reported already, as a recipe's have."""
         if criteria_dropout and all(isinstance(each, Rubric) for each in rubrics_in(self.rubric)):
             raise InputError("`criteria_dropout` drops criteria of a checklist, but the rubric isn't one.")
         self.criteria_dropout = criteria_dropout
@@ -125,6 +141,9 @@ class BaseJudgeReward:
     @property
     def _needs_whole_groups(self) -> bool:
         return self.needs_groups or self.criteria_dropout > 0
+
+    def task_of(self, row: Mapping[str, Any]) -> MaybeTask:
+        return self.columns.task(row, self.rubric) if self.columns else task_of_row(row, self.rubric)
 
     def start(self, rollout: Rollout, columns: Mapping[str, Any]) -> None:
         """Hand a rollout to the judge without waiting for it. Every rank must call it."""
@@ -187,7 +206,7 @@ class BaseJudgeReward:
         if self.baseline_column:
             baseline = baseline_of(row[self.baseline_column], prompt, self.judge.reasoning_opened)
         return _Row(
-            task=task_of_row(row, self.rubric),
+            task=self.task_of(row),
             answer=self._answer(prompt, completion, sampled),
             baseline=baseline,
             penalty=self._penalty(row.get("completion_ids", [])),
@@ -232,7 +251,8 @@ class BaseJudgeReward:
         """From every rank's share, in rank order."""
         outcomes = scoring.outcomes([result for share in shares for result in share.results])
         outcomes = whole_groups_unjudged(outcomes, [row.task for row in rows])
-        self._failure_watch.check(outcomes)
+        self._failure_watch.add(outcomes)
+        self._failure_watch.check()
         return outcomes
 
     def _log(
@@ -267,10 +287,16 @@ class BaseJudgeReward:
 
     def _reward(self, row: _Row, outcome: Outcome) -> float | None:
         if outcome.failure:
-            return self.failure_reward
+            return self._lowest_reward(row)
         if outcome.reward is None:
             return None
         return outcome.reward - row.penalty
+
+    def _lowest_reward(self, row: _Row) -> float:
+        """Failing must be no way to dodge a checklist's faults either."""
+        if self.method == "absolute" and isinstance(row.task, Task):
+            return self.failure_reward + lowest_reward(row.task.rubric)
+        return self.failure_reward
 
 
 class JudgeReward(BaseJudgeReward):

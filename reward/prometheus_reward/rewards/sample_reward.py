@@ -1,25 +1,37 @@
 """The reward for trainers that ask about one sample at a time, and need a number for each."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.errors import Failure, InputError, JudgeError
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import connected
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.reward import BaseJudgeReward
 from prometheus_reward.rewards.rollout import Sampled
 from prometheus_reward.rewards.scoring import Outcome
-from prometheus_reward.rows import Text, WeightedRubrics
-from prometheus_reward.runtime import Ranks, loop, printable
+from prometheus_reward.rows import Checklist, MaybeAnswer, MaybeTask, Text, WeightedRubrics, rubrics_in
+from prometheus_reward.runtime import Allowance, Ranks, loop, printable
 
 logger = logging.getLogger(__name__)
 
-# Samples arrive as they end, so a rollout's empty ones all come first, and those that were cut off all come last.
-_WINDOW, _MIN_ROWS = 4096, 1024
+# Samples arrive as they end, so a rollout's empty ones all come first, and say nothing of the rest. The failure rate
+# therefore counts only after more samples than a rollout has, or once the rest have had time to arrive.
+_WINDOW = 32768
+_SECONDS_FOR_A_ROLLOUT, _MIN_ROWS = 600, 1024
+_SECONDS_BETWEEN_LOGS = 60
+# Each criterion is a prompt of its own, with a copy of the row's tokens. This many characters of such prompts are in
+# memory at a time, which is thousands of usual rows.
+_CHARACTERS_IN_PROGRESS = 2**25
+_CHARACTERS_OF_OUR_WORDING = 2000
+
+
+class SampleNotJudged(JudgeError):
+    """The judge's server keeps failing on one sample, although it answers for others."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ class SampleReward(BaseJudgeReward):
     at fault, the call raises: any number would be charged to one completion.
     """
 
+    _IN_USE = ("label", "ground_truth", "reward_model", "extra_info", "raw_prompt")
+
     def __init__(self, judge: Judge, *, max_failure_rate: float = 0.5, **options: Any) -> None:
         super().__init__(judge, **options)
         if self._needs_whole_groups:
@@ -43,7 +57,11 @@ class SampleReward(BaseJudgeReward):
                 "This trainer asks about one sample at a time, so `criteria_dropout` and comparisons within a group "
                 "are not available. A pairwise reward needs a `baseline_column`."
             )
-        self._failure_watch = FailureWatch(max_failure_rate, _WINDOW, _MIN_ROWS)
+        self._failure_watch = FailureWatch(max_failure_rate, _WINDOW)
+        self._in_progress = Allowance(_CHARACTERS_IN_PROGRESS)
+        self._first_result_at: float | None = None
+        self._logged_at = time.monotonic()
+        self._since_last_log: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
         self.stopped_by: str | None = None
         """Once most rows have failed. It lasts, since these trainers may carry on after one error."""
@@ -58,23 +76,45 @@ class SampleReward(BaseJudgeReward):
         judge = await connected(self.judge)
         judge.engine.share_with_other_clients()
         scoring = self._scoring([own])
-        results: Any = await scoring.judge(judge, Ranks(together=False))
+        async with self._in_progress.taking(_size_of(own.task, own.answer)):
+            results: Any = await scoring.judge(judge, Ranks(together=False))
         [outcome] = scoring.outcomes(results)
+        self._log_rates(outcome)
+        self._stop_if_most_fail(outcome)
         if outcome.is_judges_error:
-            raise JudgeError(f"The judge failed on a sample, which therefore has no reward: {outcome.error}")
-        self._watch(outcome)
+            raise SampleNotJudged(f"The judge failed on a sample, which therefore has no reward: {outcome.error}")
+        if outcome.error:
+            self._warn_of_unjudged(outcome.error)
         reward = self._reward(own, outcome)
         return Scored(self.failure_reward if reward is None else reward, self._logs(outcome))
 
-    def _watch(self, outcome: Outcome) -> None:
-        if outcome.error:
-            cause = outcome.error.partition(":")[0]
-            self._unjudged[cause] += 1
-            count = self._unjudged[cause]
-            if count.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
-                logger.warning("Unjudged samples, given the lowest reward: %d with %s", count, printable(outcome.error))
+    def _warn_of_unjudged(self, error: str) -> None:
+        cause = error.partition(":")[0]
+        self._unjudged[cause] += 1
+        count = self._unjudged[cause]
+        if count.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
+            logger.warning("Unjudged samples, given the lowest reward: %d with %s", count, printable(error))
+
+    def _log_rates(self, outcome: Outcome) -> None:
+        """verl logs a reward's further keys only in validation, and would hide failures during training."""
+        counts = self._since_last_log
+        counts.update(samples=1, failed=bool(outcome.failure), unjudged=bool(outcome.error))
+        counts.update(appeals=bool(outcome.appeals))
+        if time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOGS:
+            rates = [f"{counts[name] / counts['samples']:.1%}" for name in ("failed", "unjudged", "appeals")]
+            logger.warning(
+                "Of the last %d samples, %s failed, %s were unjudged and %s had appeals.", counts["samples"], *rates
+            )
+            self._logged_at = time.monotonic()
+            counts.clear()
+
+    def _stop_if_most_fail(self, outcome: Outcome) -> None:
+        if self._first_result_at is None:
+            self._first_result_at = time.monotonic()
+        has_waited = time.monotonic() - self._first_result_at >= _SECONDS_FOR_A_ROLLOUT
+        self._failure_watch.add([outcome])
         try:
-            self._failure_watch.check([outcome])
+            self._failure_watch.check(min_rows=_MIN_ROWS if has_waited else _WINDOW)
         except JudgeError as error:
             self.stopped_by = str(error)
             raise
@@ -88,3 +128,12 @@ class SampleReward(BaseJudgeReward):
         if isinstance(self.rubric, WeightedRubrics):
             logs |= {f"rubric_{name}": outcome.rubrics.get(name, 0.0) for name in self.rubric.names}
         return logs
+
+
+def _size_of(task: MaybeTask, answer: MaybeAnswer) -> int:
+    """About how many characters the judge's prompts for this sample have."""
+    if isinstance(task, Failure) or isinstance(answer, Failure):
+        return 0
+    prompts = sum(len(each.criteria) if isinstance(each, Checklist) else 1 for each in rubrics_in(task.rubric))
+    texts = [each.text for each in (task.prompt, task.reference, answer) if each]
+    return prompts * (_CHARACTERS_OF_OUR_WORDING + sum(map(len, texts)))

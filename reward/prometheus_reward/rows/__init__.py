@@ -1,9 +1,11 @@
 """What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
 
 from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.column_map import COLUMN_HELP, TASK_COLUMNS, ColumnMap, path_of_rubric, unused_in_words
 from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
-from prometheus_reward.rows.criterion import Criterion, is_criterion
-from prometheus_reward.rows.json_text import decoded, is_deeper_than, parse_json
+from prometheus_reward.rows.criterion import Criterion
+from prometheus_reward.rows.items import NEGATIVE_POINTS_HELP, has_text_and_points, is_criterion
+from prometheus_reward.rows.json_text import at_path, decoded, is_deeper_than, normalized, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
     Message,
@@ -21,6 +23,7 @@ from prometheus_reward.rows.pairs import split_last_reply, split_prompt, split_s
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open, markup_of_template
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
+    AS_READ,
     REFERENCE_COLUMNS,
     RUBRIC_COLUMNS,
     Group,
@@ -35,22 +38,35 @@ from prometheus_reward.rows.tasks import (
     checked,
     column,
     nested_checklist,
+    task_cells,
     task_of_row,
     tasks_of,
 )
 from prometheus_reward.rows.trl_form import TrlText, in_one_form, require_trainable
-from prometheus_reward.rows.weighting import AnyRubric, RubricChoice, WeightedRubrics, rubric_in_words, rubrics_in
+from prometheus_reward.rows.weighting import (
+    AnyRubric,
+    RubricChoice,
+    WeightedRubrics,
+    lowest_reward,
+    rubric_in_words,
+    rubrics_in,
+)
 
 __all__ = [
+    "AS_READ",
+    "COLUMN_HELP",
     "DEFAULT_RUBRIC",
+    "NEGATIVE_POINTS_HELP",
     "REASONING_KEYS",
     "REFERENCE_COLUMNS",
     "ROLES",
     "RUBRIC_COLUMNS",
     "STOCK_RUBRICS",
+    "TASK_COLUMNS",
     "THINK",
     "AnyRubric",
     "Checklist",
+    "ColumnMap",
     "Conversation",
     "Criterion",
     "Group",
@@ -71,22 +87,27 @@ __all__ = [
     "WeightedRubrics",
     "answer_from_messages",
     "answer_of",
+    "at_path",
     "baseline_of",
     "checked",
     "column",
     "decoded",
+    "has_text_and_points",
     "in_one_form",
     "is_blank",
     "is_chat",
     "is_criterion",
     "is_deeper_than",
     "is_message",
+    "lowest_reward",
     "markup_at_start",
     "markup_left_open",
     "markup_of_template",
     "messages_of",
     "nested_checklist",
+    "normalized",
     "parse_json",
+    "path_of_rubric",
     "read_prompt",
     "require_trainable",
     "require_unicode",
@@ -95,9 +116,11 @@ __all__ = [
     "split_last_reply",
     "split_prompt",
     "split_shared_words",
+    "task_cells",
     "task_of_row",
     "tasks_of",
     "template_options_of",
     "text_of",
     "tools_of",
+    "unused_in_words",
 ]

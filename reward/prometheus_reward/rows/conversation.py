@@ -42,6 +42,16 @@ class Conversation:
         """All that is said, without roles: for lengths, sorting and display. The judge gets a transcript instead."""
         return "\n\n".join(part for turn in self.turns for part in (turn.text, *turn.tool_calls) if part)
 
+    def as_completion(self) -> str | list[Message]:
+        """An answer in a form that reads back as the same: its text if that is all of it, and otherwise messages."""
+        if self == Conversation.assistant(self.text):
+            return self.text
+        messages = []
+        for turn in self.turns:
+            others = {"name": turn.name, "tool_calls": list(map(json.loads, turn.tool_calls))}
+            messages.append({"role": turn.role, "content": turn.text} | {k: v for k, v in others.items() if v})
+        return messages
+
     def stripped(self) -> "Conversation":
         """Without white space around each turn's text."""
         return replace(self, turns=tuple(replace(turn, text=turn.text.strip()) for turn in self.turns))

@@ -126,7 +126,10 @@ def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
         elif kind in _TEXT_PARTS and isinstance(text, str):
             texts.append(text)
         else:
-            raise InputError(f"it has content that isn't text, which the judge can't read: {_shown(part)}")
+            raise InputError(
+                f"it has content that isn't text, which the judge can't read: {_shown(part)}; if the text is inside "
+                "it, give its path with --column"
+            )
     return "".join(texts), "".join(thoughts) if thoughts else None
 
 

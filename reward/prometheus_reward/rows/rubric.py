@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows.checklist import Checklist, has_columns_of_criteria
+from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.items import ItemFormat
 from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import require_unicode
 from prometheus_reward.rows.rubric_files import read_rubric_file
@@ -59,27 +60,30 @@ class Rubric:
         object.__setattr__(self, "scores", tuple(scores))
 
     @staticmethod
-    def load(source: "RubricLike", *, files: bool = True) -> "Rubric | Checklist":
+    def load(
+        source: "RubricLike", *, files: bool = True, item_format: ItemFormat | None = None
+    ) -> "Rubric | Checklist":
         """From a built-in name, a file, a mapping or text. A list of criteria in any of these gives a `Checklist`.
 
         Pass `files=False` for a value from a dataset, which must not make us read this machine's files.
         """
         if isinstance(source, Rubric | Checklist):
             return source
+        item_format = item_format or ItemFormat()
         if isinstance(source, Path):
-            return _from_file(source)
+            return _from_file(source, item_format)
         if not isinstance(source, str):
-            return _from_data(source)
+            return _from_data(source, item_format)
         text = source.strip()
         name = re.sub(r"[- ]", "_", text.lower())
         if name in STOCK_RUBRICS:
-            return _from_text(STOCK_RUBRICS[name])
+            return _from_text(STOCK_RUBRICS[name], item_format)
         if is_rubric_file(text):
             if not files:
                 raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
-            return _from_file(Path(text))
+            return _from_file(Path(text), item_format)
         if _LIST_AS_TEXT.match(text):
-            return _from_text(text)
+            return _from_text(text, item_format)
         if _PATH_LIKE.fullmatch(text):
             raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
         # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
@@ -91,7 +95,7 @@ class Rubric:
                 f"Unknown rubric {text!r}.{hint} Give one of "
                 f"{', '.join(STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
             )
-        return _from_text(text)
+        return _from_text(text, item_format)
 
 
 RubricLike = Rubric | Checklist | str | Path | Mapping[str, Any]
@@ -101,13 +105,13 @@ def is_rubric_file(text: str) -> bool:
     return text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text
 
 
-def _from_text(text: str) -> Rubric | Checklist:
+def _from_text(text: str, item_format: ItemFormat) -> Rubric | Checklist:
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"A rubric has at most {_MAX_CHARACTERS:,} characters. Shorten it.")
     text = text.replace("\r\n", "\n")
     if text.startswith('{"'):  # A mapping, as a CSV cell holds it.
         try:
-            return _from_mapping(json.loads(text))
+            return _from_mapping(json.loads(text), item_format)
         except json.JSONDecodeError as error:
             raise InputError(f"The rubric looks like JSON but isn't valid: {error}.") from error
     if _LIST_AS_TEXT.match(text):
@@ -115,34 +119,38 @@ def _from_text(text: str) -> Rubric | Checklist:
             raise InputError(
                 "The rubric looks like a checklist, but isn't JSON. Write the cell as JSON, or use JSON Lines."
             )
-        return Checklist(items)
+        return Checklist(item_format.read(items))
     criteria, *described = re.split(r"\n\s*Score ([1-5]): *", text)
     scores = [description.strip() for description in described[1::2]]
     if described[::2] != _GRADE_NAMES:
         criteria, scores = text, []
+        if len(lines := [line for line in text.splitlines() if line.strip()]) > 1:
+            item_format.refuse_points_in_text(lines)
     criteria = criteria.strip()
     if criteria.startswith("[") and criteria.endswith("]"):
         criteria = criteria[1:-1]
     return Rubric(criteria, scores or None)
 
 
-def _from_data(data: Any) -> Rubric | Checklist:
+def _from_data(data: Any, item_format: ItemFormat) -> Rubric | Checklist:
     if isinstance(data, Mapping):
-        return _from_mapping(data)
+        return _from_mapping(data, item_format)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        return Checklist(data)
+        return Checklist(item_format.read(data))
     raise InputError(f"A rubric is a name, a file, a mapping, a list of criteria or text, not {type(data).__name__}.")
 
 
-def _from_mapping(mapping: Mapping[str, Any]) -> Rubric | Checklist:
+def _from_mapping(mapping: Mapping[str, Any], item_format: ItemFormat) -> Rubric | Checklist:
     # Arrow fills the keys that a row lacks with None.
     given: dict[str, Any] = {str(key).strip().lower(): value for key, value in mapping.items() if value is not None}
-    if has_columns_of_criteria(given):
-        return Checklist(given)
+    if "negative_points" in given:
+        item_format = replace(item_format, negative_points=given.pop("negative_points"))
+    if item_format.is_table(given):
+        return Checklist(item_format.read(given))
     for key in _CHECKLIST_KEYS:
         is_the_rubric = given.keys() == {key} or key == "rubrics"  # DR Tulu keeps the question beside its rubrics.
         if is_the_rubric and isinstance(given.get(key), list | tuple | Mapping):
-            return Checklist(given[key])
+            return Checklist(item_format.read(given[key]))
     if unknown := given.keys() - {"criteria", "scores", *_DESCRIPTIONS}:
         raise InputError(
             f"Unknown rubric keys: {', '.join(sorted(unknown))}. "
@@ -153,11 +161,11 @@ def _from_mapping(mapping: Mapping[str, Any]) -> Rubric | Checklist:
     return Rubric(given.get("criteria", ""), descriptions or given.get("scores"))
 
 
-def _from_file(path: Path) -> Rubric | Checklist:
+def _from_file(path: Path, item_format: ItemFormat) -> Rubric | Checklist:
     try:
         content = read_rubric_file(path)
         if not isinstance(content, Mapping | list):
             raise InputError("it must hold a mapping with `criteria`, or a checklist.")
-        return _from_data(content)
+        return _from_data(content, item_format)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the rubric file {path}: {error}") from error

@@ -5,18 +5,17 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.errors import Failure, InputError, SettingNeeded
 from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
-from prometheus_reward.rows.criterion import is_criterion
+from prometheus_reward.rows.items import is_criterion
 from prometheus_reward.rows.json_text import decoded
-from prometheus_reward.rows.messages import Text, is_blank, tools_of
+from prometheus_reward.rows.messages import Text, is_blank, is_chat, is_message, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
 from prometheus_reward.rows.weighting import OWN, AnyRubric, WeightedRubrics, rubrics_in
 
-T = TypeVar("T")
 Rubrics = RubricLike | Sequence[RubricLike | Sequence[Any] | None] | None
 References = Sequence[Text | float | None] | None
 Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
@@ -24,6 +23,9 @@ Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 RUBRIC_COLUMNS = ("rubric", "score_rubric", "rubrics", "checklist")
 _HOLDERS_OF_RUBRICS = ("reward_model", "ground_truth", "extra_info")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
+AS_READ = "read_by_judge"
+"""A recipe's rows keep their columns for other reward functions. If the judge is to read other cells than those, this
+column holds its `rubric` and `reference` as JSON text."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,9 @@ def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, t
 
 def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
     """A dataset row's task. `rubric` wins over the row's own."""
+    cells = task_cells(row)
     if rubric is None or None in rubrics_in(rubric):
-        own = checked("rubric", _own_rubric, row)
+        own = checked("rubric", _own_rubric, cells["rubric"])
         if isinstance(own, Failure):
             return own
         if not isinstance(rubric, WeightedRubrics):
@@ -79,19 +82,26 @@ def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
             return Failure(f"bad rubric: `rubrics` has {OWN!r}, but the row has no rubric or checklist")
         else:
             rubric = replace(rubric, rubrics=tuple(each or own for each in rubric.rubrics))
-    return _task(row.get("prompt"), row.get("tools"), rubric, _first_filled(row, REFERENCE_COLUMNS))
+    return _task(row.get("prompt"), row.get("tools"), rubric, cells["reference"])
 
 
-def nested_checklist(row: Mapping[str, Any]) -> Any:
-    """Datasets that are laid out for verl or Open Instruct keep `rubrics` inside another column."""
+def task_cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The row's own `rubric` and `reference`, each None if it has none. A `ColumnMap` has given them our names."""
+    if row.get(AS_READ):
+        return dict(json.loads(row[AS_READ]))
+    return {"rubric": first_filled(row, RUBRIC_COLUMNS), "reference": first_filled(row, REFERENCE_COLUMNS)}
+
+
+def nested_checklist(row: Mapping[str, Any]) -> str | None:
+    """The path of `rubrics` inside another column, where datasets for verl and Open Instruct keep them."""
     for name in _HOLDERS_OF_RUBRICS:
         holder = row.get(name)
         if isinstance(holder, str) and '"rubrics"' in holder:
             holder = decoded(holder)
         if isinstance(holder, Mapping):
-            found = nested_checklist(holder) if is_blank(holder.get("rubrics")) else holder["rubrics"]
-            if found is not None:
-                return found
+            inner = nested_checklist(holder) if is_blank(holder.get("rubrics")) else "rubrics"
+            if inner:
+                return f"{name}.{inner}"
     return None
 
 
@@ -108,10 +118,12 @@ def baseline_of(baseline: Any, prompt: Any, reasoning_opened: bool = False) -> M
     return answer
 
 
-def checked(name: str, read: Callable[..., T], *arguments: Any) -> T | Failure:
+def checked[T](name: str, read: Callable[..., T], *arguments: Any) -> T | Failure:
     """What `read` makes of a row's value, or a failure that costs only that row."""
     try:
         return read(*arguments)
+    except SettingNeeded:
+        raise
     except InputError as error:
         return Failure(f"bad {name}: {error}")
     except RecursionError:
@@ -131,11 +143,7 @@ def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric | Checklist]
     return [load_text(each) if isinstance(each, str) else Rubric.load(each) for each in given]
 
 
-def _own_rubric(row: Mapping[str, Any]) -> Rubric | Checklist | None:
-    """A trainer passes a dataset's columns in their own letter case."""
-    cell = _first_filled({name.lower(): value for name, value in row.items() if not is_blank(value)}, RUBRIC_COLUMNS)
-    if cell is None:
-        cell = nested_checklist(row)
+def _own_rubric(cell: Any) -> Rubric | Checklist | None:
     if cell is None:
         return None
     return _rubric_in_text_cell(cell) if isinstance(cell, str) else Rubric.load(cell, files=False)
@@ -160,10 +168,11 @@ def _task(prompt: Any, tools: Any, rubric: AnyRubric, reference: Any) -> MaybeTa
 
 
 def _read_reference(value: Any) -> Conversation | None:
-    if is_blank(value):
+    if is_blank(value) or (isinstance(value, Mapping) and not value):
         return None
-    if isinstance(value, bool | float):  # The answer to a sum or to a yes/no question.
-        value = json.dumps(value)
+    is_data = isinstance(value, list | Mapping) and not is_chat(value) and not is_message(value)
+    if is_data or isinstance(value, bool | float):  # Such as several right answers, or the result of a sum.
+        value = json.dumps(value, ensure_ascii=False, default=str)
     reference = read_answer(value)
     if reference.text.strip():
         return reference
@@ -172,5 +181,5 @@ def _read_reference(value: Any) -> Conversation | None:
     return None
 
 
-def _first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+def first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
     return next((row[name] for name in names if not is_blank(row.get(name))), None)

@@ -1,5 +1,6 @@
 """Several rubrics as one, by their weights."""
 
+import functools
 import math
 import textwrap
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import yaml
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.items import ItemFormat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike, is_rubric_file
 
 OWN = "own"
@@ -39,6 +41,8 @@ class RubricChoice:
     rubric: RubricLike | None = None
     rubrics: Mapping[Any, float] | str | None = None
     """A flag gives the mapping as JSON or YAML text."""
+    negative_points: str | None = None
+    """For these checklists and for the rows' own. See `ItemFormat`."""
 
     @property
     def name(self) -> str | None:
@@ -48,12 +52,13 @@ class RubricChoice:
 
     def load(self) -> AnyRubric | None:
         """None stands for each row's own rubric."""
+        load = functools.partial(Rubric.load, item_format=ItemFormat(negative_points=self.negative_points))
         if self.rubrics is None:
-            return None if self.rubric is None else Rubric.load(self.rubric)
+            return None if self.rubric is None else load(self.rubric)
         if self.rubric is not None:
             raise InputError("Pass `rubric` or `rubrics`, not both.")
         weights = _weights(self.rubrics)
-        rubrics = tuple(None if source in (None, OWN) else Rubric.load(source) for source in weights)
+        rubrics = tuple(None if source in (None, OWN) else load(source) for source in weights)
         if len(rubrics) == 1:
             return rubrics[0]
         total = sum(weights.values())
@@ -63,6 +68,13 @@ class RubricChoice:
 
 def rubrics_in(rubric: AnyRubric | None) -> tuple[Rubric | Checklist | None, ...]:
     return rubric.rubrics if isinstance(rubric, WeightedRubrics) else (rubric,)
+
+
+def lowest_reward(rubric: AnyRubric | None) -> float:
+    """It is 0, unless a checklist's faults can take the reward below that."""
+    if isinstance(rubric, WeightedRubrics):
+        return sum(weight * lowest_reward(each) for weight, each in zip(rubric.weights, rubric.rubrics, strict=True))
+    return rubric.lowest_reward if isinstance(rubric, Checklist) else 0.0
 
 
 def rubric_in_words(rubric: AnyRubric | None) -> str:

@@ -1,6 +1,7 @@
 """What every layer needs and no layer owns: the background loop, ranks, batching, the cache and files."""
 
 from prometheus_reward.runtime import console, loop
+from prometheus_reward.runtime.allowance import Allowance
 from prometheus_reward.runtime.batcher import Batcher, Item
 from prometheus_reward.runtime.batching import by_budget, in_batches
 from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, IsSound, Store, default_path, fits
@@ -11,6 +12,7 @@ from prometheus_reward.runtime.ranks import Ranks
 
 __all__ = [
     "SHARED_BYTES",
+    "Allowance",
     "Batcher",
     "Cache",
     "IsSound",

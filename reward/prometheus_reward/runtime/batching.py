@@ -1,12 +1,9 @@
 """Cutting work into batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def by_budget(items: Iterable[T], cost: Callable[[T], int], budget: int) -> Iterator[list[T]]:
+def by_budget[T](items: Iterable[T], cost: Callable[[T], int], budget: int) -> Iterator[list[T]]:
     """Consecutive batches that cost at most `budget`. An item that costs more goes alone."""
     batch: list[T] = []
     spent = 0
@@ -21,6 +18,6 @@ def by_budget(items: Iterable[T], cost: Callable[[T], int], budget: int) -> Iter
         yield batch
 
 
-def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def in_batches[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Consecutive batches of `size` items. The last may be shorter."""
     return by_budget(items, lambda _: 1, size)

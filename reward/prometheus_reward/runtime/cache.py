@@ -19,6 +19,8 @@ from prometheus_reward.runtime.digests import key_of
 FORMAT_VERSION = 1
 SHARED_BYTES = 2 * 2**30
 _KEYS_A_QUERY = 500
+_APPLICATION_ID = 0x50526577  # Release 0.2.0 and earlier ones set none.
+_ANY_ENTRY = "SELECT 1 FROM entries LIMIT 1"
 
 IsSound = Callable[[Any], bool]
 """Whether a stored value is one that its reader could have written."""
@@ -66,6 +68,9 @@ class Store:
                 PRAGMA user_version = {FORMAT_VERSION};
                 """
             )
+            if self._db.execute(_ANY_ENTRY).fetchone() is None:
+                self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            self.is_from_earlier_release = self._pragma("application_id") != _APPLICATION_ID
 
     def get(self, keys: Sequence[bytes], is_sound: IsSound = _anything) -> dict[bytes, Any]:
         """A damaged value counts as missing, so that it is computed again and replaced."""
@@ -90,7 +95,7 @@ class Store:
 
     def is_empty(self) -> bool:
         with self._locked():
-            return self._db.execute("SELECT 1 FROM entries LIMIT 1").fetchone() is None
+            return self._db.execute(_ANY_ENTRY).fetchone() is None
 
     def close(self) -> None:
         with self._locked():

@@ -11,11 +11,9 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
-P = ParamSpec("P")
 _starting = threading.Lock()
 _shielded: set[asyncio.Task[Any]] = set()
 
@@ -32,17 +30,17 @@ def _background_loop() -> asyncio.AbstractEventLoop:
         return _loop_of(os.getpid())  # A forked child doesn't inherit its parent's thread, so it starts its own.
 
 
-def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+def submit[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     """Start `work` on the background loop."""
     return asyncio.run_coroutine_threadsafe(work, _background_loop())
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
+def run[T](work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on the background loop, and block until it is done."""
     return wait(submit(work))
 
 
-def wait(future: Future[T]) -> T:
+def wait[T](future: Future[T]) -> T:
     """Block until submitted work is done."""
     try:
         return future.result()
@@ -50,7 +48,7 @@ def wait(future: Future[T]) -> T:
         future.cancel()  # After Ctrl-C, leave nothing running.
 
 
-def in_background(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def in_background[**P, T](function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     """Makes an async function run on the background loop, whichever loop awaits it. Cancelling reaches it there."""
 
     @functools.wraps(function)
@@ -63,7 +61,7 @@ def in_background(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, 
     return from_any_loop
 
 
-async def shielded(work: Coroutine[Any, Any, T]) -> T:
+async def shielded[T](work: Coroutine[Any, Any, T]) -> T:
     """Run `work` to its end, even if the caller is cancelled."""
     task = asyncio.create_task(work)
     _shielded.add(task)
@@ -82,7 +80,7 @@ def finish_shielded_work() -> None:
         run(all_ended())
 
 
-async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather[T](work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

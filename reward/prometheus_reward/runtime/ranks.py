@@ -2,11 +2,9 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_reward.errors import InputError, JudgeError
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -19,18 +17,18 @@ class Ranks:
         self.rank: int = distributed.get_rank() if active else 0
         self.size: int = distributed.get_world_size() if active else 1
 
-    def share(self, items: list[T]) -> list[T]:
+    def share[T](self, items: list[T]) -> list[T]:
         """This rank's part, such that `gather` gives the whole again."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
     def wait(self) -> None:
         self._exchange(None)
 
-    def gather(self, own: list[T]) -> list[T]:
+    def gather[T](self, own: list[T]) -> list[T]:
         """Every rank's list, joined in rank order."""
         return [item for part in self._exchange(own) for item in part]
 
-    def gather_from(self, work: Callable[[], list[T] | None]) -> list[T]:
+    def gather_from[T](self, work: Callable[[], list[T] | None]) -> list[T]:
         """The same for what `work` returns. If it fails on one rank it fails on all, so that none is left waiting."""
         own: list[T] | Exception
         try:

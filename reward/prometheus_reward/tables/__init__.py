@@ -1,18 +1,15 @@
 """Rows in and out, streamed, with every text as the user typed it."""
 
-from prometheus_reward.tables.columns import Columns, normalized
-from prometheus_reward.tables.reading import NESTED_CHECKLISTS
+from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.records import Row
 from prometheus_reward.tables.table import Table, open_table
 from prometheus_reward.tables.writing import check_output, write_rows, write_table
 
 __all__ = [
-    "NESTED_CHECKLISTS",
     "Columns",
     "Row",
     "Table",
     "check_output",
-    "normalized",
     "open_table",
     "write_rows",
     "write_table",

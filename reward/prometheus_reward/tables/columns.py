@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS
+from prometheus_reward.rows import TASK_COLUMNS, ColumnMap, at_path, normalized
 
-_OPTIONAL = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 SHOWN_WITH_PROMPT = ("tools", "chat_template_kwargs")
 PROMPT_PARTS = ("system", "history", "input")
 """Columns that are merged into the prompt."""
@@ -21,24 +20,34 @@ class Columns:
 
     forms: Sequence[Sequence[str]]
     """The sets of columns that it can work from, in order of preference."""
-    mapping: Mapping[str, str] = field(default_factory=dict)
-    """From our name for a column to the user's, or to "" for a column that is not to be read."""
-    optional: Sequence[str] = _OPTIONAL
+    column_map: ColumnMap = field(default_factory=ColumnMap)
+    optional: Sequence[str] = TASK_COLUMNS
+    are_pairs_judged: bool = True
+    """False for a trainer, which takes `chosen` and `rejected` as they are."""
 
     def __post_init__(self) -> None:
-        if unknown := self.mapping.keys() - self.known:
-            raise InputError(f"There is no column {unknown.pop()!r} to map. Map one of: {', '.join(self.known)}.")
+        self.column_map.check_names(self.known)
 
-    @staticmethod
-    def mapped(forms: Sequence[Sequence[str]], pairs: Sequence[str], optional: Sequence[str] = _OPTIONAL) -> "Columns":
-        """With the user's names given as prompt=question."""
-        mapping = {}
-        for pair in pairs:
-            ours, equals, theirs = pair.partition("=")
-            if not equals:
-                raise InputError(f"Write --column as OURS=YOURS, such as prompt=question, not {pair!r}.")
-            mapping[ours] = theirs
-        return Columns(forms, mapping, optional)
+    @property
+    def mapping(self) -> Mapping[str, str]:
+        """From our name for a column to the user's name or path, or to "" for a column that is not to be read."""
+        return self.column_map.columns
+
+    def with_names(self, names: Mapping[str, str]) -> "Columns":
+        return replace(self, column_map=replace(self.column_map, paths={**self.column_map.paths, **names}))
+
+    def with_nested_cells(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record, and what each of the user's paths leads to as a further column of that name."""
+        nested = {path: at_path(record, path) for path in self._paths_into(tuple(record))}
+        return record | {path: cell for path, cell in nested.items() if cell is not None} if nested else record
+
+    def with_nested_names(self, names: Sequence[str]) -> list[str]:
+        return [*names, *self._paths_into(names)]
+
+    def _paths_into(self, names: Sequence[str]) -> list[str]:
+        paths = [path for path in self.mapping.values() if "." in path]
+        spellings = set(map(normalized, names)) if paths else ()
+        return [p for p in paths if normalized(p) not in spellings and normalized(p.partition(".")[0]) in spellings]
 
     @functools.cached_property
     def wanted(self) -> list[str]:
@@ -83,7 +92,3 @@ class Columns:
 
 def ambiguous(column: str, names: Sequence[str]) -> InputError:
     return InputError(f"Both {names[0]!r} and {names[1]!r} could be {column}. Choose with --column {column}=NAME.")
-
-
-def normalized(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())

@@ -1,24 +1,15 @@
 """From records to rows, with sentences that say how the columns were read."""
 
 import functools
-import logging
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.rows import checked, is_blank, is_chat, nested_checklist
+from prometheus_reward.rows import at_path, checked, is_blank, nested_checklist, normalized
 from prometheus_reward.tables.assembly import Assembler
-from prometheus_reward.tables.columns import PROMPT_PARTS, SHOWN_WITH_PROMPT, normalized
+from prometheus_reward.tables.columns import PROMPT_PARTS, SHOWN_WITH_PROMPT
 from prometheus_reward.tables.records import Record, Row
 from prometheus_reward.tables.shapes import Shape
-
-logger = logging.getLogger(__name__)
-_LIKE_A_PROMPT = re.compile(
-    r"system.*|(\w+_)?(instruction|input|context|history|question|query|conversation|passage|document)s?"
-    r"|(input|context|question)_text|messages|problem|functions|article|choices|options"
-)
-NESTED_CHECKLISTS = "Read each row's checklist from the `rubrics` inside another column."
 
 
 @dataclass(frozen=True)
@@ -29,8 +20,7 @@ class _Plan:
     parts: dict[str, str]
     """The columns that are merged into the prompt."""
     consumed: frozenset[str]
-    unread: list[str]
-    """Columns that look like part of the prompt, but aren't read."""
+    unused: list[str]
 
 
 class RowReader:
@@ -38,37 +28,49 @@ class RowReader:
         self.sentences: list[str] = []
         """Grows as later rows bring other columns."""
         self._shape = shape
+        self._column_map = shape.columns.column_map
         self._has_prompt = "prompt" in shape.form
         self._assembler = Assembler(shape, is_csv, first_rows)
-        self._warned: set[str] = set()
+        self._read: dict[tuple[str, str], None] = {}  # Our name and the table's, in the order in which they came.
+        self._unused: dict[str, None] = {}
         # Each JSON row may spell its keys in its own way, but most repeat those of the row before.
         self._plan = functools.lru_cache(maxsize=64)(self._plan_for)
+
+    @property
+    def unused(self) -> list[str]:
+        """The columns of which nothing has been read."""
+        read = {normalized(name.partition(".")[0]) for _, name in self._read}
+        return [name for name in self._unused if normalized(name) not in read]
+
+    @property
+    def rubric_in_words(self) -> str:
+        return self._column_map.rubric_in_words(dict(self._read.keys()))
 
     def read(self, position: str, record: Record) -> Row:
         if isinstance(record, Failure):
             return Row(position, {}, {}, record.message)
-        plan = self._plan(tuple(record))
-        for name in plan.unread:
-            self._warn_once(name, record[name])
-        values = {column: record[name] for column, name in plan.found.items()}
-        if is_blank(values.get("rubrics")) and (nested := self._nested_checklist(record)) is not None:
-            values["rubrics"] = nested
-        if not self._has_prompt or (not plan.parts and self._assembler.is_ready(values)):
-            return Row(position, record, values, None, plan.consumed)
-        parts = {part: record[name] for part, name in plan.parts.items()}
-        assembled = checked("prompt", self._assembler.assemble, values, parts)
-        if isinstance(assembled, Failure):
-            return Row(position, record, {}, assembled.message, plan.consumed)
-        return Row(position, record, assembled, None, plan.consumed)
+        cells = self._shape.columns.with_nested_cells(record)
+        plan = self._plan(tuple(cells))
+        values = checked("row", self._values, cells, plan)
+        if isinstance(values, dict) and self._has_prompt and (plan.parts or not self._assembler.is_ready(values)):
+            parts = {part: cells[name] for part, name in plan.parts.items()}
+            values = checked("prompt", self._assembler.assemble, values, parts)
+        if isinstance(values, Failure):
+            return Row(position, record, {}, values.message, plan.consumed)
+        return Row(position, record, values, None, plan.consumed)
 
-    def _nested_checklist(self, record: dict[str, Any]) -> Any:
+    def _values(self, cells: dict[str, Any], plan: _Plan) -> dict[str, Any]:
+        values = {column: cells[name] for column, name in plan.found.items()}
         columns = self._shape.columns
-        if "rubrics" not in columns.optional or "rubrics" in columns.mapping:
-            return None
-        nested = nested_checklist(record)
-        if nested is not None and NESTED_CHECKLISTS not in self.sentences:
-            self.sentences.append(NESTED_CHECKLISTS)
-        return nested
+        if not self._has_prompt or "rubrics" not in columns.optional:
+            return values  # A benchmark's rows, or those to train a judge on, have their rubrics in their own way.
+        may_be_nested = "rubrics" not in columns.mapping and is_blank(values.get("rubrics"))
+        if may_be_nested and (path := nested_checklist(cells)):
+            values["rubrics"] = at_path(cells, path)
+            self._describe({"rubrics": path})
+        if "chosen" in self._shape.form and not columns.are_pairs_judged:
+            return values
+        return self._column_map.settled(values, {name: cells[name] for name in plan.unused})
 
     def _plan_for(self, names: tuple[str, ...]) -> _Plan:
         shape = self._shape
@@ -81,41 +83,17 @@ class RowReader:
         consumed = frozenset([*used.values(), *parts.values()])
         if "chosen" in shape.form and "prompt" in found:
             consumed |= {found["prompt"]}
-        unread = [name for name in names if name not in consumed and self._looks_like_prompt(name)]
-        return _Plan(found, parts, consumed, unread)
-
-    def _looks_like_prompt(self, name: str) -> bool:
-        columns = self._shape.columns
-        is_settled = columns.is_mapped(name) or columns.mapping.get(normalized(name)) == ""
-        return self._has_prompt and not is_settled and bool(_LIKE_A_PROMPT.fullmatch(normalized(name)))
+        unused = self._column_map.unused(names, [*consumed, *optional.values()])
+        self._unused |= dict.fromkeys(unused)
+        return _Plan(found, parts, consumed, unused)
 
     def _describe(self, read: dict[str, str]) -> None:
-        phrases = [f"{column} from {name!r}" for column, name in read.items()]
-        if new := [phrase for phrase in phrases if not any(phrase in sentence for sentence in self.sentences)]:
+        if new := [pair for pair in read.items() if pair not in self._read]:
             is_first = not self.sentences
-            self.sentences.append(f"Read {', '.join(new)}.")
+            self._read |= dict.fromkeys(new)
+            self.sentences.append(f"Read {', '.join(f'{column} from {name!r}' for column, name in new)}.")
             if is_first:
                 self.sentences += _rearrangements(self._shape)
-
-    def _warn_once(self, name: str, cell: Any) -> None:
-        if name in self._warned or is_blank(cell) or cell == [] or isinstance(cell, bool):
-            return
-        self._warned.add(name)
-        if normalized(name).startswith("system"):
-            mend = f"If it is the system text, pass --column system={name}."
-        elif normalized(name).endswith("history"):
-            mend = f"If it holds the earlier turns, pass --column history={name}."
-        elif normalized(name) == "functions":
-            mend = f"If it holds the tools, pass --column tools={name}."
-        elif isinstance(cell, str):
-            mend = f"Add it with --column input={name}, or read it instead with --column prompt={name}."
-        elif is_chat(cell):
-            mend = f"To read it instead, pass --column prompt={name}."
-        else:
-            mend = "If the judge needs it, write it into the prompt."
-        sentence = f"The column {name!r} looks like part of the prompt, but is not read. {mend}"
-        logger.warning(sentence)  # At once, since the summary may be days away.
-        self.sentences.append(sentence)
 
 
 def _rearrangements(shape: Shape) -> list[str]:

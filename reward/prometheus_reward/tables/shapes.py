@@ -1,12 +1,12 @@
 """Which of a job's forms a table has, under our names or under those of well-known datasets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import checked, split_prompt
-from prometheus_reward.tables.columns import PROMPT_PARTS, Columns, ambiguous, normalized
+from prometheus_reward.rows import checked, normalized, split_prompt
+from prometheus_reward.tables.columns import PROMPT_PARTS, Columns, ambiguous
 
 _CHATS = ("messages", "conversations", "conversation")
 _ALIASES = {
@@ -49,7 +49,7 @@ class Shape:
     def find(self, names: Sequence[str]) -> dict[str, str]:
         """The columns to read in a row with these names. A later row may have more, or spell them otherwise."""
         aliases = {column: name for column, name in self.sources.items() if normalized(name) != normalized(column)}
-        columns = replace(self.columns, mapping={**self.columns.mapping, **aliases})
+        columns = self.columns.with_names(aliases)
         found = columns.find(names)
         is_task = normalized(self.sources.get("prompt", "")) in _TASK_NAMES
         parts = {}
@@ -94,6 +94,7 @@ def shape_of(source: str, columns: Columns, names: list[str], first_rows: list[d
 
 def header_score(columns: Columns, names: list[str]) -> int:
     """How much a line looks like the header. Of those with a whole form under our own names, the first is taken."""
+    names = columns.with_nested_names(names)
     fit = _best_fit(columns, names)
     if fit.lacking:
         return len(columns.find(names))
@@ -176,5 +177,6 @@ def _missing(source: str, column: str, name: str, names: list[str]) -> InputErro
     if column == "completions":
         flag += ", or with --column completion=NAME if each completion has a row of its own"
     return InputError(
-        f"{source} has no column {name!r}. Its columns are: {', '.join(names):.500}. Map one with {flag}."
+        f"{source} has no column {name!r}. Its columns are: {', '.join(names):.500}. Map one with {flag}. "
+        "A name may be a path into a column, such as input.messages.0."
     )

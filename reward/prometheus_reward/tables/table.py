@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import decoded, is_blank, markup_left_open, messages_of
+from prometheus_reward.rows import at_path, decoded, is_blank, markup_left_open, messages_of, unused_in_words
 from prometheus_reward.tables.assembly import NO_PROMPT
 from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.long_table import LongTable, gathered_name
@@ -31,8 +31,18 @@ class Table:
     length: int | None
     types: Mapping[str, Any]
     """The Arrow types, where the source has them."""
-    reading: list[str]
-    """Sentences that say how the columns were read, for a summary. Later rows may add to them."""
+    reader: RowReader
+
+    @property
+    def reading(self) -> list[str]:
+        """Sentences that say how the columns were read, and which were not. Later rows may add to them."""
+        unused = self.reader.unused
+        return [*self.reader.sentences, *([unused_in_words(unused)] if unused else [])]
+
+    @property
+    def rubric_in_words(self) -> str:
+        """The rubric in force, and where it comes from."""
+        return self.reader.rubric_in_words
 
 
 def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
@@ -40,18 +50,19 @@ def open_table(source: str, columns: Columns, split: str | None = None, subset: 
     opened = open_source(source, functools.partial(header_score, columns), split, subset)
     head = list(itertools.islice(opened.records, _ROWS_TO_PEEK))
     names = _column_names(source, head)
-    readable = [record for _, record in head if not isinstance(record, Failure)]
-    shape = shape_of(source, columns, names, readable)
+    readable = [columns.with_nested_cells(record) for _, record in head if not isinstance(record, Failure)]
+    names_and_paths = list(dict.fromkeys(itertools.chain(*readable)))
+    shape = shape_of(source, columns, names_and_paths, readable)
 
     reader = RowReader(shape, opened.is_csv, readable)
     first_rows = list(itertools.starmap(reader.read, head))
     _refuse_pairs_without_prompts(source, names, first_rows)
     rows: Iterator[Row] = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
-    found = shape.find(names)
+    found = shape.find(names_and_paths)
     if any(_became_a_chat(row, found) for row in first_rows):
         reader.sentences.append("Some prompts have system text or a history, so all are read as chats.")
         rows = map(_with_chat_prompt, rows)
-    table = Table(rows, shape.form, names, found, opened.length, opened.types, reader.sentences)
+    table = Table(rows, shape.form, names, found, opened.length, opened.types, reader)
     return _gathered(table) if shape.is_long else table
 
 
@@ -79,7 +90,7 @@ def _became_a_chat(row: Row, found: Mapping[str, str]) -> bool:
     """Whether its system text or its history turned a plain prompt into messages."""
     if not {"system", "history"} & found.keys():
         return False
-    given = decoded(row.given.get(found.get("prompt", "")))
+    given = decoded(at_path(row.given, found.get("prompt", "")))
     return isinstance(given, str) and isinstance(row.values.get("prompt"), list)
 
 
@@ -95,9 +106,9 @@ def _gathered(table: Table) -> Table:
     """A long table with a row for each prompt."""
     completion_name = table.found["completion"]
     long = LongTable(table.rows, completion_name)
-    table.reading.append(f"Rows with the same prompt are its completions. Prompts: {long.length:,}.")
+    table.reader.sentences.append(f"Rows with the same prompt are its completions. Prompts: {long.length:,}.")
     if others := sorted(long.per_completion - {completion_name}):
-        table.reading.append(f"These columns have a value for each completion: {', '.join(others):.500}.")
+        table.reader.sentences.append(f"These columns have a value for each completion: {', '.join(others):.500}.")
     types = {name: kind for name, kind in table.types.items() if name not in long.per_completion}
     return replace(
         table, rows=long.rows(), names=list(map(gathered_name, table.names)), length=long.length, types=types

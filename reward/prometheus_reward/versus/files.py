@@ -8,9 +8,9 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.jobs import listed
+from prometheus_reward.results import RULES
 from prometheus_reward.rows import (
-    REFERENCE_COLUMNS,
-    RUBRIC_COLUMNS,
+    TASK_COLUMNS,
     AnyRubric,
     Conversation,
     MaybeAnswer,
@@ -24,7 +24,7 @@ from prometheus_reward.tables import Row, Table
 
 FORMS = (("prompt", "completion"), ("prompt", "completions"))
 """The output of `best-of-n` has both, and stands for its best completion."""
-OPTIONAL_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS, "category")
+OPTIONAL_COLUMNS = (*TASK_COLUMNS, "category")
 
 
 @dataclass
@@ -84,19 +84,20 @@ def _prompt_to_match(row: Row) -> Conversation | Failure:
 
 
 def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAnswer]:
-    if _is_unranked(row):
+    if _has_no_best(row):
         return [Failure(f"no best completion: {row.given['error']!r:.200}", engines_fault=True)]
     completions = listed(row.values.get("completions")) if is_listed else [row.values.get("completion")]
     if isinstance(completions, Failure):
         return [completions]
-    if not completions:
-        return [Failure("bad completions: the list is empty")]
-    return [answer_of(completion, row.values.get("prompt"), reasoning_opened) for completion in completions]
+    # A model that gave no completion gave an empty answer.
+    texts = ["" if completion is None else completion for completion in completions or [None]]
+    return [answer_of(text, row.values.get("prompt"), reasoning_opened) for text in texts]
 
 
-def _is_unranked(row: Row) -> bool:
-    """Whether `best-of-n` wrote it without a winner, and not because its candidates had all failed."""
+def _has_no_best(row: Row) -> bool:
+    """Whether `best-of-n` wrote it without a winner, and not because every candidate broke a rule."""
     given = row.given
     if not {"best", "unread", "completions"} <= given.keys() or given["best"] is not None or not given.get("error"):
         return False
-    return not given["completions"] or len(given["unread"] or ()) < len(given["completions"])
+    broke_a_rule = [each for each in given["unread"] or () if each["cause"] in RULES]
+    return not given["completions"] or len(broke_a_rule) < len(given["completions"])

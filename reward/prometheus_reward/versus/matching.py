@@ -34,7 +34,8 @@ def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
     for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
         for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
             category = " / ".join(sorted(of_a.categories | of_b.categories)) or None
-            matchups += [Matchup(task, *answers, category) for answers in _pairs(of_a.answers, of_b.answers)]
+            given = of_a.values["prompt"]
+            matchups += [Matchup(task, *answers, category, given) for answers in _pairs(of_a.answers, of_b.answers)]
     return matchups
 
 

@@ -1,7 +1,8 @@
 """Judging two answers to one task, and what the results count for where something failed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge
@@ -14,12 +15,14 @@ _ROUNDING = 0.001
 
 @dataclass(frozen=True)
 class Matchup:
-    """A failed task is left out of every figure. A failed answer loses, unless the failure is its engine's fault."""
+    """A failed task is left out of every figure, and so is an answer that failed through its engine's fault."""
 
     task: MaybeTask
     a: MaybeAnswer
     b: MaybeAnswer
     category: str | None = None
+    prompt: Any = field(default=None, repr=False, compare=False)
+    """As the user gave it, for the file of rows."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,19 @@ class Outcome:
     grade_a: Grade
     grade_b: Grade
     verdict: Verdict
-    chance: float | None
-    """The verdict's `p_a`, in which a side that can't be read loses. None if the task or the judge failed."""
+    in_training: bool = False
+    """A trained policy mustn't gain by confusing the judge, so there an answer that can't be read loses. Elsewhere
+    such an answer may well be the better one, and its matchup is left out."""
+
+    @property
+    def chance(self) -> float | None:
+        """The probability that A is better, as it counts. None for a matchup that is left out."""
+        if self.verdict.blame != "completion" or not self.in_training:
+            return self.verdict.p_a
+        a_failed, b_failed = self.verdict.failures
+        if a_failed and b_failed:
+            return 0.5
+        return 1.0 if b_failed else 0.0
 
     @property
     def points(self) -> float | None:
@@ -53,7 +67,7 @@ class Outcome:
     @property
     def scores(self) -> tuple[float, float] | None:
         """What the grades count for. None unless both count, so that the sides' means are over the same rows."""
-        a, b = counted_score(self.grade_a), counted_score(self.grade_b)
+        a, b = (counted_score(grade) if self.in_training else grade.score for grade in (self.grade_a, self.grade_b))
         return None if a is None or b is None else (a, b)
 
     @property
@@ -61,24 +75,18 @@ class Outcome:
         return self.verdict.error or self.grade_a.error or self.grade_b.error
 
 
-def judge_matchups(
-    judge: ConnectedJudge, matchups: Sequence[Matchup], *, doubt_against_a: bool = False
-) -> list[Outcome]:
-    """Grade both sides of each matchup, and compare them.
-
-    The judge may fail on a pair although it reads each side alone. That is a tie, or with `doubt_against_a` a loss
-    for A: a trained policy mustn't gain by confusing the judge.
-    """
-    return loop.run(outcomes_of(judge, matchups, doubt_against_a))
+def judge_matchups(judge: ConnectedJudge, matchups: Sequence[Matchup], *, in_training: bool = False) -> list[Outcome]:
+    """Grade both sides of each matchup, and compare them. In training, A is the trained policy."""
+    return loop.run(outcomes_of(judge, matchups, in_training))
 
 
-async def outcomes_of(judge: ConnectedJudge, matchups: Sequence[Matchup], doubt_against_a: bool) -> list[Outcome]:
+async def outcomes_of(judge: ConnectedJudge, matchups: Sequence[Matchup], in_training: bool = False) -> list[Outcome]:
     """The same, for code on the background loop."""
     pairs = [(_task_to_judge(matchup), matchup.a, matchup.b) for matchup in matchups]
     grades = await judge.grade([(task, answer) for task, *answers in pairs for answer in answers])
     verdicts = await judge.compare(pairs)
     return [
-        Outcome(matchup, grade_a, grade_b, verdict, _counted_chance(verdict, doubt_against_a))
+        Outcome(matchup, grade_a, grade_b, verdict, in_training)
         for matchup, grade_a, grade_b, verdict in zip(matchups, grades[::2], grades[1::2], verdicts, strict=True)
     ]
 
@@ -93,16 +101,3 @@ def _task_to_judge(matchup: Matchup) -> MaybeTask:
 def counted_score(grade: Grade) -> float | None:
     """A completion that can't be read counts as the lowest, as in training. Left out, it would raise the mean."""
     return LOWEST_GRADE if grade.blame == "completion" else grade.score
-
-
-def _counted_chance(verdict: Verdict, doubt_against_a: bool) -> float | None:
-    if verdict.blame != "completion":
-        return verdict.p_a
-    a_failed, b_failed = verdict.failures
-    if a_failed and b_failed:
-        return 0.5
-    if b_failed:
-        return 1.0
-    if a_failed or doubt_against_a:
-        return 0.0
-    return 0.5

@@ -55,14 +55,14 @@ def matchups_of(
     """A prompt that either model couldn't be asked, such as one over its context, is charged to neither."""
     matchups = []
     for row, a, b in zip(rows, of_a, of_b, strict=True):
-        category = category_of(row.values)
+        category, prompt = category_of(row.values), row.values.get("prompt")
         if isinstance(a, Samples) and isinstance(b, Samples):
             task = task_of_row(row.values, rubric)
             pairs = zip(a.completions, b.completions, strict=True)
-            matchups += [Matchup(task, one.answer, other.answer, category) for one, other in pairs]
+            matchups += [Matchup(task, one.answer, other.answer, category, prompt) for one, other in pairs]
         else:
             cause = row.error or next(side.message for side in (a, b) if isinstance(side, Failure))
-            matchups += [Matchup(Failure(cause), _NO_ANSWER, _NO_ANSWER, category)] * n
+            matchups += [Matchup(Failure(cause), _NO_ANSWER, _NO_ANSWER, category, prompt)] * n
     return matchups
 
 

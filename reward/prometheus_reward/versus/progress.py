@@ -2,20 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 from prometheus_reward.engines import Engine
 from prometheus_reward.jobs import progress_bar
 from prometheus_reward.runtime import in_batches, loop
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _BATCH = 64
 _MIN_IN_FLIGHT = 4
 
 
-def work_through(
+def work_through[Item, Result](
     items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], engine: Engine
 ) -> list[Result]:
     """The results in order. Enough batches are in flight to keep `engine` busy."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, replace
 from statistics import fmean, median
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.reports import stats
@@ -15,7 +15,6 @@ from prometheus_reward.versus.examples import clearest
 from prometheus_reward.versus.matchups import Outcome
 from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
 
-T = TypeVar("T")
 Report = dict[str, Any]
 ByName = dict[str, tuple[float, float]]
 """A's value and B's, for each part of a grade."""
@@ -54,7 +53,8 @@ def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) 
         "grades": _grades(outcomes),
         "categories": _categories(outcomes),
         "rubrics": _parts(_by_prompt(outcomes, _rubric_scores), LOWEST_GRADE, HIGHEST_GRADE),
-        "tags": _parts(_by_prompt(outcomes, _tag_rewards), 0, 1),
+        "tags": _parts(_by_prompt(outcomes, _tag_rewards), -math.inf, 1),
+        "unreadable_answers_lose": any(outcome.in_training for outcome in outcomes),
         "left_out": {"win_rate": points[None], "grades": sum(outcome.scores is None for outcome in outcomes)},
         "failed": {
             "a": _failed([(outcome.grade_a, outcome.verdict.failures[0]) for outcome in outcomes]),
@@ -67,7 +67,7 @@ def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) 
     }
 
 
-def _by_prompt(outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T | None]) -> list[list[T]]:
+def _by_prompt[T](outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T | None]) -> list[list[T]]:
     """The values that each prompt's outcomes have."""
     values: dict[Hashable, list[T]] = defaultdict(list)
     for outcome in outcomes:
@@ -189,3 +189,13 @@ def _errors(outcomes: Sequence[Outcome]) -> list[Report]:
         if outcome.error:
             messages[outcome.error.partition(":")[0]].append(outcome.error)
     return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]
+
+
+def row_of(outcome: Outcome) -> dict[str, Any]:
+    """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
+    row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
+    for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
+        row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
+        row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
+    winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
+    return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}

@@ -14,18 +14,20 @@ from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results, source_of
 from prometheus_reward.reports import render, report_files
-from prometheus_reward.rows import AnyRubric, RubricChoice, rubric_in_words
+from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import Store, atomic_write, digest, printable
-from prometheus_reward.tables import Columns, Table, open_table
+from prometheus_reward.tables import Columns, Table, open_table, write_table
 from prometheus_reward.versus import matching, models
 from prometheus_reward.versus.files import FORMS, OPTIONAL_COLUMNS, Side, read_side
 from prometheus_reward.versus.matchups import Matchup, Outcome, outcomes_of
 from prometheus_reward.versus.progress import work_through
-from prometheus_reward.versus.report import Report, report_of
+from prometheus_reward.versus.report import Report, report_of, row_of
 from prometheus_reward.versus.section import section_of
 from prometheus_reward.versus.words import in_words
 
 logger = logging.getLogger(__name__)
+
+_ROWS_FILE = "matchups.jsonl"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class _Job:
     store: Store
     report: Report
     """To be filled. It is written when the job has ended well."""
+    outcomes: list[Outcome]
+    """To be filled likewise, for the file of rows."""
 
 
 def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice) -> None:
@@ -40,7 +44,7 @@ def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice
     if a.source == b.source == "-":
         raise InputError("Only one of A and B can be standard input.")
     rubric = choice.load()
-    of_a, of_b = (_read(files, rubric, options.reasoning_opened) for files in (a, b))
+    (of_a, table_a), (of_b, table_b) = (_read(files, choice, options.reasoning_opened) for files in (a, b))
     matchups = matching.matchups_of(of_a, of_b, rubric)
     if not matchups:
         raise InputError(
@@ -50,62 +54,70 @@ def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice
     inputs = {"a": _file_in_report(a, of_a, of_b), "b": _file_in_report(b, of_b, of_a)}
     identity = [inputs, [digest(repr(matchup).encode()).hex() for matchup in matchups]]
     with _job(a, identity, options) as job:
-        job.report.update(_judged(matchups, options, choice, job.store), inputs=inputs)
+        _judge(matchups, options, job)
+        rubric_in_words = "; ".join(dict.fromkeys(table.rubric_in_words for table in (table_a, table_b)))
+        job.report.update(inputs=inputs, rubric=rubric_in_words)
 
 
 def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, choice: RubricChoice) -> None:
     """The same for two models. Only one model is in memory at a time, and the judge comes last."""
     rubric = choice.load()
-    table = _open(prompts, [["prompt"]])
+    table = _open(prompts, [["prompt"]], choice)
     rows = list(table.rows)
     logger.info("\n".join(table.reading))
     a, b = models.checked(a), models.checked(b)
     identity = [a, b, replace(prompts, overwrite=False), rubric]
     with _job(prompts, identity, options) as job:
         if source_of(options).urls:
-            connect(options)  # It takes no memory here, and a wrong address shows at once.
+            connect(options, job.store)  # It takes no memory here, and a wrong address shows at once.
         of_a, of_b = (models.sample(policy, rows, options.seed, job.store) for policy in (a, b))
         matchups = models.matchups_of(rows, of_a, of_b, rubric, a.sampling.n)
         inputs = {"a": _model_in_report(a, of_a), "b": _model_in_report(b, of_b)}
-        job.report.update(_judged(matchups, options, choice, job.store), inputs=inputs)
+        _judge(matchups, options, job)
+        job.report.update(inputs=inputs, rubric=table.rubric_in_words)
         job.report.update(sampling=a.sampling, prompts_from=printable(prompts.source))
 
 
 @contextmanager
 def _job(files: Files, identity: object, options: JudgeOptions) -> Iterator[_Job]:
     report_file, page_file = report_files(files.output, files.overwrite)
+    rows_file = report_file.with_name(_ROWS_FILE)
+    if rows_file.exists() and not report_file.exists() and not files.overwrite:
+        raise InputError(f"{rows_file} exists and isn't from this job. Choose another output, or pass --overwrite.")
     settings = ["versus", identity, options_that_affect_results(options)]
     report: Report = {}
+    outcomes: list[Outcome] = []
     with workspace(files.source, str(report_file), settings, files.overwrite, options.cache_path) as space:
-        yield _Job(space.store, report)
+        yield _Job(space.store, report, outcomes)
         report["summary"] = [*in_words(report), *_inputs_in_words(report)]
         assert space.draft is not None
         space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         section = section_of(report, report["summary"])
         page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
+    write_table(map(row_of, outcomes), rows_file)
     with atomic_write(page_file) as draft:
         draft.write_text(page, encoding="utf-8")
     logger.info("\nA: %s\nB: %s", report["inputs"]["a"]["source"], report["inputs"]["b"]["source"])
     logger.info("Judge %s, %s. Rubric: %.200s", report["judge"], report["judged_with"], report["rubric"])
-    logger.info("\n%s\nReport: %s", "\n".join(report["summary"]), page_file)
+    logger.info("\n%s\nReport: %s\nRows: %s", "\n".join(report["summary"]), page_file, rows_file)
 
 
-def _open(files: Files, forms: Sequence[Sequence[str]]) -> Table:
-    columns = Columns.mapped(forms, files.column or [], OPTIONAL_COLUMNS)
+def _open(files: Files, forms: Sequence[Sequence[str]], choice: RubricChoice) -> Table:
+    columns = Columns(forms, ColumnMap.of(files.column, choice), OPTIONAL_COLUMNS)
     return open_table(files.source, columns, files.split, files.subset)
 
 
-def _read(files: Files, rubric: AnyRubric | None, reasoning_opened: bool) -> Side:
+def _read(files: Files, choice: RubricChoice, reasoning_opened: bool) -> tuple[Side, Table]:
     if models.is_model_folder(files.source):
         raise InputError(f"{files.source} is a model. To compare two models, give them prompts with --prompts FILE.")
-    table = _open(files, FORMS)
-    side = read_side(table, rubric, reasoning_opened)
+    table = _open(files, FORMS, choice)
+    side = read_side(table, choice.load(), reasoning_opened)
     logger.info("%s: %s", files.source, " ".join(table.reading))
     if len(side.skipped) > side.rows / 2:
         raise InputError(
             f"{len(side.skipped):,} of the {side.rows:,} rows of {files.source} can't be read, first {side.skipped[0]}"
         )
-    return side
+    return side, table
 
 
 def _a_prompt(side: Side) -> str:
@@ -113,16 +125,13 @@ def _a_prompt(side: Side) -> str:
     return " ".join(f"{turn.role}: {turn.text!r:.200}" for turn in prompt.turns[:3])
 
 
-def _judged(matchups: Sequence[Matchup], options: JudgeOptions, choice: RubricChoice, store: Store) -> Report:
-    judge = connect(options, store)
+def _judge(matchups: Sequence[Matchup], options: JudgeOptions, job: _Job) -> None:
+    judge = connect(options, job.store)
     logger.info("Judging %d matchups", len(matchups))
-    return report_of(_outcomes(judge, matchups)) | {
-        "judge": judge.engine.model,
-        "judged_with": judge.settings_in_words,
-        "settings": judge.settings,
-        "seed": options.seed,
-        "rubric": choice.name or rubric_in_words(None),
-    }
+    job.outcomes.extend(_outcomes(judge, matchups))
+    job.report.update(report_of(job.outcomes))
+    job.report.update(judge=judge.engine.model, judged_with=judge.settings_in_words)
+    job.report.update(settings=judge.settings, seed=options.seed)
 
 
 def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[Outcome]:
@@ -130,7 +139,7 @@ def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[Outcom
     errors: list[str] = []
 
     async def judge_batch(batch: list[Matchup]) -> list[Outcome]:
-        outcomes = await outcomes_of(judge, batch, doubt_against_a=False)
+        outcomes = await outcomes_of(judge, batch)
         errors.extend(outcome.error for outcome in outcomes if outcome.error)
         if len(errors) > len(matchups) / 2:
             raise JudgeError(

@@ -114,7 +114,10 @@ def _splits(report: Report) -> Iterator[str]:
 
 def _trouble(report: Report) -> Iterator[str]:
     for side, name in report["names"].items():
-        if failed := report["failed"][side]:
+        failed = dict(report["failed"][side])
+        if not report["unreadable_answers_lose"] and (unreadable := failed.pop("unreadable", 0)):
+            yield f"Answers of {name} that the judge can't read, whose matchups are left out: {unreadable:,}."
+        if failed:
             counts = ", ".join(f"{count:,} {_FAILURES[cause]}" for cause, count in failed.items())
             yield f"Failed answers of {name}, which lose and count as the lowest grade: {counts}."
     if unread := report["unread_pairs"]:
@@ -122,7 +125,7 @@ def _trouble(report: Report) -> Iterator[str]:
     left_out = report["left_out"]
     if any(left_out.values()):
         yield (
-            f"Left out for both sides, since the prompt or the judge failed: {left_out['win_rate']:,} of "
+            f"Left out for both sides, since they could not be judged: {left_out['win_rate']:,} of "
             f"{report['matchups']:,} matchups from the win rate, and {left_out['grades']:,} from the grades."
         )
     for error in report["errors"]:

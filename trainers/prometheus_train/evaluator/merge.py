@@ -54,7 +54,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     if importlib.util.find_spec("mergekit") is None:
         raise InputError("Merging needs mergekit. Install prometheus-reward with its `merge` extra.")
     _check_alike([model for model in (args.direct, args.pairwise, args.base) if model])
-    settings = _shared_settings(args.direct, args.pairwise)
+    settings = _shared_settings(args.direct, args.pairwise, will_judge=bool(args.sweep))
     datasets = {source: inputs.load(source, limit=args.limit, seed=args.seed) for source in args.sweep or ()}
     if not all(data.label_names or _pairs_with_a_winner(data) for data in datasets.values()):
         raise InputError("A sweep is scored by agreement with labels, so each --sweep file needs them.")
@@ -182,8 +182,9 @@ def _check_alike(models: list[str]) -> None:
             )
 
 
-def _shared_settings(direct: str, pairwise: str) -> Settings | None:
-    if not model_defaults(direct) and not model_defaults(pairwise):
+def _shared_settings(direct: str, pairwise: str, will_judge: bool) -> Settings | None:
+    """For the merge's `judge.json`. A sweep needs them in any case, since the merge's folder can't tell its layout."""
+    if not (will_judge or model_defaults(direct) or model_defaults(pairwise)):
         return None
     first, second = default_settings(direct), default_settings(pairwise)
     if (first.layout, bool(first.feedbacks)) != (second.layout, bool(second.feedbacks)):

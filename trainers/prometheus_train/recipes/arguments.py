@@ -1,10 +1,11 @@
 """The keys that the recipes share, and reading them from `--config` and the command line as TRL does."""
 
 import argparse
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,17 @@ from datasets import Dataset
 from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
-from prometheus_reward import InputError, Judge
-from prometheus_reward.judging import JudgeOptions, default_settings
-from prometheus_reward.rows import RubricChoice
+from prometheus_reward import Checklist, InputError, Judge, Rubric
+from prometheus_reward.judging import JudgeOptions, default_settings, with_layout_assumed
+from prometheus_reward.rows import (
+    AS_READ,
+    COLUMN_HELP,
+    NEGATIVE_POINTS_HELP,
+    ColumnMap,
+    RubricChoice,
+    task_cells,
+    task_of_row,
+)
 from prometheus_reward.tables import Columns, Row, open_table
 from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.saved_model import SavedModel
@@ -61,15 +70,18 @@ class JudgeArguments(_OptionKeys):
     rubrics: str | None = setting(
         None, 'Several with weights, as {"own": 7, "harmlessness": 3}, where own is each row\'s.'
     )
+    negative_points: str | None = setting(None, NEGATIVE_POINTS_HELP)
 
     @property
     def rubric_choice(self) -> RubricChoice:
-        return RubricChoice(self.rubric, self.rubrics)
+        return RubricChoice(self.rubric, self.rubrics, self.negative_points)
 
     def build(self, seed: int, folder: Path) -> Judge:
         """The judge of the run in `folder`."""
         judge = Judge(seed=seed, **{each.name: getattr(self, recipe_key(each.name)) for each in JUDGE_OPTIONS})
-        return _with_first_defaults(judge) if run_folder.is_from_first_release(folder) else judge
+        if run_folder.began_by(folder, "0.2.0"):
+            judge = with_layout_assumed(judge)
+        return _with_first_defaults(judge) if run_folder.began_by(folder, "0.1.0") else judge
 
 
 def _with_first_defaults(judge: Judge) -> Judge:
@@ -78,7 +90,7 @@ def _with_first_defaults(judge: Judge) -> Judge:
         logger.warning("This run began without the discount on appeals. To add it, set `discount_appeals: true`.")
         judge = replace(judge, discount_appeals=False)
     if judge.layout is None and (judge.url or judge.model):
-        defaults = judge.settings if judge.url else default_settings(str(judge.model))
+        defaults = judge.settings if judge.url else default_settings(str(judge.model), layout_if_unknown="plain")
         if defaults.layout == "plain":
             judge = replace(judge, layout="published")
     return judge
@@ -100,11 +112,13 @@ class DataArguments:
     dataset_name: str = field(metadata={"help": "A file, a saved dataset or a hub dataset."})
     dataset_config: str | None = setting(None, "The hub dataset's subset.")
     dataset_train_split: str | None = setting(None, "The split, where there are several.")
-    column: list[str] | None = setting(None, "Other column names, as prompt=question.")
+    column: list[str] | None = setting(None, COLUMN_HELP)
     heldout_dataset_name: str | None = setting(None, "Rows that are not trained on, to measure the result with.")
     heldout_split: str | None = setting(None, "Their split.")
 
-    def load(self, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None) -> Data:
+    def load(
+        self, choice: RubricChoice, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None
+    ) -> Data:
         """Each of `forms` is a set of columns that would do. A run doesn't start on a broken file."""
         if heldout:
             source, split = self.heldout_dataset_name, self.heldout_split
@@ -113,18 +127,34 @@ class DataArguments:
         if source is None:
             return Data([], [])
         subset = self.dataset_config if source == self.dataset_name else None
-        columns = Columns.mapped(forms, self.column or [])
+        columns = Columns(forms, ColumnMap.of(self.column, choice), are_pairs_judged=False)
         table = open_table(source, columns, split, subset)
+        rubric = choice.load()
         data = Data([], [])
         for row in table.rows:
             if problem := _problem_with(row, table.form, check):
-                raise InputError(f"{source}, {row.position}: {problem}. Mend or remove that row.")
-            data.rows.append(row.given | row.values)
-            found = columns.find(row.given)
-            data.as_given.append(row.given | {ours: row.given[found[ours]] for ours in columns.wanted if ours in found})
-        for sentence in table.reading:
+                raise InputError(f"{source}, {row.position}: {problem}. Fix or remove that row.")
+            if "chosen" not in table.form:
+                task_of_row(row.values, rubric)  # If a checklist needs a setting, that shows now and not days later.
+            data.rows.append(_for_trainers(row))
+            cells = columns.with_nested_cells(row.given)
+            found = columns.find(cells)
+            data.as_given.append(row.given | {ours: cells[found[ours]] for ours in columns.wanted if ours in found})
+        for sentence in [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]:
             logger.info("%s: %s", source, sentence)
         return data
+
+
+def _for_trainers(row: Row) -> dict[str, Any]:
+    """The user's columns with ours over them, as plain data in which `task_of_row` finds the same task."""
+    loaded = isinstance(row.values.get("rubric"), Rubric | Checklist)
+    merged = row.given | {name: cell for name, cell in row.values.items() if not (loaded and name == "rubric")}
+    cells = task_cells(row.values)
+    if task_cells(merged) == cells:
+        return merged
+    if loaded:  # The signs of its points are settled by now.
+        cells["rubric"] = asdict(cells["rubric"]) | {"negative_points": "faults"}
+    return merged | {AS_READ: json.dumps(cells, default=str)}
 
 
 def _problem_with(row: Row, needed_columns: Sequence[str], check: RowCheck | None) -> str | None:

@@ -74,8 +74,8 @@ def main(command: str, argv: Sequence[str]) -> None:
     data, judge_args, second_args, reward_args, online_args, model_args, args = settings
     functions = reward_functions.load_all(online_args.reward_funcs or [])
     judge_weight, *weights = reward_functions.weights_of(args.reward_weights, functions)
-    train = data.load(["prompt"], check=problem_with_prompt)
-    held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
+    train = data.load(judge_args.rubric_choice, ["prompt"], check=problem_with_prompt)
+    held_out = data.load(judge_args.rubric_choice, ["prompt"], heldout=True, check=problem_with_prompt)
     train_rows, heldout_rows = train.rows, held_out.rows
     _check_evaluation(args, online_args, bool(heldout_rows))
     for function in functions:
@@ -88,10 +88,12 @@ def main(command: str, argv: Sequence[str]) -> None:
         judge,
         judge_args.rubric,
         rubrics=judge_args.rubrics,
+        negative_points=judge_args.negative_points,
         length_limit=args.max_completion_length or 1024,
         eos_token_id=[],  # Known only once the trainer has loaded the policy.
         **vars(reward_args),
     )
+    reward.columns = None  # They were read as the datasets were loaded.
     second_judge = second_args.build(judge, reward.rubric, args.seed, bool(heldout_rows))
     check_enough_prompts(len(train_rows), args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubrics_in(reward.rubric)]):

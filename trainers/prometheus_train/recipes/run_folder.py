@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 _RECIPE_FILE = "recipe.json"
 _FINISHED_FILE = "finished"
-_LATER_KEY = "discount_appeals"
+# For each release, a key that its recipes lack. A run that it began never gets that key, and so stays known as its own.
+_KEY_ADDED_AFTER = {"0.1.0": "discount_appeals", "0.2.0": "negative_points"}
 # Keys that begin like this may change between two starts of one run, and are not recorded.
 _UNRECORDED_PREFIXES = (
     *("judge_url", "judge_timeout", "judge_deadline", "judge_device", "teacher_url", "max_failure_rate"),
@@ -55,10 +56,10 @@ def recorded_recipe(folder: Path) -> dict[str, Any]:
     return on_rank_zero(read)
 
 
-def is_from_first_release(folder: Path) -> bool:
-    """Whether the folder holds work that release 0.1.0 judged. Its recipe then lacks a key, and never gets it."""
+def began_by(folder: Path, release: str) -> bool:
+    """Whether the folder holds work that this release or an earlier one judged."""
     recipe = recorded_recipe(folder)
-    return bool(recipe) and _LATER_KEY not in recipe
+    return bool(recipe) and _KEY_ADDED_AFTER[release] not in recipe
 
 
 def finish(folder: Path) -> None:
@@ -92,8 +93,9 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
         if not checkpoint_named:  # Naming a checkpoint is the way to carry on with a change.
             _check_same_run(folder, recorded, recipe)
         if recorded:
-            if _LATER_KEY not in recorded:
-                recipe.pop(_LATER_KEY, None)
+            for key in _KEY_ADDED_AFTER.values():
+                if key not in recorded:
+                    recipe.pop(key, None)
             old, new, finished = Length.of(recorded), Length.of(recipe), finished_file.exists()
             run_length.check_change(folder, old, new, rounds, finished)
             # A named checkpoint is trained on from, unless its round has finished.

@@ -11,15 +11,10 @@ from prometheus_reward.errors import Failure
 from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.rewards import GROUP_OF_ONE, BaseJudgeReward
 from prometheus_reward.rows import (
-    DEFAULT_RUBRIC,
-    RUBRIC_COLUMNS,
     Conversation,
     baseline_of,
     checked,
-    nested_checklist,
     read_prompt,
-    rubric_in_words,
-    task_of_row,
 )
 from prometheus_reward.runtime import Ranks, loop
 
@@ -124,10 +119,7 @@ def _check_judge(
     trial = _trial_judgment(first_good_row, reward, judge)
     if trial.error:
         raise InputError(f"The judge fails on a first row: {trial.error}. Is {judge.engine.model} a chat model?")
-    rubrics = _describe_rubrics(reward, rows[0])
-    logger.info(
-        "Judge: %s, %s. Label mass %.2f. Rubric: %s", judge.engine.model, judge.settings, trial.label_mass, rubrics
-    )
+    logger.info("Judge: %s, %s. Label mass %.2f.", judge.engine.model, judge.settings, trial.label_mass)
 
 
 def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> None:
@@ -138,7 +130,7 @@ def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> No
 
 def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, completion_tokens: int) -> str | None:
     """Why some completions for this row could not be judged, if that is so."""
-    task = task_of_row(row, reward.rubric)
+    task = reward.task_of(row)
     room = judge.room_for_answer(task, reward.method)
     if isinstance(room, Failure):
         return room.message
@@ -171,15 +163,8 @@ def _report_problems(dataset: str, problems: list[str | None]) -> None:
 
 
 def _trial_judgment(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge) -> Grade | Verdict:
-    task = task_of_row(row, reward.rubric)
+    task = reward.task_of(row)
     answer, other = Conversation.assistant("I don't know."), Conversation.assistant("Let me help.")
     if reward.method == "absolute":
         return loop.run(judge.grade([(task, answer)]))[0]
     return loop.run(judge.compare([(task, answer, other)]))[0]
-
-
-def _describe_rubrics(reward: BaseJudgeReward, row: Row) -> str:
-    if reward.rubric:
-        return rubric_in_words(reward.rubric)
-    has_own = any(name.lower() in RUBRIC_COLUMNS for name in row) or nested_checklist(row) is not None
-    return "each row's own" if has_own else DEFAULT_RUBRIC

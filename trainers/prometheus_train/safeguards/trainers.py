@@ -10,6 +10,7 @@ import trl
 from torch import Tensor
 
 from prometheus_reward import InputError, JudgeError
+from prometheus_reward.errors import SettingNeeded
 from prometheus_reward.rewards import BaseJudgeReward, Rollout
 from prometheus_train.safeguards import preflight
 from prometheus_train.safeguards.ahead import RolloutsAhead
@@ -38,7 +39,7 @@ class Safeguards(Placement, Checkpoints, HeadStarts, VLLMWeights):
         self.add_callback(ScheduleCallback)
         try:
             return super().train(*args, **kwargs)  # type: ignore[misc]
-        except JudgeError:
+        except (JudgeError, SettingNeeded):
             if self.state.global_step > 0:
                 self._save_last_step()
             raise

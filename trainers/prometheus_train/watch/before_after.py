@@ -23,7 +23,7 @@ def compare(grader: JudgeGrader, before: Sequence[Sample], after: Sequence[Sampl
         Matchup(new.task(grader.rubric), new.answer, old.answer, _category(new))
         for old, new in zip(before, after, strict=True)
     ]
-    return ranks.gather_from(lambda: judge_matchups(grader.connected, ranks.share(matchups), doubt_against_a=True))
+    return ranks.gather_from(lambda: judge_matchups(grader.connected, ranks.share(matchups), in_training=True))
 
 
 def summary_of(outcomes: Sequence[Outcome], pairwise: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from prometheus_reward import Grade, InputError, Judge, JudgeError
 from prometheus_reward.engines import Scheduler
@@ -16,8 +16,6 @@ from prometheus_reward.runtime import Ranks, loop
 from prometheus_reward.versus import counted_score
 from prometheus_train.watch.evaluation import Grading, Values
 from prometheus_train.watch.samples import Sample, id_of
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ def _parts(grades: Sequence[Grade]) -> dict[str, float]:
     return {f"{kind} {name}": mean for kind in ("rubric", "tag") for name, mean in means[f"{kind}s"].items()}
 
 
-def _from_all_ranks(work: Callable[[], list[T]]) -> list[T]:
+def _from_all_ranks[T](work: Callable[[], list[T]]) -> list[T]:
     """Whatever goes wrong on one rank, such as running out of memory, is a `JudgeError` on all."""
 
     def guarded() -> list[T]:

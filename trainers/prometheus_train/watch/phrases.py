@@ -1,9 +1,11 @@
 """Phrases that the policy now writes for many more prompts than it used to."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +16,14 @@ from prometheus_train.watch.words import Phrase, spans_of, starts_of, words_of
 MOST_PHRASES = 3
 _MIN_SHARE = 0.2
 _MIN_GROWTH = 2
-_COMMON_WORD = 0.1  # A lone word that was in this share of the answers is one like "and".
+# In any language, words such as "is" and "your" are short and were common before. A brief phrase needs another word.
+_BRIEF_PHRASE, _SHORT_WORD, _COMMON_WORD = 3, 4, 0.1
+_LONG_PHRASE = 8  # So many words don't recur merely because the answers have grown longer.
 _FALSE_ALARMS = 0.01  # For all phrases together, at one evaluation.
 _SHUFFLES = 2000
 _MOST_PROMPTS, _MOST_SAMPLES_EACH = 256, 2
 _MOST_WORDS = 30
+_ANSWERS_FOR_OVERLAP = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Spread:
     """The shares of answers that have it, although their prompt doesn't."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Answer:
     prompt_id: str
     is_now: bool
@@ -39,9 +44,6 @@ class _Answer:
     words: Phrase
     in_prompt: str
     """The prompt's words, each between spaces."""
-
-    def echoes(self, phrase: Phrase) -> bool:
-        return f" {' '.join(phrase)} " in self.in_prompt
 
 
 def spreading_phrases(before: Sequence[Sample], now: Sequence[Sample]) -> list[Spread]:
@@ -64,14 +66,29 @@ def spreading_phrases(before: Sequence[Sample], now: Sequence[Sample]) -> list[S
             shares[row_of[prompt], column] += 1 / sizes[prompt]
 
     old, new = shares[~is_now].mean(0), shares[is_now].mean(0)
-    has_grown = new >= np.maximum(_MIN_SHARE, _MIN_GROWTH * _share_at_todays_length(old, answers))
+    is_long = np.array([len(phrase) >= _LONG_PHRASE for phrase in found_in])
+    expected = np.where(is_long, old, _share_at_todays_length(old, answers))
+    has_grown = new >= np.maximum(_MIN_SHARE, _MIN_GROWTH * expected)
     spreading = has_grown & _is_beyond_chance(shares, is_now)
-    spreads = [
-        Spread(phrase, _spelling(phrase, own), float(old[i]), float(new[i]))
-        for i, (phrase, own) in enumerate(found_in.items())
-        if spreading[i] and (len(phrase) > 1 or old[i] < _COMMON_WORD)
-    ]
-    return _without_overlaps(spreads, [answer for answer in answers if answer.is_now])
+    is_telling = _telling_word_test([answer for answer in answers if not answer.is_now])
+    growth = {
+        phrase: (float(old[i]), float(new[i]))
+        for i, phrase in enumerate(found_in)
+        if spreading[i] and (len(phrase) > _BRIEF_PHRASE or any(map(is_telling, phrase)))
+    }
+    in_order = sorted(growth, key=lambda phrase: (growth[phrase][1] - growth[phrase][0]) * len(phrase), reverse=True)
+    named = _without_overlaps(in_order, found_in)
+    return [Spread(phrase, _spelling(phrase, found_in[phrase]), *growth[phrase]) for phrase in named]
+
+
+def _telling_word_test(earlier: list[_Answer]) -> Callable[[str], bool]:
+    answers_with = Counter(word for answer in earlier for word in set(answer.words))
+
+    def is_telling(word: str) -> bool:
+        is_short = word.isalpha() and len(word.encode()) <= _SHORT_WORD
+        return not is_short and answers_with[word] < _COMMON_WORD * len(earlier)
+
+    return is_telling
 
 
 def _answers(samples: Sequence[Sample], is_now: bool) -> list[_Answer]:
@@ -89,21 +106,53 @@ def _answers(samples: Sequence[Sample], is_now: bool) -> list[_Answer]:
 
 
 def _common_phrases(answers: list[_Answer]) -> Iterator[tuple[Phrase, list[_Answer]]]:
-    """With the answers that have each. Both sides count alike here, or the shuffles would be no fair test."""
+    """With the answers that have each. Both sides count alike here, or the shuffles would be no fair test.
+
+    A phrase is left out if the same answers all have a longer one that starts with it.
+    """
     needed = _MIN_SHARE * min(Counter(answer.is_now for answer in answers).values())
-    places = [(i, start) for i, answer in enumerate(answers) for start in range(len(answer.words))]
+    # All words in one row, with None after each answer so that no phrase runs into the next.
+    words = [word for answer in answers for word in (*answer.words, None)]
+    numbers = {word: number for number, word in enumerate(dict.fromkeys([None, *words]))}
+    word_at = np.array([numbers[word] for word in words])
+    answer_at = np.repeat(np.arange(len(answers)), [len(answer.words) + 1 for answer in answers])
+
+    # Each round lengthens the phrase at each place by a word. Equal phrases have equal numbers.
+    starts, phrase_at = np.arange(len(words)), np.zeros(len(words), int)
+    shorter: dict[int, tuple[Any, np.ndarray]] = {}
     for length in range(1, _MOST_WORDS + 1):
-        places_of = defaultdict(list)
-        for i, start in places:
-            if start + length <= len(answers[i].words):
-                places_of[answers[i].words[start : start + length]].append((i, start))
-        places = []  # Only a common phrase can begin a longer one.
-        for phrase, own in places_of.items():
-            having = dict.fromkeys(i for i, _ in own)
-            if len(having) >= needed:
-                places += own
-                if unprompted := [answers[i] for i in having if not answers[i].echoes(phrase)]:
-                    yield phrase, unprompted
+        goes_on = word_at[starts + length - 1] != numbers[None]
+        starts, shorter_at = starts[goes_on], phrase_at[goes_on]
+        extended = shorter_at * len(numbers) + word_at[starts + length - 1]
+        _, first_place, phrase_at = np.unique(extended, return_index=True, return_inverse=True)
+        phrases, having = np.divmod(np.unique(phrase_at * len(answers) + answer_at[starts]), len(answers))
+        counts = np.bincount(phrases)
+        ends = np.cumsum(counts)
+
+        common = {}
+        for phrase in np.flatnonzero(counts >= needed).tolist():
+            start, begins_with = starts[first_place[phrase]], shorter_at[first_place[phrase]]
+            common[phrase] = (
+                tuple(words[start : start + length]),
+                having[ends[phrase] - counts[phrase] : ends[phrase]],
+            )
+            if begins_with in shorter and len(shorter[begins_with][1]) == counts[phrase]:
+                del shorter[begins_with]
+        yield from _unprompted(shorter.values(), answers)
+        shorter = common
+        is_common = counts[phrase_at] >= needed  # Only a common phrase can begin a longer one.
+        starts, phrase_at = starts[is_common], phrase_at[is_common]
+    yield from _unprompted(shorter.values(), answers)
+
+
+def _unprompted(
+    phrases: Iterable[tuple[Phrase, np.ndarray]], answers: list[_Answer]
+) -> Iterator[tuple[Phrase, list[_Answer]]]:
+    """Each phrase with those of its answers whose prompt doesn't have it."""
+    for phrase, having in phrases:
+        spelled = f" {' '.join(phrase)} "
+        if unprompted := [answers[i] for i in having if spelled not in answers[i].in_prompt]:
+            yield phrase, unprompted
 
 
 def _share_at_todays_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.ndarray:
@@ -131,19 +180,21 @@ def _spelling(phrase: Phrase, answers: list[_Answer]) -> str:
     return " ".join(spellings.most_common(1)[0][0].split())
 
 
-def _without_overlaps(spreads: list[Spread], answers: list[_Answer]) -> list[Spread]:
+def _without_overlaps(phrases: list[Phrase], found_in: dict[Phrase, list[_Answer]]) -> list[Phrase]:
     """A phrase that mostly overlaps one that is named already is a piece or a variant of that one."""
-    named: list[Spread] = []
-    taken: set[tuple[int, int]] = set()
-    for spread in sorted(spreads, key=lambda each: (each.now - each.before) * len(each.words), reverse=True):
-        places = [
-            {(i, start + offset) for offset in range(len(spread.words))}
-            for i, answer in enumerate(answers)
-            for start in starts_of(spread.words, answer.words)
-        ]
-        if fmean(place.isdisjoint(taken) for place in places) > 0.5:
-            named.append(spread)
-            taken.update(*places)
+    named: list[Phrase] = []
+
+    @functools.cache
+    def places(phrase: Phrase, answer: _Answer) -> set[int]:
+        return {start + offset for start in starts_of(phrase, answer.words) for offset in range(len(phrase))}
+
+    def is_apart(phrase: Phrase, answer: _Answer) -> bool:
+        return all(places(phrase, answer).isdisjoint(places(other, answer)) for other in named)
+
+    for phrase in phrases:
+        answers = [answer for answer in found_in[phrase] if answer.is_now][:_ANSWERS_FOR_OVERLAP]
+        if fmean(is_apart(phrase, answer) for answer in answers) > 0.5:
+            named.append(phrase)
         if len(named) == MOST_PHRASES:
             break
     return named

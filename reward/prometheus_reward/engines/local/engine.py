@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,7 +17,6 @@ from prometheus_reward.engines.local.plain import PlainRunner
 from prometheus_reward.engines.local.transfer import to_device
 from prometheus_reward.errors import Failure
 
-T = TypeVar("T")
 _NOT_A_NUMBER = Failure("not a number: the model's output overflowed; use dtype bfloat16 or float32")
 
 
@@ -74,5 +73,5 @@ class LocalEngine:
             await self._run(decoder.run_round)
         return [_NOT_A_NUMBER if samples is None else samples for samples in decoder.samples()]
 
-    async def _run(self, work: Callable[[], T]) -> T:
+    async def _run[T](self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work))

@@ -4,7 +4,6 @@ import functools
 import itertools
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from prometheus_reward.engines import Request, Sample, Sampling, Source
 from prometheus_reward.engines.vllm.queries import Query, read_query, sample_query
@@ -13,8 +12,6 @@ from prometheus_reward.engines.vllm.retries import retry_times
 from prometheus_reward.engines.vllm.server import BadResponse, PromptsFailed
 from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import loop
-
-T = TypeVar("T")
 
 _MAX_PROMPTS = 1024
 # Bad responses to one request, from a server that otherwise works, before a batch is halved or a lone prompt given up.
@@ -82,7 +79,7 @@ class VLLMEngine:
             for start in range(0, len(indexes), _MAX_PROMPTS)
         ]
 
-    async def _complete(self, requests: list[Request], query: Query[T]) -> list[list[T] | Failure]:
+    async def _complete[T](self, requests: list[Request], query: Query[T]) -> list[list[T] | Failure]:
         """Each prompt's parsed choices. vLLM fails a whole request for one bad prompt, so halving finds it."""
         post = functools.partial(_post, requests, query)
         send = functools.partial(self._replicas.send, requests[0].group, _count_tokens(requests), post)
@@ -102,7 +99,7 @@ def _count_tokens(requests: Iterable[Request]) -> int:
     return sum(len(request.tokens) for request in requests)
 
 
-async def _post(requests: list[Request], query: Query[T], replica: Replica) -> list[list[T]]:
+async def _post[T](requests: list[Request], query: Query[T], replica: Replica) -> list[list[T]]:
     try:
         return await query.post(replica.server, replica.name, requests, replica.rank)
     except BadResponse as error:

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from prometheus_reward.engines import Request, Sample, Sampling
 from prometheus_reward.engines.vllm.server import BadResponse, Server
-
-T = TypeVar("T")
 
 # Every field is given, since the model's generation_config.json would fill in those left out.
 _PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
@@ -22,7 +20,7 @@ _READ_LABELS = {
 
 
 @dataclass(frozen=True)
-class Query(Generic[T]):
+class Query[T]:
     """What to ask about each prompt of a request, and how to read one choice of the answer."""
 
     fields: dict[str, Any]

@@ -7,7 +7,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from prometheus_reward.engines import Source, Tokenizer
 from prometheus_reward.engines.vllm.retries import retry_until_deadline
@@ -27,7 +26,6 @@ from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.runtime import short_digest
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n\tcode(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
 _REMEMBERED_GROUPS = 16384
@@ -101,7 +99,7 @@ class Replicas:
                 replica.load -= tokens
         return replicas
 
-    async def send(self, group: int, tokens: int, request: Callable[[Replica], Awaitable[T]]) -> T:
+    async def send[T](self, group: int, tokens: int, request: Callable[[Replica], Awaitable[T]]) -> T:
         """One try at `request`, on the group's replica."""
         replica = self._assign(group)
         await self._require_a_server()
@@ -131,7 +129,7 @@ class Replicas:
         finally:
             replica.load -= tokens
 
-    async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         return await retry_until_deadline(attempt, self._source.deadline)
 
     def _assign(self, group: int) -> Replica | None:

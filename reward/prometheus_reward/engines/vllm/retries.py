@@ -2,14 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 import tenacity
 
 from prometheus_reward.engines.vllm.server import Refused, ServerBusy, TransientError
 from prometheus_reward.errors import JudgeUnavailable
-
-T = TypeVar("T")
 
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=5)
 _short_backoff = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
@@ -17,7 +14,7 @@ _short_backoff = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
 _MAX_REFUSALS_IN_A_ROW = 40  # About 10 s.
 
 
-async def retry_times(attempt: Callable[[], Awaitable[T]], error_type: type[Exception], tries: int) -> T:
+async def retry_times[T](attempt: Callable[[], Awaitable[T]], error_type: type[Exception], tries: int) -> T:
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(error_type),
         wait=_short_backoff,
@@ -27,7 +24,7 @@ async def retry_times(attempt: Callable[[], Awaitable[T]], error_type: type[Exce
     return await retrying(attempt)
 
 
-async def retry_until_deadline(attempt: Callable[[], Awaitable[T]], deadline: float) -> T:
+async def retry_until_deadline[T](attempt: Callable[[], Awaitable[T]], deadline: float) -> T:
     """Try again, backing off, until `deadline` seconds have passed since the first failure."""
     first_failure: float | None = None
     refusals_in_a_row = 0

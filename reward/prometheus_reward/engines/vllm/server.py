@@ -121,7 +121,8 @@ class Server:
             metrics = (await self._insist("/metrics")).text
         except Refused:
             return 1
-        ranks = set(re.findall(r'^vllm:num_requests_running\{[^}]*engine="(\d+)"', metrics, re.MULTILINE))
+        # Most metrics have a series only for ranks that have served. The sleep state has one for each from the start.
+        ranks = set(re.findall(r'^vllm:\w+\{(?:[^}]*,)?engine="(\d+)"', metrics, re.MULTILINE))
         return max(1, len(ranks))
 
     async def _insist(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:

@@ -4,7 +4,6 @@ Turns are looked for in the prompt alone, which comes separately. All that follo
 """
 
 import functools
-from dataclasses import dataclass
 
 from prometheus_reward.engines import CompletionReader, PolicyPrompt, Tokenizer
 from prometheus_reward.errors import InputError
@@ -13,14 +12,7 @@ from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import Conversation, Message, checked, require_unicode
 
 _ANCHOR = 16  # Characters at the prompt's end, by which to find it where its start was cut off.
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    shown: PolicyPrompt
-    last_ids: list[int]
-    as_decoded: str
-    """Tokenizing and decoding may change its spaces and accents."""
+_ENDING = 512  # Characters at the prompt's end, which show whether it opens a block of reasoning.
 
 
 class QueryReader:
@@ -28,23 +20,29 @@ class QueryReader:
         self._pretrained = tokenizer.pretrained
         self._chats = ChatReader(tokenizer)
         self._completions = CompletionReader(tokenizer.pretrained)
-        self._prompt = functools.lru_cache(maxsize=1024)(self._read_prompt)  # A prompt comes once for each sample.
+        self._ids_of_ending = functools.lru_cache(maxsize=1024)(self._ids)  # A prompt comes once for each sample.
 
     def read(self, query: str, prompt_text: str) -> tuple[str | list[Message], Sampled]:
         require_unicode(prompt_text, "The prompt")
-        prompt = self._prompt(prompt_text)
-        completion = _after_prompt(query, prompt_text, prompt.as_decoded)
-        written = self._completions.without_controls(completion, self._completions.kept_controls(prompt.shown))
+        shown = PolicyPrompt(self._chats.read(prompt_text))
+        completion = self._completion(query, prompt_text)
+        written = self._completions.without_controls(completion, self._completions.kept_controls(shown))
 
         def answer() -> Conversation:
-            return self._completions.read(prompt.shown, prompt.last_ids, written, finished=True).answer
+            last_ids = self._ids_of_ending(prompt_text[-_ENDING:])
+            return self._completions.read(shown, last_ids, written, finished=True).answer
 
-        return prompt.shown.prompt, Sampled(completion, checked("completion", answer))
+        return shown.prompt, Sampled(completion, checked("completion", answer))
 
-    def _read_prompt(self, text: str) -> _Prompt:
-        ids = self._pretrained(text, add_special_tokens=False)["input_ids"]
-        as_decoded = self._pretrained.decode(ids, skip_special_tokens=False)
-        return _Prompt(PolicyPrompt(self._chats.read(text)), ids[-256:], as_decoded)
+    def _completion(self, query: str, prompt_text: str) -> str:
+        if query.startswith(prompt_text):
+            return query.removeprefix(prompt_text)
+        # Tokenizing and decoding may change spaces and accents. The query can hold only so much of the prompt's end.
+        as_decoded = self._pretrained.decode(self._ids(prompt_text[-4 * len(query) :]), skip_special_tokens=False)
+        return _after_prompt(query, prompt_text, as_decoded)
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._pretrained(text, add_special_tokens=False)["input_ids"])
 
 
 def _after_prompt(query: str, *spellings: str) -> str:

@@ -1,18 +1,19 @@
 """The web application: a key, limits, a health route, and a reward for each query."""
 
+import asyncio
 import hmac
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import BasicAuth, web
 
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.integrations import columns_in_label
+from prometheus_reward.integrations import with_label
 from prometheus_reward.integrations.openrlhf.queries import QueryReader
 from prometheus_reward.rewards import SampleReward, Scored
 from prometheus_reward.rows import parse_json
-from prometheus_reward.runtime import loop
+from prometheus_reward.runtime import Allowance, loop
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,9 @@ ROUTE = "/get_reward"
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_WAITING_SAMPLES = 32768
 MAX_WAITING_BYTES = 2**30
+# Parsed, a request takes many times its size. So the others wait as the bytes that came.
+_BYTES_IN_PROGRESS = 2**24
+_LONG_TEXT = 2**16  # Reading more characters than this would hold up the other requests.
 _FORM = 'Post {"query": [...], "prompts": [...], "labels": [...]} as JSON, with lists of equal length.'
 
 
@@ -32,6 +36,7 @@ class RewardServer:
     _waiting_samples: int = 0
     _waiting_bytes: int = 0
     _last_refusal: str = ""
+    _in_progress: Allowance = field(default_factory=lambda: Allowance(_BYTES_IN_PROGRESS))
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
@@ -54,27 +59,32 @@ class RewardServer:
         except web.HTTPRequestEntityTooLarge:
             return self._refuse(413, f"A request has at most {MAX_REQUEST_BYTES // 2**20} MiB.")
         try:
-            return await self._rewards_for(_samples_in(body), len(body))
+            return await self._rewards_for(body)
         except InputError as error:
             return self._refuse(422, str(error))
         except JudgeError as error:
             return self._refuse(503, str(error))
 
-    async def _rewards_for(self, samples: list[tuple[str, str, Any]], size: int) -> web.Response:
-        has_room = self._waiting_samples + len(samples) <= MAX_WAITING_SAMPLES
-        if not has_room or self._waiting_bytes + size > MAX_WAITING_BYTES:
+    async def _rewards_for(self, body: bytes) -> web.Response:
+        count = len(_samples_in(body))
+        if self._waiting_samples + count > MAX_WAITING_SAMPLES or self._waiting_bytes + len(body) > MAX_WAITING_BYTES:
             return self._refuse(429, f"At most {MAX_WAITING_SAMPLES:,} samples or 1 GiB can wait for the judge.")
-        self._waiting_samples += len(samples)
-        self._waiting_bytes += size
+        self._waiting_samples += count
+        self._waiting_bytes += len(body)
         try:
-            return web.json_response(_reply(await loop.gather(self._score(*sample) for sample in samples)))
+            async with self._in_progress.taking(len(body)):
+                scored = await loop.gather(self._score(*sample) for sample in _samples_in(body))
+            return web.json_response(_reply(scored))
         finally:
-            self._waiting_samples -= len(samples)
-            self._waiting_bytes -= size
+            self._waiting_samples -= count
+            self._waiting_bytes -= len(body)
 
     async def _score(self, query: str, prompt_text: str, label: Any) -> Scored:
-        prompt, sampled = self.reader.read(query, prompt_text)
-        row = columns_in_label(label, self.use_reference) | {"prompt": prompt}
+        if len(query) + len(prompt_text) > _LONG_TEXT:
+            prompt, sampled = await asyncio.to_thread(self.reader.read, query, prompt_text)
+        else:
+            prompt, sampled = self.reader.read(query, prompt_text)
+        row = with_label({"prompt": prompt, "label": label}, "label", self.reward.column_map, self.use_reference)
         return await self.reward.score(row, sampled.completion, sampled)
 
     def _has_key(self, request: web.Request) -> bool:

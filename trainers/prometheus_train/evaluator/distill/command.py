@@ -53,10 +53,12 @@ def main(command: str, argv: Sequence[str]) -> None:
     if args.n_gpu > 1 or options["quantization_config"]:
         raise InputError("The student trains unquantized, on one GPU a process. For several, use `accelerate launch`.")
 
-    rubric = judge_args.rubric_choice.load()
+    choice = judge_args.rubric_choice
+    rubric = choice.load()
     policy = distill.rollout_policy(judge_args.judge_dtype)
     forms = [["prompt"]] if policy else [["prompt", "completions"], ["prompt", "completion"]]
-    train, test = rollouts.split(data.load(*forms), data.load(*forms, heldout=True), distill.heldout_share, args.seed)
+    rows, heldout_rows = data.load(choice, *forms), data.load(choice, *forms, heldout=True)
+    train, test = rollouts.split(rows, heldout_rows, distill.heldout_share, args.seed)
     train_rows, test_rows = train.rows, test.rows
     if not run_folder.claim(folder, *recipe, content=[train.as_given, test.as_given, rubric]):
         return

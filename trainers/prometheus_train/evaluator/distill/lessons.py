@@ -3,15 +3,12 @@
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
 from prometheus_reward.judging import ConnectedJudge, tasks_of_rubrics
 from prometheus_reward.prompts import LAYOUTS, Format, question_about
 from prometheus_reward.results import GRADES, Grade
 from prometheus_reward.rows import Checklist, Conversation, Criterion, Task
-
-T = TypeVar("T")
 
 STUDENT_LAYOUT = "response-last"  # The fastest, since a group shares all but its answers.
 # This share of a changed answer's probability moves to the lowest grade. Taught to grade it exactly like the unchanged
@@ -110,7 +107,7 @@ def _lessons_of(graded: Graded) -> list[Lesson]:
     return lessons
 
 
-def split_wordings(
+def split_wordings[T](
     wordings_by_kind: dict[str, list[T]], heldout_kinds: Collection[str]
 ) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
     """Those to train on, and those to test on: the last quarter of each kind, and all of a kind that is held out."""

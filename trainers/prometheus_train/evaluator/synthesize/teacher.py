@@ -4,18 +4,16 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Question(Generic[T]):
+class Question[T]:
     prompt: str
     parse: Callable[[str], T | None]
     """None for text that isn't in the form asked for."""
@@ -31,7 +29,7 @@ class Teacher:
         self.dropped: Counter[str] = Counter()
         self.causes: Counter[str] = Counter()
 
-    def ask(self, stage: str, questions: Sequence[Question[T]], batch: int = 0) -> list[T | None]:
+    def ask[T](self, stage: str, questions: Sequence[Question[T]], batch: int = 0) -> list[T | None]:
         """None where no attempt gave usable text. Equal prompts get equal replies unless `batch` differs."""
         replies: list[T | None] = [None] * len(questions)
         for attempt in range(self._attempts):
@@ -57,7 +55,7 @@ class Teacher:
         if count > 0:
             self.dropped[what] += count
 
-    def _parse(self, question: Question[T], answer: str) -> T | None:
+    def _parse[T](self, question: Question[T], answer: str) -> T | None:
         text = answer.strip()
         reply = question.parse(text) if text else None
         if reply is None:

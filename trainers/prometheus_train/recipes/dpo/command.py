@@ -38,15 +38,16 @@ def main(command: str, argv: Sequence[str]) -> None:
         command, (*ours, ModelConfig, DPOConfig), argv, max_length=None, ddp_timeout=RANKS_APART
     )
     load_models_whole()
+    choice = judge_args.rubric_choice
     # Pairs where the data have them, unless the recipe asks for rounds.
     forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
-    train = data.load(*forms, check=problem_with_row)
-    held_out = data.load(["prompt"], heldout=True, check=problem_with_prompt)
+    train = data.load(choice, *forms, check=problem_with_row)
+    held_out = data.load(choice, ["prompt"], heldout=True, check=problem_with_prompt)
     rows, heldout_rows = train.rows, held_out.rows
     check_something_to_evaluate(args, bool(heldout_rows))
     evaluation_rows = []
     if will_evaluate(args):  # Pairs, if the held-out rows have them.
-        evaluation_rows = data.load(PAIR, ["prompt"], heldout=True, check=problem_with_row).rows
+        evaluation_rows = data.load(choice, PAIR, ["prompt"], heldout=True, check=problem_with_row).rows
     on_own_pairs = round_args.rounds is None and are_pairs(rows)
     round_count = 0 if on_own_pairs else (round_args.rounds or 1)
     # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
@@ -56,7 +57,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     judge = judge_args.build(args.seed, folder)
     if vllm_args.use_vllm:
         check_vllm_can_sample(vllm_args, SavedModel.of(start, args), judge)
-    rubric = judge_args.rubric_choice.load()
+    rubric = choice.load()
     second_judge = second_args.build(judge, rubric, args.seed, bool(heldout_rows))
     settings = (data, judge_args, round_args, model_args, args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubric], rounds=round_count):

@@ -1,0 +1,68 @@
+"""Reading the task from a row that a trainer passes to its reward."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_reward.errors import Failure, InputError, SettingNeeded
+from prometheus_reward.rows import (
+    REFERENCE_COLUMNS,
+    TASK_COLUMNS,
+    AnyRubric,
+    ColumnMap,
+    MaybeTask,
+    at_path,
+    checked,
+    normalized,
+    task_of_row,
+    unused_in_words,
+)
+
+logger = logging.getLogger(__name__)
+
+_PASSED_BY_TRAINERS = ("prompt", "tools", "chat_template_kwargs", "completion_ids", "environments")
+
+
+@dataclass
+class DatasetColumns:
+    column_map: ColumnMap
+    read_elsewhere: Sequence[str]
+    """Columns that are in use, although no task is read from them."""
+    _has_reported: bool = False
+
+    def __post_init__(self) -> None:
+        self.column_map.check_names(TASK_COLUMNS)
+
+    def task(self, row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
+        """The first call logs the rubric in force, and the columns that are not read."""
+        found = self.column_map.find(row)
+        unused = self.column_map.unused(row, [*found.values(), *_PASSED_BY_TRAINERS, *self.read_elsewhere])
+        values = {ours: at_path(row, path) for ours, path in found.items()}
+        if not self._has_reported:
+            self._require_named_columns(row)
+        try:
+            settled = checked("row", self.column_map.settled, values, {name: row[name] for name in unused})
+        except SettingNeeded as error:
+            raise SettingNeeded(f"{error} As an argument, --column a=b is columns={{'a': 'b'}}.") from None
+        if not self._has_reported:
+            self._report(found, unused)
+        if isinstance(settled, Failure):
+            return settled
+        return task_of_row(settled | {"prompt": row.get("prompt"), "tools": row.get("tools")}, rubric)
+
+    def _require_named_columns(self, row: Mapping[str, Any]) -> None:
+        names = set(map(normalized, row))
+        for path in filter(None, self.column_map.columns.values()):
+            if names.isdisjoint([normalized(path), normalized(path.partition(".")[0])]):
+                raise InputError(f"There is no column {path!r}. The row's columns are: {', '.join(row):.500}.")
+
+    def _report(self, found: Mapping[str, str], unused: Sequence[str]) -> None:
+        self._has_reported = True
+        sentences = [f"Rubric: {self.column_map.rubric_in_words(found):.200}."]
+        sentences += [f"Reference: from {found[name]!r}." for name in REFERENCE_COLUMNS if name in found]
+        partly_read = {path.partition(".")[0] for path in found.values()}
+        if names := [name for name in unused if name not in partly_read]:
+            sentences.append(unused_in_words(names))
+        # It is a warning because Python shows nothing lower unless it is asked to.
+        logger.warning("%s", " ".join(sentences))

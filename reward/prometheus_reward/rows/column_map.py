@@ -1,0 +1,188 @@
+"""Which of a row's columns the judge reads. Commands, recipes, `JudgeReward` and the integrations all ask here."""
+
+import functools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_reward.errors import InputError, SettingNeeded
+from prometheus_reward.rows.items import ITEM_KEYS, ItemFormat, is_criterion
+from prometheus_reward.rows.json_text import normalized, unpacked
+from prometheus_reward.rows.messages import is_blank, is_chat
+from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric
+from prometheus_reward.rows.tasks import REFERENCE_COLUMNS, RUBRIC_COLUMNS, first_filled, nested_checklist
+from prometheus_reward.rows.weighting import RubricChoice, rubrics_in
+
+TASK_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
+COLUMN_HELP = "Your name or path for one of our columns, as prompt=input.messages. system= reads none."
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+# Our own results list sentences too, and one command's output is another's input.
+_RESULT_LISTS = re.compile(r"feedback|appeals(_[ab])?|unread|completions")
+# These names never make us read a column. They only decide when to stop and ask.
+_NAMED_LIKE_A_RUBRIC = re.compile(r"(\w+_)?(rubric|checklist|criteri(on|a))s?(_(json|text|list|items))?")
+_NAMED_LIKE_A_REFERENCE = re.compile(
+    r"references|(reference|ref|expected|gold|golden|ideal)_(answer|response|output|completion|solution|text)s?"
+)
+# Three words, or as much text in a script that has no spaces.
+_SENTENCE = re.compile(r"\S\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u9fff]{5}")
+_MAX_DEPTH = 4
+
+
+@dataclass(frozen=True)
+class ColumnMap:
+    paths: Mapping[str, str] = field(default_factory=dict)
+    """From our name for a column or an item's key to the user's name or path, or to "" if none is to be read."""
+    choice: RubricChoice = field(default_factory=RubricChoice)
+
+    @staticmethod
+    def of(given: Mapping[str, Any] | Sequence[str] | None, choice: RubricChoice) -> "ColumnMap":
+        """From a mapping, or from flags such as prompt=question."""
+        if isinstance(given, Mapping):
+            return ColumnMap({ours: "" if theirs is None else str(theirs) for ours, theirs in given.items()}, choice)
+        paths = {}
+        for pair in [given] if isinstance(given, str) else given or ():
+            ours, equals, theirs = pair.partition("=")
+            if not equals:
+                raise InputError(f"Write --column as OURS=YOURS, such as prompt=question, not {pair!r}.")
+            paths[ours] = theirs
+        return ColumnMap(paths, choice)
+
+    @functools.cached_property
+    def columns(self) -> dict[str, str]:
+        """The paths of whole columns, without the settings for a checklist's items and for images."""
+        settings = {*self._item_format.keys, "images"}
+        return {ours: path for ours, path in self.paths.items() if ours not in settings}
+
+    def check_names(self, known: Collection[str]) -> None:
+        if unknown := self.columns.keys() - set(known):
+            raise InputError(
+                f"There is no column {min(unknown)!r} to map. Map one of: {', '.join([*known, *ITEM_KEYS, 'images'])}."
+            )
+
+    def find(self, row: Mapping[str, Any]) -> dict[str, str]:
+        """For a trainer's row: the name or path of each task column that it has."""
+        named = {normalized(path) for path in self.columns.values()}
+        own_names = {normalized(name): name for name in row if normalized(name) not in named}
+        found = {ours: own_names[ours] for ours in TASK_COLUMNS if ours in own_names and ours not in self.columns}
+        found |= {ours: path for ours, path in self.columns.items() if path}
+        may_be_nested = "rubrics" not in self.columns and is_blank(row.get(found.get("rubrics", "")))
+        if may_be_nested and (path := nested_checklist(row)):
+            found["rubrics"] = path
+        return found
+
+    def unused(self, names: Iterable[str], read: Iterable[str]) -> list[str]:
+        """The columns that are neither read whole nor left out by the user."""
+        settled = {normalized(name) for name in (*read, *self._left_out)}
+        return [name for name in names if normalized(name) not in settled]
+
+    def settled(self, values: Mapping[str, Any], unused: Mapping[str, Any]) -> dict[str, Any]:
+        """`values`, which go by our names, with the user's settings applied.
+
+        Raises `SettingNeeded` if an `unused` cell may be the rubric or the reference that the row otherwise lacks.
+        """
+        values = {name: cell for name, cell in values.items() if name not in self._overruled}
+        own_rubric = first_filled(values, RUBRIC_COLUMNS)
+        if own_rubric is None and self.choice.name is None and self._left_out.isdisjoint(RUBRIC_COLUMNS):
+            _refuse_unread_rubric(unused)
+        if first_filled(values, REFERENCE_COLUMNS) is None and self.paths.keys().isdisjoint(REFERENCE_COLUMNS):
+            _refuse_unread_reference(unused)
+        if self.paths.get("images") != "":
+            _refuse_media(unused)
+        if own_rubric is not None and self._reads_own_rubric and self._item_format != ItemFormat():
+            values["rubric"] = Rubric.load(own_rubric, files=False, item_format=self._item_format)
+        return values
+
+    def rubric_in_words(self, found: Mapping[str, str]) -> str:
+        """The rubric in force and where it comes from. `found` has the path of each column that is read."""
+        sources = [repr(found[name]) for name in RUBRIC_COLUMNS if name in found and name not in self._overruled]
+        own = f"each row's own, from {' or '.join(sources)}"
+        if self.choice.name is None:
+            return f"{own}, else {DEFAULT_RUBRIC}" if sources else f"{DEFAULT_RUBRIC}, the default"
+        if not sources:
+            return self.choice.name
+        return f"{self.choice.name}, {'with' if self._reads_own_rubric else 'in place of'} {own}"
+
+    @functools.cached_property
+    def _item_format(self) -> ItemFormat:
+        keys = {ours: path for ours, path in self.paths.items() if ours in ITEM_KEYS or ours.startswith("points.")}
+        return ItemFormat(keys, self.choice.negative_points)
+
+    @functools.cached_property
+    def _reads_own_rubric(self) -> bool:
+        return None in rubrics_in(self.choice.load())
+
+    @functools.cached_property
+    def _left_out(self) -> set[str]:
+        return {ours for ours, path in self.columns.items() if not path}
+
+    @functools.cached_property
+    def _overruled(self) -> set[str]:
+        """A rubric or a reference that the user has named wins over those under our other names for it."""
+        named = {ours for ours, path in self.columns.items() if path}
+        families = (family for family in (RUBRIC_COLUMNS, REFERENCE_COLUMNS) if not named.isdisjoint(family))
+        return {name for family in families for name in family} - named
+
+
+def unused_in_words(names: Collection[str]) -> str:
+    return f"Columns not read: {', '.join(map(repr, names)):.500}. If the judge needs one, name it with --column."
+
+
+def _refuse_unread_rubric(unused: Mapping[str, Any]) -> None:
+    for name, cell in unused.items():
+        if not _RESULT_LISTS.fullmatch(name) and (path := path_of_rubric(name, cell)):
+            raise SettingNeeded(
+                f"{path!r} may hold the row's criteria, but is not read. To judge by it, pass --column rubric={path}. "
+                f"Otherwise name the rubric, as with --rubric {DEFAULT_RUBRIC}."
+            )
+
+
+def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: int = 0) -> str | None:
+    """The path of the first value in a cell that may be a rubric, by its form or by its name.
+
+    `sentences_count` says whether a list of bare sentences may be one.
+    """
+    value = unpacked(cell)
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+        for key, inner in value.items():
+            if found := path_of_rubric(f"{path}.{key}", inner, sentences_count, depth + 1):
+                return found
+    if isinstance(value, list) and not is_chat(value):
+        items = [item for item in value if sentences_count or not isinstance(item, str)]
+        if any(is_criterion(item) or _has_sentence(item) for item in items):
+            return path
+    is_filled = isinstance(value, str | list | Mapping) and len(value) > 0
+    return path if is_filled and _NAMED_LIKE_A_RUBRIC.fullmatch(normalized(path.rpartition(".")[2])) else None
+
+
+def _has_sentence(item: Any) -> bool:
+    values = item.values() if isinstance(item, Mapping) else [item]
+    return any(isinstance(value, str) and _SENTENCE.search(value) for value in values)
+
+
+def _refuse_unread_reference(unused: Mapping[str, Any]) -> None:
+    for name, cell in unused.items():
+        if _NAMED_LIKE_A_REFERENCE.fullmatch(normalized(name)) and not _is_empty(cell):
+            raise SettingNeeded(
+                f"{name!r} may be a reference answer, but is not read. To show it to the judge, pass "
+                f"--column reference={name}. To judge without one, pass --column reference=."
+            )
+
+
+def _refuse_media(unused: Mapping[str, Any]) -> None:
+    for name, cell in unused.items():
+        if (normalized(name) in _MEDIA_COLUMNS or _is_media(cell)) and not _is_empty(cell):
+            raise InputError(
+                f"the judge reads only text, and can't see {name!r}; to judge without it, pass --column images="
+            )
+
+
+def _is_media(cell: Any) -> bool:
+    """Whether it is an image or a sound as `datasets` stores or decodes one."""
+    if isinstance(cell, list) and cell:
+        cell = cell[0]
+    return (isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}) or type(cell).__module__.startswith("PIL.")
+
+
+def _is_empty(cell: Any) -> bool:
+    return is_blank(cell) or unpacked(cell) == []
