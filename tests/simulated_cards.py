@@ -30,6 +30,7 @@ def save_without_weights(folder, kind):
     architectures = [f"{kind.title()}ForCausalLM"]
     transformers.AutoConfig.for_model(kind, architectures=architectures, dtype="bfloat16").save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
+    (folder / "judge.json").write_text('{"layout": "published"}')
     return str(folder)
 
 

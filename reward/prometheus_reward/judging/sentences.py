@@ -15,8 +15,8 @@ MAX_CHARACTERS = 240
 MAX_PARTS = 128
 _MIN_CLAUSE_BYTES = 12
 _CLAUSE_END = regex.compile(
-    r"\p{Terminal_Punctuation}(?=\s)"
-    r"|[\p{Terminal_Punctuation}--\p{ASCII}]"  # Scripts without spaces leave none after it.
+    r"[\p{Terminal_Punctuation}--:](?=\s)"  # A label stays with what follows its colon.
+    r"|[\p{Terminal_Punctuation}--[\p{ASCII}\uff1a]]"  # Scripts without spaces leave none after it.
     r"|\S(?= *\u2014| ++(?:[(\[]|[-\u2013#] |// |/\*|<!--))"  # Before an aside, or a comment after code.
     r"|\p{Line_Break=Complex_Context}(?= )",  # Thai and its neighbours end a sentence with a space.
     regex.VERSION1,
