@@ -43,11 +43,18 @@ def simulate(monkeypatch, folder, free, visible=None, total=H100):
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
 
+    def properties(device=0):
+        index = getattr(device, "index", device) or 0
+        return SimpleNamespace(uuid=visible[index], total_memory=total * MIB, major=9, minor=0)
+
     answers = {
         "is_available": lambda: True,
         "device_count": lambda: len(visible),
         "current_device": lambda: 0,
-        "get_device_properties": lambda index: SimpleNamespace(uuid=visible[index], total_memory=total * MIB),
+        "set_device": lambda device: None,
+        "get_device_properties": properties,
+        "get_device_capability": lambda device=0: (9, 0),
+        "is_bf16_supported": lambda: True,
         "memory_reserved": lambda index: 0,
         "memory_allocated": lambda index: 0,
     }

@@ -2,6 +2,7 @@
 
 from prometheus_reward.engines import hub
 from prometheus_reward.engines.answers import AnswerReader
+from prometheus_reward.engines.clock import clock_stopped_at, clock_that_says
 from prometheus_reward.engines.completions import CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import Probe, open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sample, Sampling
@@ -28,6 +29,8 @@ __all__ = [
     "Source",
     "Tokenizer",
     "Tokens",
+    "clock_stopped_at",
+    "clock_that_says",
     "hub",
     "open_cache",
 ]

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from prometheus_reward.engines.clock import clock_stopped_at
 from prometheus_reward.rows import (
     REASONING_KEYS,
     Conversation,
@@ -26,8 +27,6 @@ from prometheus_reward.rows import (
 
 _PROMPT_TAIL = 64  # Tokens: more than any template writes after a block's opener or closer.
 _PROBE = "PROBE-OF-REASONING"
-TEMPLATE_CLOCK = "strftime_now"
-"""The function through which a chat template reads the date."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,19 @@ class PolicyPrompt:
     @property
     def template_arguments(self) -> dict[str, Any]:
         # With an empty list, some templates still write their instructions on tools.
-        return {"tools": self.tools or None, **self.options_and_clock}
+        return {"tools": self.tools or None, **self.template_options}
 
     @property
-    def options_and_clock(self) -> dict[str, Any]:
+    def clock(self) -> str:
+        """What goes before the chat template, so that it writes `date`."""
+        return "" if self.date is None else clock_stopped_at(self.date)
+
+    def options_and_clock(self, tokenizer: Any) -> dict[str, Any]:
+        """For the `apply_chat_template` of a transformers tokenizer."""
         if self.date is None:
             return self.template_options
-        return self.template_options | {TEMPLATE_CLOCK: self.date.strftime}
+        template = tokenizer.get_chat_template(self.template_options.get("chat_template"), self.tools or None)
+        return self.template_options | {"chat_template": self.clock + template}
 
 
 @dataclass(frozen=True)

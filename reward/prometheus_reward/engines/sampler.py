@@ -8,7 +8,8 @@ from typing import Any
 
 import jinja2
 
-from prometheus_reward.engines.completions import TEMPLATE_CLOCK, Completion, CompletionReader, PolicyPrompt
+from prometheus_reward.engines.clock import TEMPLATE_CLOCK
+from prometheus_reward.engines.completions import Completion, CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import open_cache
 from prometheus_reward.engines.interface import Engine, Request, Sampling
 from prometheus_reward.engines.scheduler import Scheduler
@@ -110,7 +111,7 @@ class Sampler:
             tokens = tokenizer.encode_plain(prompt.prompt)
         else:
             try:
-                tokens = tokenizer.encode_chat(prompt.prompt, **prompt.template_arguments)
+                tokens = tokenizer.encode_chat(prompt.prompt, prompt.clock, **prompt.template_arguments)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 raise InputError(f"the policy's chat template refuses it: {error}") from error
         if len(tokens) + self.sampling.max_tokens > context:

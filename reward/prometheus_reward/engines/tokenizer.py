@@ -87,9 +87,10 @@ class Tokenizer:
             )
         return str(self.pretrained.get_chat_template(tools=tools))
 
-    def chat(self, messages: Sequence[Message], **template_arguments: Any) -> str:
-        """The messages in the model's own chat template, ready for its reply."""
-        arguments = {"chat_template": self.chat_template(template_arguments.get("tools"))} | template_arguments
+    def chat(self, messages: Sequence[Message], clock: str = "", /, **template_arguments: Any) -> str:
+        """The messages in the model's own chat template, ready for its reply. `clock` is from `engines.clock`."""
+        template = template_arguments.get("chat_template") or self.chat_template(template_arguments.get("tools"))
+        arguments = template_arguments | {"chat_template": clock + template}
         return str(
             self.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **arguments)
         )
@@ -106,7 +107,7 @@ class Tokenizer:
         rest = text.removeprefix(bos) if start else text
         return as_tokens(start + self._with_controls.encode(rest, add_special_tokens=False).ids)
 
-    def encode_chat(self, messages: Sequence[Message], **template_arguments: Any) -> Tokens:
+    def encode_chat(self, messages: Sequence[Message], clock: str = "", /, **template_arguments: Any) -> Tokens:
         """A policy's prompt as its trainers encode it, except that a control token in the row's text stays text."""
         hidden: list[str] = []
 
@@ -123,7 +124,7 @@ class Tokenizer:
                 return [masked(each) for each in value]
             return value
 
-        chat = self.chat(masked(messages), **masked(template_arguments))
+        chat = self.chat(masked(messages), clock, **masked(template_arguments))
         pieces = []
         for i, piece in enumerate(chat.split(_HIDDEN)):
             is_placeholder = i % 2 == 1

@@ -6,19 +6,12 @@ import re
 
 import jinja2
 
-from prometheus_reward.engines import Tokenizer
+from prometheus_reward.engines import Tokenizer, clock_stopped_at
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Message, markup_at_start, markup_left_open
 
 _THINKING_OFF = {"enable_thinking": False, "thinking": False}
-_DATE = datetime.datetime(2026, 1, 1)
-_DATE_FIELDS = ["%-d", "%-m", *(f"%{letter}" for letter in "YymdebBaAHMS")]
-# A template's arguments can't be functions, so a macro takes the place of the one that tells the time.
-_FIXED_CLOCK = (
-    "{%- macro strftime_now(format) -%}{{ format"
-    + "".join(f" | replace('{field}', '{_DATE.strftime(field)}')" for field in _DATE_FIELDS)
-    + " }}{%- endmacro %}"
-)
+_FIXED_CLOCK = clock_stopped_at(datetime.datetime(2026, 1, 1))
 _REPLY = "PROBE-OF-REPLY"
 
 
@@ -56,4 +49,4 @@ def _before_answer(tokenizer: Tokenizer, messages: list[Message], prompt: str) -
 
 
 def _render(tokenizer: Tokenizer, messages: list[Message]) -> str:
-    return tokenizer.chat(messages, chat_template=_FIXED_CLOCK + tokenizer.chat_template(), **_THINKING_OFF)
+    return tokenizer.chat(messages, _FIXED_CLOCK, **_THINKING_OFF)

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 import jinja2
 
-from prometheus_reward.engines import Tokenizer
+from prometheus_reward.engines import Tokenizer, clock_that_says
 from prometheus_reward.errors import InputError
 from prometheus_reward.rows import Message
 
@@ -91,7 +91,7 @@ class ChatReader:
             return []
         chat = [{"role": role, "content": _CONTENT} for role in roles]
         try:
-            pieces = self._tokenizer.chat(chat, strftime_now=lambda _: _DATE).split(_CONTENT)
+            pieces = self._tokenizer.chat(chat, clock_that_says(f"'{_DATE}'")).split(_CONTENT)
         except jinja2.TemplateError:
             return []
         return pieces if len(pieces) == len(roles) + 1 else []

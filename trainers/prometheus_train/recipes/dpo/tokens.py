@@ -37,7 +37,8 @@ class PairsTrainer(Placement, trl.DPOTrainer):
         streams = {}
         for plain in (False, True):
             if pairs := [pair for pair in all_pairs if _is_plain(pair) == plain]:
-                streams[plain] = iter(super()._prepare_dataset(_stream_of(pairs), processing_class, args, dataset_name))
+                stream = _stream_of(pairs, self._tokenizer)
+                streams[plain] = iter(super()._prepare_dataset(stream, processing_class, args, dataset_name))
 
         rows, without_reasoning = [], 0
         for number, pair in enumerate(all_pairs, 1):
@@ -94,9 +95,9 @@ class PairsTrainer(Placement, trl.DPOTrainer):
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
 
 
-def _stream_of(pairs: Rows) -> IterableDataset:
+def _stream_of(pairs: Rows, tokenizer: Any) -> IterableDataset:
     def copies() -> Iterator[Pair]:  # TRL adds the end token in place.
-        return (pair | {"chat_template_kwargs": shown_to_policy(pair).options_and_clock} for pair in pairs)
+        return (pair | {"chat_template_kwargs": shown_to_policy(pair).options_and_clock(tokenizer)} for pair in pairs)
 
     return IterableDataset.from_generator(copies)
 

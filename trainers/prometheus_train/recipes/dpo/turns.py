@@ -72,7 +72,8 @@ class Turns:
 
     def _rendered(self, completion: list[Message], **options: Any) -> str:
         chat = [*self.shown.prompt, *completion]
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **self.shown.template_arguments | options))
+        arguments = self.shown.template_arguments | self.shown.options_and_clock(self.tokenizer) | options
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments))
 
 
 def _reasoning_key(message: Message) -> str | None:
