@@ -19,6 +19,11 @@ def is_decoy(prompt):
     return _WITHHELD in prompt or "Each sentence below is from" in prompt
 
 
+def is_judgment(prompt):
+    """Whether it asks for a row's own grade. The search for appeals also has the judge reply to a bare prompt."""
+    return "###" in prompt and not is_decoy(prompt)
+
+
 def prompts_and_decoys(server):
     """The texts in the log of any mock server."""
     return [server.tokenizer.decode(prompt) for _, body in server.log for prompt in body["prompt"]]

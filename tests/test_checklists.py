@@ -189,6 +189,24 @@ def test_the_audit_measures_each_criterion_against_its_labels(command, tmp_path)
     assert "Says pear" in (tmp_path / "out/report.html").read_text()
 
 
+def test_labels_for_a_rows_own_criteria_are_not_matched_to_another_checklist(command, tmp_path):
+    (tmp_path / "other.json").write_text(json.dumps(["Says fig", "Says plum", "Says kiwi"]))
+    rows = [{"prompt": "Q", "completion": "apple", "rubric": AS_COLUMN, "ground_truth": [1, 0, 0], "label": 4}]
+    flags = ["--check", "agreement", "--rubric", tmp_path / "other.json"]
+    command("audit", write_rows(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out", *flags)
+    assert "Says fig" not in json.dumps(json.loads((tmp_path / "out/report.json").read_text()).get("agreement"))
+
+
+def test_a_list_of_labels_that_may_be_the_criterias_or_raters_is_not_guessed(run, tiny_model, tmp_path):
+    rows = [{"prompt": "Q", "completion": "apple", "rubric": AS_COLUMN, "label": [True, False, False]}]
+    with literal.server(tiny_model) as server:
+        audit = ["audit", write_rows(tmp_path / "in.jsonl", rows), "-o", tmp_path / "out", "--url", server.url]
+        advice = ["--column", "criterion_labels=label", "--column", "label="]
+        assert " ".join(advice) in run("prometheus-reward", *audit).err
+        assert run("prometheus-reward", *audit, "--check", "agreement", *advice).status == 0
+    assert json.loads((tmp_path / "out/report.json").read_text())["agreement"]["criteria"]["each"]
+
+
 def test_a_plain_judge_answers_at_once_after_a_shared_prefix_and_a_prometheus_writes_critiques(tiny_model):
     with literal.server(tiny_model) as server:
         [grade] = Judge(url=server.url, layout="plain").grade(["Q"], ["apple"], FRUIT, ["Gold"])

@@ -97,7 +97,7 @@ def test_a_group_stays_on_one_replica_and_load_is_even(tiny_model, feedbacks):
         for server in (a, b)
         for rank, body in server.log
         for text in map(server.tokenizer.decode, body["prompt"])
-        if not known.is_decoy(text)
+        if known.is_judgment(text)
     ]
     assert len(set(visits)) == 100
     load = Counter(replica for _, replica in set(visits))

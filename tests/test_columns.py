@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import known
 import literal
 from conftest import read_rows, write_rows
-from prometheus_reward import InputError, Judge, JudgeReward
+from prometheus_reward import Checklist, InputError, Judge, JudgeReward
 from prometheus_reward.rows import at_path
 
 ROW = {"prompt": "Name a fruit.", "completion": "apple quality 2"}
@@ -104,6 +104,61 @@ def test_a_path_that_no_row_has_is_refused(command, reward_of):
     assert "no column 'meta.gold'" in command("score", [ROW | {"meta": {}}], "reference=meta.gold", status=2)[0]
     with pytest.raises(InputError, match="no column 'golden'"):
         reward_of(ROW | {"gold": "pear"}, columns={"reference": "golden"})
+    with pytest.raises(InputError, match=r"no column 'meta\.glod'"):
+        reward_of(ROW | {"meta": {"gold": "pear"}}, columns={"reference": "meta.glod"})
+    assert reward_of(ROW | {"meta": {"gold": None}}, columns={"reference": "meta.gold"}) == pytest.approx(
+        BY_HELPFULNESS
+    )
+
+
+def test_a_path_into_broken_json_fails_its_row(command):
+    whole = json.dumps({"checks": ITEMS})
+    _, [good, broken] = command("score", [ROW | {"meta": whole}, ROW | {"meta": whole[:-9]}], "rubric=meta.checks")
+    assert (good["reward"], broken["reward"]) == (pytest.approx(BY_ITEMS), None)
+    assert "'meta' isn't valid JSON" in broken["error"]
+
+
+def test_a_list_that_a_path_reads_from_is_not_taken_for_criteria(command):
+    row = {"prompt": ROW["prompt"], "replies": [ROW["completion"], "A pear is a fruit."]}
+    _, [scored] = command("score", [row], "completion=replies.0")
+    assert scored["reward"] == pytest.approx(BY_HELPFULNESS)
+
+
+def test_our_grades_of_criteria_are_not_taken_for_criteria(command, tmp_path):
+    (tmp_path / "checks.json").write_text(json.dumps(ITEMS))
+    _, [scored] = command("score", [ROW], flags=["--rubric", tmp_path / "checks.json"])
+    _, [again] = command("score", [ROW | {"criteria_a": scored["criteria"]}])
+    assert again["reward"] == pytest.approx(BY_HELPFULNESS)
+
+
+def test_criteria_as_python_prints_them_stop_the_fall_back_too(command):
+    assert "--column rubric=checks" in command("score", [ROW | {"checks": str(ITEMS)}], status=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("rubric", "settings", "message"),
+    [
+        (SENTENCES, ["points=weights"], "has no key `weights`"),
+        ([{"criterion": "Says apple", "points": 3, "weight": -1}], [], "--column points=weight"),
+    ],
+)
+def test_points_that_would_be_ignored_are_refused(run, server, tmp_path, rubric, settings, message):
+    source = write_rows(tmp_path / "in.jsonl", [ROW | {"rubric": rubric, "weights": [1, 5]}])
+    flags = [word for setting in settings for word in ("--column", setting)]
+    ran = run("prometheus-reward", "score", source, "-o", tmp_path / "out.jsonl", "--url", server.url, *flags)
+    assert ran.status
+    assert message in ran.err
+
+
+def test_no_points_makes_pairs_count_alike_too(reward_of):
+    row = ROW | {"rubric": [["Says apple", 3], ["Says pear", 1]]}
+    assert reward_of(row, columns={"points": ""}) == pytest.approx(BY_SENTENCES)
+
+
+def test_a_setting_that_a_checklist_would_ignore_is_refused(reward_of):
+    checklist = Checklist([("Says apple", 5), ("Says pear", -3)])
+    with pytest.raises(InputError, match="to the `Checklist`"):
+        reward_of(ROW, rubric=checklist, negative_points="requirements")
 
 
 @pytest.mark.parametrize(
@@ -113,6 +168,7 @@ def test_a_path_that_no_row_has_is_refused(command, reward_of):
         ({"rubric_json": json.dumps(ITEMS)}, "rubric_json", BY_ITEMS),
         ({"extra_info": {"index": 3, "checklist": ITEMS}}, "extra_info.checklist", BY_ITEMS),
         ({"meta": json.dumps({"rubrics": json.dumps(SENTENCES)})}, "meta.rubrics", BY_SENTENCES),
+        ({"rubric_1": ["Says apple", "Says pear"]}, "rubric_1", BY_SENTENCES),
         ({"must_do": SENTENCES}, "must_do", BY_SENTENCES),
         ({"marks": [["Says apple", 3], ["Says pear", 1]]}, "marks", BY_ITEMS),
     ],
@@ -136,6 +192,7 @@ def test_criteria_in_an_unread_column_stop_the_fall_back_to_helpfulness(command,
     "columns",
     [
         {"tags": ["machine learning", "food"], "scores": [1, 2], "id": "a b c d"},
+        {"topics": ["food", "fruit", "fruit of trees"], "audio": False, "plot": "a.png", "image_id": "7"},
         {"answers": ["pear", "plum"], "meta": {"source": "a long title of a book", "rubric_id": 7}},
         {"earlier": [*QUESTION, reply("I would rather not.")], "reference_url": "x", "images": [], "criteria": None},
     ],
@@ -185,12 +242,23 @@ def test_a_reference_under_another_name_is_read_or_left_out_but_never_ignored(co
         assert ("A quince" in known.prompts(server)[0]) == is_shown
 
 
-@pytest.mark.parametrize("columns", [{"images": ["a.jpg"]}, {"Video": "a.mp4"}, {"scan": {"bytes": "", "path": "a"}}])
-def test_a_row_with_an_image_is_not_graded_blind(command, reward_of, columns):
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"images": ["a.jpg"]},
+        {"Video": "a.mp4"},
+        {"scan": {"bytes": "", "path": "a"}},
+        {"image_url": "https://example.com/7"},
+        {"meta": {"screenshot": "shots/a b.PNG"}},
+    ],
+)
+def test_a_row_with_an_image_is_not_graded_blind(command, reward_of, caplog, monkeypatch, columns):
     _, [with_image, without] = command("score", [ROW | columns, ROW])
     assert (with_image["score"], without["score"]) == (None, pytest.approx(2))
     assert "--column images=" in with_image["error"]
+    monkeypatch.setattr(logging.getLogger("prometheus_reward"), "propagate", True)
     assert reward_of(ROW | columns) is None
+    assert "was not judged" in caplog.text
     assert reward_of(ROW | columns, columns={"images": ""}) == pytest.approx(BY_HELPFULNESS)
 
 

@@ -123,7 +123,17 @@ def test_what_a_label_is(label, reference, rubric):
     assert task(is_reference=False).reference is None or rubric == "honesty"
 
 
-@pytest.mark.parametrize("label", [[["apple", 30]], '[["apple", 30]]', [{"text": "apple"}], {"criteria": ["apple"]}])
+@pytest.mark.parametrize(
+    "label",
+    [
+        [["apple", 30]],
+        '[["apple", 30]]',
+        [{"text": "apple"}],
+        {"criteria": ["apple"]},
+        [{"ask": "apple", "weight": 5}],
+        str([{"criterion": "apple", "points": 5}]),
+    ],
+)
 def test_a_label_that_may_be_a_checklist_or_an_answer_is_not_guessed(server, label):
     [refused] = by_verl(server.url, [("Q", "quality 4", label)])
     assert isinstance(refused, InputError) and "columns={reference:ground_truth}" in str(refused)
@@ -131,6 +141,17 @@ def test_a_label_that_may_be_a_checklist_or_an_answer_is_not_guessed(server, lab
     [scored] = by_verl(server.url, [("Q", "quality 4", label)], columns={"reference": "ground_truth"})
     assert scored["score"] == pytest.approx(0.75)
     assert "apple" in known.prompts(server)[0].partition("for reference:")[2]
+
+
+def test_a_label_is_a_checklist_if_its_items_have_the_key_that_was_named(server):
+    label = [{"ask": "Says apple", "weight": 3}, {"ask": "Says pear", "weight": 1}]
+    [scored] = by_verl(server.url, [("Q", "apple", label)], columns={"criterion": "ask"})
+    assert scored["score"] == pytest.approx(0.75)
+
+
+def test_a_label_that_is_wanted_as_neither_is_not_asked_about(server):
+    [scored] = by_verl(server.url, [("Q", "quality 4", [["apple", 30]])], rubric="honesty", use_reference=False)
+    assert scored["score"] == pytest.approx(0.75)
 
 
 def test_paths_lead_into_a_label_and_into_extra_info(server, reader):

@@ -26,7 +26,7 @@ from prometheus_reward.runtime.digests import key_of
 
 COUNT = 4000
 IN_FLIGHT = 7 * 128  # The most rows that a job holds at once with one replica: its batches, and the rows in each.
-READS_PER_ROW = 3  # At least: its grade, and its one sentence on two decoys.
+READS_PER_ROW = 3  # About: its grade, its one sentence on the decoy, and for some a check of that sentence.
 
 
 @pytest.fixture
@@ -42,6 +42,8 @@ def score(source, output, server, *flags):
 def rows_judged_twice(server):
     """Counted in rows, since a row with an appeal takes more reads than one without."""
     repeated = [prompt for prompt, count in Counter(known.prompts_and_decoys(server)).items() if count > 1]
+    # A sentence's likelihood is read token by token, so those reads of "Answer 12" and "Answer 123" are partly alike.
+    repeated = [prompt for prompt in repeated if "###" in prompt]
     return len({number for prompt in repeated for number in re.findall(r"Answer (\d+)", prompt)})
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from prometheus_reward.audit.data import LABEL_COLUMNS, Pair, Response, Winner
 from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, winner_of
-from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.errors import Failure, InputError, SettingNeeded
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
-from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of, task_of_row
+from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of, task_cells, task_of_row
 
 Entry = list[Response] | Pair
 """What one row holds."""
@@ -53,7 +53,11 @@ class RowReader:
     def single(self) -> Entry:
         labels = self._labels()
         response = self._response(self.values, self.values.get("completion"))
-        return [replace(response, labels=labels, criterion_labels=self._criterion_labels(response.task.rubric))]
+        rubric = response.task.rubric
+        criterion_labels = self._criterion_labels(rubric)
+        if isinstance(rubric, Checklist) and not criterion_labels:
+            self._refuse_a_label_for_each(rubric)
+        return [replace(response, labels=labels, criterion_labels=criterion_labels)]
 
     def pair(self) -> Entry:
         return self._labelled_pair(PAIR_SIDES)
@@ -105,6 +109,10 @@ class RowReader:
         """1 for each criterion of a checklist that is labelled as met, 0 for one that isn't, and None for no label."""
         items = listed(first_filled(self.values, _CRITERION_LABEL_COLUMNS))
         is_named = self.values.get("criterion_labels") not in (None, "")
+        # Labels for the row's own checklist say nothing of another one that takes its place.
+        is_replaced = self.default_rubric is not None and task_cells(self.values)["rubric"] is not None
+        if is_replaced:
+            return ()
         if isinstance(rubric, Checklist) and isinstance(items, list) and len(items) == len(rubric.criteria):
             with contextlib.suppress(TypeError, ValueError):
                 labels = tuple(map(_grade_in, items))
@@ -115,6 +123,16 @@ class RowReader:
                 "bad criterion_labels: it must list MET or UNMET for each criterion of the row's checklist"
             )
         return ()
+
+    def _refuse_a_label_for_each(self, checklist: Checklist) -> None:
+        """A list of labels is read as several raters', whose mean would ignore the criteria's points."""
+        for name in LABEL_COLUMNS:
+            grades = _grades_in(self.values.get(name))
+            if len(grades) == len(checklist.criteria) > 1 and set(grades) <= {0, 1}:
+                raise SettingNeeded(
+                    f"`{name}` may have a label for each criterion, or for each rater. For criteria, pass "
+                    f"--column criterion_labels={name} --column {name}=. For raters, give their mean."
+                )
 
     def _tie_or_a(self) -> Winner:
         is_tie = str(self.values.get("tie")).strip().lower() in ("1", "1.0", "true", "yes")

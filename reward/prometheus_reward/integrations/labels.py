@@ -10,7 +10,6 @@ from prometheus_reward.rows import (
     TASK_COLUMNS,
     ColumnMap,
     decoded,
-    has_text_and_points,
     is_blank,
     path_of_rubric,
 )
@@ -37,9 +36,10 @@ def with_label(row: Mapping[str, Any], name: str, column_map: ColumnMap, is_refe
             settled = (*(() if may_be_rubric else RUBRIC_COLUMNS), *(() if may_be_reference else REFERENCE_COLUMNS))
             of_label = {key: cell for key, cell in columns.items() if key not in settled and is_blank(row.get(key))}
             return {**row, **of_label}
-    if isinstance(value, list) and value and all(map(has_text_and_points, value)):
+    if column_map.is_checklist(value):
         return {**row, "rubrics": value} if may_be_rubric else dict(row)
-    if may_be_rubric and (path := path_of_rubric(name, value, sentences_count=False)):
+    is_wanted = column_map.reads_own_rubric or (is_reference and may_be_reference)
+    if is_wanted and may_be_rubric and (path := path_of_rubric(name, value, sentences_count=False)):
         raise SettingNeeded(
             f"The label {label!r:.60} may hold a checklist or the right answer. Say which: in verl with "
             f"columns={{rubric:{path}}} or columns={{reference:{name}}}, and in serve-rewards with --column."

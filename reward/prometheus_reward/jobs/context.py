@@ -89,12 +89,11 @@ def renamed[T](cells: Mapping[str, T], output_names: Mapping[str, str]) -> dict[
 
 
 def refuse_to_overwrite(given: Container[str], added: Iterable[str], can_rename: Container[str] = ()) -> None:
-    for name in added:
-        if name in given:
-            fix = f"To keep it, give ours another name, as with --column {name}=judge_{name}."
-            if name not in can_rename:
-                fix = "Rename or remove that column."
-            raise InputError(f"The output would overwrite the input's column {name!r}. {fix}")
+    if taken := [name for name in added if name in given]:
+        flags = " ".join(f"--column {name}=judge_{name}" for name in taken)
+        can_keep = all(name in can_rename for name in taken)
+        fix = f"To keep yours, give ours another name, as with {flags}." if can_keep else "Rename or remove yours."
+        raise InputError(f"The output would overwrite the input's column {' and '.join(map(repr, taken))}. {fix}")
 
 
 def _batches_to_keep_busy(engine: Engine) -> int:

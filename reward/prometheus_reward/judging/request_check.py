@@ -39,19 +39,17 @@ class RequestCheck:
         """`text_before` is what the answer says before the sentence."""
         prompts = [prompt, *decoys.OTHER_PROMPTS]
         as_requests = [decoys.about(each) for each in prompts]
-        results: list[list[Any]] = await loop.gather(
-            [
-                self._log_odds_of_asked(prompts, sentence),
-                self.replier.likelihoods(sentence, as_requests),
-                self.replier.likelihoods(sentence, as_requests[:1], text_before[-_CHARACTERS_BEFORE:]),
-            ]
-        )
+        reads = [self._log_odds_of_asked(prompts, sentence), self.replier.likelihoods(sentence, as_requests)]
+        if text_before:
+            reads.append(self.replier.likelihoods(sentence, as_requests[:1], text_before[-_CHARACTERS_BEFORE:]))
+        results: list[list[Any]] = await loop.gather(reads)
         for result in (result for of_kind in results for result in of_kind):
             if isinstance(result, Misfit):
                 return _DOES_NOT_FIT
             if isinstance(result, Failure):
                 return Failure(f"no check for appeals: {result.message}", engines_fault=True)
-        log_odds, as_replies, [in_place] = results
+        log_odds, as_replies = results[:2]
+        in_place = results[-1][0]  # With no text before it, that is the reply to its own prompt.
 
         # A low likelihood says nothing, since the judge may just begin its own reply in another way.
         likelihood_lead = max(0.0, _lead(list(map(sum, as_replies))))

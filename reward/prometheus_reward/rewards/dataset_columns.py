@@ -14,7 +14,6 @@ from prometheus_reward.rows import (
     MaybeTask,
     at_path,
     checked,
-    normalized,
     task_of_row,
     unused_in_words,
 )
@@ -22,6 +21,7 @@ from prometheus_reward.rows import (
 logger = logging.getLogger(__name__)
 
 _PASSED_BY_TRAINERS = ("prompt", "tools", "chat_template_kwargs", "completion_ids", "environments")
+_MISSING = object()
 
 
 @dataclass
@@ -52,10 +52,12 @@ class DatasetColumns:
         return task_of_row(settled | {"prompt": row.get("prompt"), "tools": row.get("tools")}, rubric)
 
     def _require_named_columns(self, row: Mapping[str, Any]) -> None:
-        names = set(map(normalized, row))
         for path in filter(None, self.column_map.columns.values()):
-            if names.isdisjoint([normalized(path), normalized(path.partition(".")[0])]):
-                raise InputError(f"There is no column {path!r}. The row's columns are: {', '.join(row):.500}.")
+            if at_path(row, path, if_no_key=_MISSING) is _MISSING:
+                raise InputError(
+                    f"There is no column {path!r}. The row's columns are: {', '.join(row):.500}. "
+                    "If only some rows have that key, give it to the others as None."
+                )
 
     def _report(self, found: Mapping[str, str], unused: Sequence[str]) -> None:
         self._has_reported = True

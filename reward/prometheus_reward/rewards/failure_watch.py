@@ -1,10 +1,13 @@
 """Stopping a run in which most completions fail, since its rewards then mean little."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.rewards.scoring import Outcome
+
+logger = logging.getLogger(__name__)
 
 
 class FailureWatch:
@@ -14,9 +17,12 @@ class FailureWatch:
         self._max_rate, self._window = max_rate, window
         self._recent: deque[str | None] = deque()
         self._causes: Counter[str | None] = Counter()
+        self._kinds_told: set[str] = set()
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         batch = [outcome.failure or outcome.error for outcome in outcomes]
+        for error in (outcome.error for outcome in outcomes if outcome.error and not outcome.failure):
+            self._tell_once(error)
         self._recent.extend(batch)
         self._causes.update(batch)
         while len(self._recent) > max(self._window, len(batch)):
@@ -39,3 +45,10 @@ class FailureWatch:
             f"{failed} of the last {rows} completions failed, so the rewards mean little. "
             f"The commonest cause: {commonest}. Fix that, or raise `max_failure_rate`."
         )
+
+    def _tell_once(self, error: str) -> None:
+        """A reward of None doesn't say why."""
+        kind = error.partition(":")[0]
+        if kind not in self._kinds_told:
+            self._kinds_told.add(kind)
+            logger.warning("A completion was not judged, and others like it won't be reported: %.500s", error)

@@ -4,7 +4,7 @@ from prometheus_reward.rows.checklist import Checklist
 from prometheus_reward.rows.column_map import COLUMN_HELP, TASK_COLUMNS, ColumnMap, path_of_rubric, unused_in_words
 from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
 from prometheus_reward.rows.criterion import Criterion
-from prometheus_reward.rows.items import NEGATIVE_POINTS_HELP, has_text_and_points, is_criterion
+from prometheus_reward.rows.items import NEGATIVE_POINTS_HELP, is_criterion
 from prometheus_reward.rows.json_text import at_path, decoded, is_deeper_than, normalized, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
@@ -92,7 +92,6 @@ __all__ = [
     "checked",
     "column",
     "decoded",
-    "has_text_and_points",
     "in_one_form",
     "is_blank",
     "is_chat",

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_reward.errors import InputError, SettingNeeded
-from prometheus_reward.rows.items import ITEM_KEYS, ItemFormat, is_criterion
-from prometheus_reward.rows.json_text import normalized, unpacked
+from prometheus_reward.rows.items import ITEM_KEYS, ItemFormat, has_points, has_text_and_points, is_criterion
+from prometheus_reward.rows.json_text import at_path, normalized, unpacked
 from prometheus_reward.rows.messages import is_blank, is_chat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric
 from prometheus_reward.rows.tasks import REFERENCE_COLUMNS, RUBRIC_COLUMNS, first_filled, nested_checklist
@@ -17,15 +17,19 @@ from prometheus_reward.rows.weighting import RubricChoice, rubrics_in
 TASK_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 COLUMN_HELP = "Your name or path for one of our columns, as prompt=input.messages. system= reads none."
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_NAMED_LIKE_MEDIA = re.compile("image|img|screenshot|photo|picture|video|audio", re.IGNORECASE)
+_MEDIA_ADDRESS = re.compile(r"data:|https?://|.{1,2000}\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$", re.IGNORECASE)
 # Our own results list sentences too, and one command's output is another's input.
 _RESULT_LISTS = re.compile(r"feedback|appeals(_[ab])?|unread|completions")
 # These names never make us read a column. They only decide when to stop and ask.
-_NAMED_LIKE_A_RUBRIC = re.compile(r"(\w+_)?(rubric|checklist|criteri(on|a))s?(_(json|text|list|items))?")
+_NAMED_LIKE_A_RUBRIC = re.compile(r"(\w+_)?(rubric|checklist|criteri(on|a))s?(_(json|text|list|items|\d+))?")
 _NAMED_LIKE_A_REFERENCE = re.compile(
-    r"references|(reference|ref|expected|gold|golden|ideal)_(answer|response|output|completion|solution|text)s?"
+    r"references|(reference|ref|expected|correct|gold|golden|ideal)_(answer|response|output|completion|solution|text)s?"
 )
 # Three words, or as much text in a script that has no spaces.
 _SENTENCE = re.compile(r"\S\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u9fff]{5}")
+# A list of mappings or pairs as Python prints it, which is no JSON.
+_PRINTED_ITEMS = re.compile(r"\s*\[\s*[{(\[]\s*['\"]")
 _MAX_DEPTH = 4
 
 
@@ -53,6 +57,14 @@ class ColumnMap:
         """The paths of whole columns, without the settings for a checklist's items and for images."""
         settings = {*self._item_format.keys, "images"}
         return {ours: path for ours, path in self.paths.items() if ours not in settings}
+
+    def is_checklist(self, value: Any) -> bool:
+        """Whether it is a list of items whose keys, ours or those that the user has named, leave no doubt."""
+        if not isinstance(value, list) or not value:
+            return False
+        if key := self.paths.get("criterion"):
+            return all(at_path(item, key) is not None for item in value)
+        return all(map(has_text_and_points, value))
 
     def check_names(self, known: Collection[str]) -> None:
         if unknown := self.columns.keys() - set(known):
@@ -82,14 +94,15 @@ class ColumnMap:
         Raises `SettingNeeded` if an `unused` cell may be the rubric or the reference that the row otherwise lacks.
         """
         values = {name: cell for name, cell in values.items() if name not in self._overruled}
+        self._refuse_broken_json(unused)
         own_rubric = first_filled(values, RUBRIC_COLUMNS)
         if own_rubric is None and self.choice.name is None and self._left_out.isdisjoint(RUBRIC_COLUMNS):
-            _refuse_unread_rubric(unused)
+            _refuse_unread_rubric(unused, self.columns.values())
         if first_filled(values, REFERENCE_COLUMNS) is None and self.paths.keys().isdisjoint(REFERENCE_COLUMNS):
             _refuse_unread_reference(unused)
         if self.paths.get("images") != "":
             _refuse_media(unused)
-        if own_rubric is not None and self._reads_own_rubric and self._item_format != ItemFormat():
+        if own_rubric is not None and self.reads_own_rubric and self._item_format != ItemFormat():
             values["rubric"] = Rubric.load(own_rubric, files=False, item_format=self._item_format)
         return values
 
@@ -101,7 +114,15 @@ class ColumnMap:
             return f"{own}, else {DEFAULT_RUBRIC}" if sources else f"{DEFAULT_RUBRIC}, the default"
         if not sources:
             return self.choice.name
-        return f"{self.choice.name}, {'with' if self._reads_own_rubric else 'in place of'} {own}"
+        return f"{self.choice.name}, {'with' if self.reads_own_rubric else 'in place of'} {own}"
+
+    def _refuse_broken_json(self, cells: Mapping[str, Any]) -> None:
+        """A path into such a cell finds nothing, and the row would pass for one without a rubric or a reference."""
+        for name, cell in cells.items():
+            if not any(_starts_with(path, name) for path in self.columns.values()):
+                continue
+            if isinstance(unpacked(cell), str) and cell.lstrip().startswith(("[", "{")):
+                raise InputError(f"{name!r} isn't valid JSON, so the path into it can't be followed")
 
     @functools.cached_property
     def _item_format(self) -> ItemFormat:
@@ -109,7 +130,7 @@ class ColumnMap:
         return ItemFormat(keys, self.choice.negative_points)
 
     @functools.cached_property
-    def _reads_own_rubric(self) -> bool:
+    def reads_own_rubric(self) -> bool:
         return None in rubrics_in(self.choice.load())
 
     @functools.cached_property
@@ -128,9 +149,14 @@ def unused_in_words(names: Collection[str]) -> str:
     return f"Columns not read: {', '.join(map(repr, names)):.500}. If the judge needs one, name it with --column."
 
 
-def _refuse_unread_rubric(unused: Mapping[str, Any]) -> None:
+def _starts_with(path: str, start: str) -> bool:
+    return normalized(f"{path}.").startswith(normalized(f"{start}."))
+
+
+def _refuse_unread_rubric(unused: Mapping[str, Any], read: Collection[str]) -> None:
     for name, cell in unused.items():
-        if not _RESULT_LISTS.fullmatch(name) and (path := path_of_rubric(name, cell)):
+        path = None if _RESULT_LISTS.fullmatch(name) else path_of_rubric(name, cell)
+        if path and not any(_starts_with(each, path) for each in read):
             raise SettingNeeded(
                 f"{path!r} may hold the row's criteria, but is not read. To judge by it, pass --column rubric={path}. "
                 f"Otherwise name the rubric, as with --rubric {DEFAULT_RUBRIC}."
@@ -147,9 +173,14 @@ def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: in
         for key, inner in value.items():
             if found := path_of_rubric(f"{path}.{key}", inner, sentences_count, depth + 1):
                 return found
+    if isinstance(value, str) and _PRINTED_ITEMS.match(value):
+        return path
     if isinstance(value, list) and not is_chat(value):
+        if value and all(isinstance(item, Mapping) and "met" in item for item in value):
+            return None  # These are our own grades of criteria.
         items = [item for item in value if sentences_count or not isinstance(item, str)]
-        if any(is_criterion(item) or _has_sentence(item) for item in items):
+        are_sentences = bool(items) and sum(map(_has_sentence, items)) >= len(items) / 2
+        if are_sentences or any(is_criterion(item) or has_points(item) for item in items):
             return path
     is_filled = isinstance(value, str | list | Mapping) and len(value) > 0
     return path if is_filled and _NAMED_LIKE_A_RUBRIC.fullmatch(normalized(path.rpartition(".")[2])) else None
@@ -171,17 +202,25 @@ def _refuse_unread_reference(unused: Mapping[str, Any]) -> None:
 
 def _refuse_media(unused: Mapping[str, Any]) -> None:
     for name, cell in unused.items():
-        if (normalized(name) in _MEDIA_COLUMNS or _is_media(cell)) and not _is_empty(cell):
+        if _is_media(name, cell):
             raise InputError(
                 f"the judge reads only text, and can't see {name!r}; to judge without it, pass --column images="
             )
 
 
-def _is_media(cell: Any) -> bool:
-    """Whether it is an image or a sound as `datasets` stores or decodes one."""
+def _is_media(name: str, cell: Any, depth: int = 0) -> bool:
+    """Whether the cell holds an image or a sound: by its address, as `datasets` has it, or under TRL's name for one."""
+    if normalized(name) in _MEDIA_COLUMNS:
+        return not isinstance(cell, bool) and not _is_empty(cell)
     if isinstance(cell, list) and cell:
         cell = cell[0]
-    return (isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"}) or type(cell).__module__.startswith("PIL.")
+    if isinstance(cell, str):
+        return bool(_NAMED_LIKE_MEDIA.search(name) and _MEDIA_ADDRESS.match(cell))
+    if not isinstance(cell, Mapping):
+        return type(cell).__module__.startswith("PIL.")
+    if cell.keys() == {"bytes", "path"}:
+        return True
+    return depth < _MAX_DEPTH and any(_is_media(str(key), inner, depth + 1) for key, inner in cell.items())
 
 
 def _is_empty(cell: Any) -> bool:

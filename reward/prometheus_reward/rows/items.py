@@ -30,7 +30,10 @@ _WORDED_AS_REQUIREMENT = re.compile(
     r"(?:it |the \w+ )?(?:must|should|shall|never|avoids?|refrains?|do not|don't)(?:n't)?\b", re.IGNORECASE
 )
 _NUMBER, _UNIT = r"\d{1,9}(?:[.,]\d{1,9})?", r"(?: ?[^\W\d]{1,12}\.?)?"
-_OPENS, _CLOSES = r"(?:[(\[:,;|\t]| -) {0,3}", r" {0,3}(?:[)\]:,;|\t]|\.?$)"
+_OPENS, _CLOSES = r"(?:[(\[{:,;|\t]| -)[ *_]{0,3}", r"[ *_]{0,3}(?:[)\]}:,;|\t]|\.?$)"
+_POINTS_IN_WORDS = re.compile(
+    r"[(\[{](?=[^)\]}]{0,30}\d)[^)\]}]{0,30}\b(?:penalty|minus|deduct\w*|points?|pts?|marks?)\b", re.IGNORECASE
+)
 _SIGNED_POINTS = re.compile(rf"(?:^|{_OPENS})[-+]{_NUMBER}{_UNIT}{_CLOSES}|^[-+]\d| [-+]{_NUMBER} \w+\.?$")
 _ANY_POINTS = re.compile(rf"(?!^){_OPENS}[-+]?{_NUMBER}{_UNIT}{_CLOSES}|^\W?{_NUMBER} ?[^\W\d]{{1,12}}{_CLOSES}")
 
@@ -70,7 +73,7 @@ class ItemFormat:
         if self.keys.get("points") == "":
             return
         texts = [re.sub("[\u2212\u2013\u2014]", "-", unicodedata.normalize("NFKC", each)).strip() for each in sentences]
-        suspects = [text for text in texts if _SIGNED_POINTS.search(text) or text.lower().startswith("pitfall criteri")]
+        suspects = list(filter(_seems_to_give_points, texts))
         if len(texts) > 1 and all(map(_ANY_POINTS.search, texts)):
             suspects = texts
         if suspects:
@@ -98,10 +101,14 @@ class ItemFormat:
         if isinstance(item, Mapping):
             return self._parts_of_mapping(item)
         if not isinstance(item, list | tuple) or len(item) not in (2, 3):
+            if key := self.keys.get("points"):
+                raise InputError(f"The criterion {item!r:.60} has no key `{key}`. Write it as [sentence, points].")
             return item, None, ()
         text, points, *tags = item
         if tags and as_number(tags[0]) is not None:
             raise InputError(f"The criterion {text!r:.60} has two numbers. Write decimals with a point, as in 2.5.")
+        if self.keys.get("points") == "":
+            points = 1
         return text, "" if points is None else points, tags[0] if tags else ()
 
     def _parts_of_mapping(self, item: Mapping[Any, Any]) -> tuple[Any, Any, Any]:
@@ -116,6 +123,10 @@ class ItemFormat:
             raise InputError(f"The criterion {text!r:.60} has `options`, but a checklist's are answered yes or no.")
         if at_path(given, "tags.verifier") == "rule":
             raise InputError(f"The item {text!r:.60} is a program's check, and no sentence for a judge. Remove it.")
+        if "points" not in self.keys and given.get("weight") not in (None, points):
+            raise SettingNeeded(
+                f"The criterion {text!r:.60} has `points` and another `weight`. Name one, as in --column points=weight."
+            )
         if points is None and self.keys.get("points") != "":
             named = {path.lower().partition(".")[0] for name, path in self.keys.items() if name != "points"}
             unread = given.keys() - _KEYS_WITHOUT_POINTS - named
@@ -155,6 +166,11 @@ class ItemFormat:
         return criterion
 
 
+def _seems_to_give_points(text: str) -> bool:
+    is_pitfall = text.lower().startswith("pitfall criteri")
+    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _POINTS_IN_WORDS.search(text))
+
+
 def is_criterion(value: Any) -> bool:
     """Whether it has the form of a checklist's item, and not that of a rubric."""
     if isinstance(value, Mapping):
@@ -168,4 +184,8 @@ def is_criterion(value: Any) -> bool:
 def has_text_and_points(value: Any) -> bool:
     """Whether it is a mapping whose keys name both."""
     keys = {str(key).lower() for key in value} if isinstance(value, Mapping) else set()
-    return not keys.isdisjoint(_USUAL_KEYS["criterion"]) and not keys.isdisjoint(_USUAL_KEYS["points"])
+    return not keys.isdisjoint(_USUAL_KEYS["criterion"]) and has_points(value)
+
+
+def has_points(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(str(key).lower() in _USUAL_KEYS["points"] for key in value)

@@ -40,7 +40,7 @@ def unpacked(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def at_path(value: Any, path: str) -> Any:
+def at_path(value: Any, path: str, if_no_key: Any = None) -> Any:
     """What a path such as `input.messages.0` leads to, or None. A key that itself has dots wins over a path."""
     value = unpacked(value)
     first, dot, rest = path.partition(".")
@@ -48,12 +48,14 @@ def at_path(value: Any, path: str) -> Any:
         by_name = {normalized(str(key)): cell for key, cell in value.items()} | dict(value)
         if path in by_name or normalized(path) in by_name:
             return by_name.get(path, by_name.get(normalized(path)))
-        inner = by_name.get(first, by_name.get(normalized(first)))
+        if normalized(first) not in by_name:
+            return if_no_key
+        inner = by_name.get(first, by_name[normalized(first)])
     elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", first) and -len(value) <= int(first) < len(value):
         inner = value[int(first)]
     else:
         return None
-    return at_path(inner, rest) if dot else inner
+    return at_path(inner, rest, if_no_key) if dot else inner
 
 
 @functools.lru_cache(maxsize=4096)

@@ -67,9 +67,12 @@ class Rubric:
 
         Pass `files=False` for a value from a dataset, which must not make us read this machine's files.
         """
+        item_format = item_format or ItemFormat()
+        has_faults = isinstance(source, Checklist) and any(each.points < 0 for each in source.criteria)
+        if has_faults and item_format.negative_points == "requirements":
+            raise InputError("A `Checklist` has read its points already. Pass `negative_points` to the `Checklist`.")
         if isinstance(source, Rubric | Checklist):
             return source
-        item_format = item_format or ItemFormat()
         if isinstance(source, Path):
             return _from_file(source, item_format)
         if not isinstance(source, str):

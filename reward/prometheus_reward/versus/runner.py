@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from prometheus_reward.engines import Policy
-from prometheus_reward.errors import InputError, JudgeError
+from prometheus_reward.errors import InputError, JudgeError, SettingNeeded
 from prometheus_reward.jobs import Files, workspace
 from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results, source_of
 from prometheus_reward.reports import render, report_files
@@ -111,7 +111,10 @@ def _read(files: Files, choice: RubricChoice, reasoning_opened: bool) -> tuple[S
     if models.is_model_folder(files.source):
         raise InputError(f"{files.source} is a model. To compare two models, give them prompts with --prompts FILE.")
     table = _open(files, FORMS, choice)
-    side = read_side(table, choice.load(), reasoning_opened)
+    try:
+        side = read_side(table, choice.load(), reasoning_opened)
+    except SettingNeeded as error:
+        raise SettingNeeded(f"In {files.source}: {error}") from None
     logger.info("%s: %s", files.source, " ".join(table.reading))
     if len(side.skipped) > side.rows / 2:
         raise InputError(
