@@ -49,4 +49,5 @@ def mistral_tokenizer() -> str:
     (folder / "tokenizer.model").write_bytes((files("mistral_common") / "data" / "tokenizer.model.v1").read_bytes())
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "legacy": true}')
     (folder / "chat_template.jinja").write_text(_MISTRAL_CHAT)
+    (folder / "judge.json").write_text('{"layout": "published"}')
     return str(folder)
