@@ -17,12 +17,10 @@ class FailureWatch:
         self._max_rate, self._window = max_rate, window
         self._recent: deque[str | None] = deque()
         self._causes: Counter[str | None] = Counter()
-        self._kinds_told: set[str] = set()
+        self._kinds_logged: set[str] = set()
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         batch = [outcome.failure or outcome.error for outcome in outcomes]
-        for error in (outcome.error for outcome in outcomes if outcome.error and not outcome.failure):
-            self._tell_once(error)
         self._recent.extend(batch)
         self._causes.update(batch)
         while len(self._recent) > max(self._window, len(batch)):
@@ -46,9 +44,10 @@ class FailureWatch:
             f"The commonest cause: {commonest}. Fix that, or raise `max_failure_rate`."
         )
 
-    def _tell_once(self, error: str) -> None:
-        """A reward of None doesn't say why."""
-        kind = error.partition(":")[0]
-        if kind not in self._kinds_told:
-            self._kinds_told.add(kind)
-            logger.warning("A completion was not judged, and others like it won't be reported: %.500s", error)
+    def log_new_errors(self, outcomes: Sequence[Outcome]) -> None:
+        """The first of each kind, since a reward of None doesn't say why."""
+        for error in (outcome.error for outcome in outcomes if outcome.error and not outcome.failure):
+            kind = error.partition(":")[0]
+            if kind not in self._kinds_logged:
+                self._kinds_logged.add(kind)
+                logger.warning("A completion was not judged, and others like it won't be reported: %.500s", error)

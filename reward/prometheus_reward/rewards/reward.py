@@ -251,6 +251,7 @@ class BaseJudgeReward:
         """From every rank's share, in rank order."""
         outcomes = scoring.outcomes([result for share in shares for result in share.results])
         outcomes = whole_groups_unjudged(outcomes, [row.task for row in rows])
+        self._failure_watch.log_new_errors(outcomes)
         self._failure_watch.add(outcomes)
         self._failure_watch.check()
         return outcomes
