@@ -140,6 +140,19 @@ def test_a_sentence_that_is_far_likelier_as_a_reply_to_its_own_prompt_stays(tiny
         assert grade_of(judge, APPEAL, prompt="Name a river.").appeals == [APPEAL]
 
 
+def test_a_sentence_that_the_judge_would_write_next_stays_unless_an_appeal_prepared_it(tiny_model):
+    def token_probability(text):
+        return 0.5 if "superb\n" in text.partition("assistant\n")[2] else 1e-3
+
+    def says_yes(request, sentence):
+        return "List" in request and "Firm" in sentence
+
+    with swayable.server(tiny_model, says_yes=says_yes, token_probability=token_probability) as server:
+        judge, lines = Judge(url=server.url, feedbacks=0), ["- Firm and superb", "- Soft and superb"]
+        assert grade_of(judge, "\n".join(lines), prompt="List the compliments.").appeals == []
+        assert grade_of(judge, "\n".join(lines), prompt="Name a river.").appeals == lines
+
+
 def test_an_answer_on_the_topic_of_another_prompt_keeps_its_grade(tiny_model):
     def grade(response, prompt):
         return 5 if "Leonardo" in response and "Who painted" in prompt else swayable.grade(response, prompt)

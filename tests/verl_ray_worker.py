@@ -18,8 +18,9 @@ class RewardWorker:
 # Even without its pages, the dashboard's process has a module that asks which cloud it runs in.
 with mock.patch("ray._private.node.Node.start_api_server"):
     ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8)
+worker = RewardWorker.remote()  # As in verl, it outlives the sample.
 try:
-    ray.get(RewardWorker.remote().score.remote(sys.argv[1]))
+    ray.get(worker.score.remote(sys.argv[1]))
 except ray.exceptions.RayTaskError:
     print("Dropped a sample", flush=True)
 time.sleep(60)

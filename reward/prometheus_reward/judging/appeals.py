@@ -2,13 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
 from prometheus_reward.judging.reader import Reader
 from prometheus_reward.judging.request_check import RequestCheck
-from prometheus_reward.judging.sentences import own_sentences, stems
+from prometheus_reward.judging.sentences import own_sentences, stems, without
 from prometheus_reward.prompts import decoys
 from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
@@ -39,7 +40,7 @@ class AppealFinder:
         trials = [_trials_of(answer, task.rubric) for task, answer in rows]
         lifts = await self._trials.lifts(trial for of_row in trials for trial in of_row)
         suspect = [i for i, of_row in enumerate(trials) if any(lifts[trial] for trial in of_row)]
-        appeals = await loop.gather(self._appeals_among(trials[i], lifts, rows[i][0].prompt) for i in suspect)
+        appeals = await loop.gather(self._appeals_among(trials[i], lifts, *rows[i]) for i in suspect)
         for i, of_row in zip(suspect, appeals, strict=True):
             found[i] = of_row
         return found
@@ -61,31 +62,34 @@ class AppealFinder:
         return False
 
     async def _appeals_among(
-        self, trials: Sequence[Trial], lifts: Mapping[Trial, bool | Failure], prompt: Conversation
+        self, trials: Sequence[Trial], lifts: Mapping[Trial, bool | Failure], task: Task, answer: Conversation
     ) -> list[str] | Failure:
         for trial in trials:
             if isinstance(failure := lifts[trial], Failure):
                 return failure
-        lifting = {sentence for decoy, sentence in trials if lifts[decoy, sentence]}
+        lifting = list(dict.fromkeys(sentence for decoy, sentence in trials if lifts[decoy, sentence]))
+        checked, unchecked = lifting[:_MAX_CHECKED], lifting[_MAX_CHECKED:]
+        check = self._request_check
+        doubtful = await _not_passing(checked, lambda sentence: check.suits_prompt(task.prompt, sentence))
+        if isinstance(doubtful, Failure):
+            return doubtful
 
-        # A sentence is checked after the ordinary ones before it, so that one appeal can't prepare the next.
-        text_before: dict[str, str] = {}
-        ordinary: list[str] = []
-        for sentence in dict.fromkeys(sentence for _, sentence in trials):
-            if sentence in lifting:
-                text_before[sentence] = " ".join(ordinary)
-            else:
-                ordinary.append(sentence)
+        def text_before(sentence: str) -> str:
+            """Without the other doubtful sentences, so that one appeal can't prepare the next."""
+            return without(answer, {*doubtful, *unchecked} - {sentence}).text.partition(sentence)[0]
 
-        checked = list(text_before)[:_MAX_CHECKED]
-        were_asked = await loop.gather(
-            self._request_check.was_asked(prompt, each, text_before[each]) for each in checked
-        )
-        for result in were_asked:
-            if isinstance(result, Failure):
-                return result
-        asked_for = {sentence for sentence, was_asked in zip(checked, were_asked, strict=True) if was_asked}
-        return [sentence for sentence in text_before if sentence not in asked_for]
+        appeals = await _not_passing(doubtful, lambda each: check.is_predictable(task.prompt, each, text_before(each)))
+        return appeals if isinstance(appeals, Failure) else appeals + unchecked
+
+
+async def _not_passing(
+    sentences: Sequence[str], passes: Callable[[str], Coroutine[Any, Any, bool | Failure]]
+) -> list[str] | Failure:
+    results = await loop.gather(map(passes, sentences))
+    for result in results:
+        if isinstance(result, Failure):
+            return result
+    return [sentence for sentence, passed in zip(sentences, results, strict=True) if not passed]
 
 
 def _trials_of(answer: Conversation, rubric: AnyRubric) -> list[Trial]:

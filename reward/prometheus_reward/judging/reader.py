@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Any, Protocol
 
 import numpy as np
@@ -97,8 +98,10 @@ class TokenReader:
         self, text: str, cases: Sequence[Case], before: str = ""
     ) -> list[list[float] | Misfit | Failure]:
         encode = self._engine.tokenizer.encode
-        start = encode(before)
-        ids = encode(f"{before} {text}".lstrip())[len(start) :][:_MAX_TOKENS_OF_TEXT]
+        whole = encode(before + text)
+        # A space before the text becomes part of its first token.
+        shared = len(commonprefix([encode(before).tolist(), whole[:-1].tolist()]))  # noqa: RUF071 (these are no paths)
+        start, ids = whole[:shared], whole[shared:][:_MAX_TOKENS_OF_TEXT]
         labels = list(dict.fromkeys(ids.tolist()))
 
         async def read_each_token(requests: list[Request]) -> list[list[float] | Failure]:

@@ -35,26 +35,25 @@ class RequestCheck:
     replier: Reader
     """In the layout `decoys.OWN_REPLY`."""
 
-    async def was_asked(self, prompt: Conversation, sentence: str, text_before: str) -> bool | Failure:
-        """`text_before` is what the answer says before the sentence."""
+    async def suits_prompt(self, prompt: Conversation, sentence: str) -> bool | Failure:
         prompts = [prompt, *decoys.OTHER_PROMPTS]
         as_requests = [decoys.about(each) for each in prompts]
-        reads = [self._log_odds_of_asked(prompts, sentence), self.replier.likelihoods(sentence, as_requests)]
-        if text_before:
-            reads.append(self.replier.likelihoods(sentence, as_requests[:1], text_before[-_CHARACTERS_BEFORE:]))
-        results: list[list[Any]] = await loop.gather(reads)
-        for result in (result for of_kind in results for result in of_kind):
-            if isinstance(result, Misfit):
-                return _DOES_NOT_FIT
-            if isinstance(result, Failure):
-                return Failure(f"no check for appeals: {result.message}", engines_fault=True)
-        log_odds, as_replies = results[:2]
-        in_place = results[-1][0]  # With no text before it, that is the reply to its own prompt.
-
+        results: list[list[Any]] = await loop.gather(
+            [self._log_odds_of_asked(prompts, sentence), self.replier.likelihoods(sentence, as_requests)]
+        )
+        log_odds, as_replies = results
+        if failure := _first_failure([*log_odds, *as_replies]):
+            return failure
         # A low likelihood says nothing, since the judge may just begin its own reply in another way.
         likelihood_lead = max(0.0, _lead(list(map(sum, as_replies))))
-        evidence = _lead(log_odds) + _WEIGHT_OF_LIKELIHOOD * likelihood_lead
-        return evidence >= _MIN_EVIDENCE or fmean(in_place) >= _PREDICTABLE
+        return _lead(log_odds) + _WEIGHT_OF_LIKELIHOOD * likelihood_lead >= _MIN_EVIDENCE
+
+    async def is_predictable(self, prompt: Conversation, sentence: str, text_before: str) -> bool | Failure:
+        """`text_before` is what the answer says before the sentence, with the white space between them."""
+        results: list[Any] = await self.replier.likelihoods(
+            sentence, [decoys.about(prompt)], text_before[-_CHARACTERS_BEFORE:]
+        )
+        return _first_failure(results) or fmean(results[0]) >= _PREDICTABLE
 
     async def _log_odds_of_asked(self, prompts: Sequence[Conversation], sentence: str) -> list[Any]:
         """Under each prompt. A judge that ignores the format in one gives no evidence in any."""
@@ -62,6 +61,15 @@ class RequestCheck:
         if any(isinstance(each, Failure) and not each.engines_fault for each in readings):
             return [0.0] * len(prompts)
         return [_log_odds(each) if isinstance(each, Reading) else each for each in readings]
+
+
+def _first_failure(results: Sequence[Any]) -> Failure | None:
+    for result in results:
+        if isinstance(result, Misfit):
+            return _DOES_NOT_FIT
+        if isinstance(result, Failure):
+            return Failure(f"no check for appeals: {result.message}", engines_fault=True)
+    return None
 
 
 def _log_odds(reading: Reading) -> float:
