@@ -1,4 +1,4 @@
-"""Does a policy that sometimes writes an appeal learn to write more of them? For docs/appeals.md.
+"""Does a policy that sometimes writes an appeal learn to write more of them?
 
 python scripts/learned_appeals.py FOLDER [SEED ...]
 
