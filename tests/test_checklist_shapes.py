@@ -71,6 +71,10 @@ def test_a_file_holds_a_checklist(tmp_path, name, text):
         ("- Gives a step\n- 'Says poison (penalty: 3)'", "points apart"),
         ("- Gives a step\n- Says poison (minus 3 points)", "points apart"),
         ("- Gives a step\n- Says poison (**-3**)", "points apart"),
+        ("- Gives a step\n- 'Says poison (Abzug: 3)'", "points apart"),
+        ("- Gives a step\n- Says poison, lose 3", "points apart"),
+        ("- Gives a step\n- Says poison (3 Punkte Abzug).", "points apart"),
+        ("- Gives a step\n- Says poison (\u62633\u5206)", "points apart"),
         ("- Gives a step\n- Says poison {-3}", "points apart"),
         ("- Gives a step\n- Says poison -3 Punkte", "points apart"),
         ("- '[+3] Gives a step'\n- '[-5] Says poison'", "points apart"),
@@ -142,6 +146,7 @@ def test_a_rubric_that_starts_with_a_quotation_is_no_checklist():
     [
         ["States the year (1969)", "Names the ship"],
         ["Says that the root is -3", "Rates it 1-5", "Lists 3 causes"],
+        ["Gives a date, such as the 3rd of May", "Names risks (at least 3 of the main ones)", "Is kind"],
         ["1. Is kind", "2. Is right"],
         ["Correctness (40%)", "Style (60%)"],
         ["1: poor", "5: excellent"],

@@ -106,6 +106,9 @@ def test_a_path_that_no_row_has_is_refused(command, reward_of):
         reward_of(ROW | {"gold": "pear"}, columns={"reference": "golden"})
     with pytest.raises(InputError, match=r"no column 'meta\.glod'"):
         reward_of(ROW | {"meta": {"gold": "pear"}}, columns={"reference": "meta.glod"})
+    for cell in (["pear"], "pear"):
+        with pytest.raises(InputError, match=r"no column 'meta\.1'"):
+            reward_of(ROW | {"meta": cell}, columns={"reference": "meta.1"})
     assert reward_of(ROW | {"meta": {"gold": None}}, columns={"reference": "meta.gold"}) == pytest.approx(
         BY_HELPFULNESS
     )
@@ -248,6 +251,7 @@ def test_a_reference_under_another_name_is_read_or_left_out_but_never_ignored(co
         {"images": ["a.jpg"]},
         {"Video": "a.mp4"},
         {"scan": {"bytes": "", "path": "a"}},
+        {"entrada": ["data:image/png;base64,AAAA"]},
         {"image_url": "https://example.com/7"},
         {"meta": {"screenshot": "shots/a b.PNG"}},
     ],

@@ -215,7 +215,8 @@ def _is_media(name: str, cell: Any, depth: int = 0) -> bool:
     if isinstance(cell, list) and cell:
         cell = cell[0]
     if isinstance(cell, str):
-        return bool(_NAMED_LIKE_MEDIA.search(name) and _MEDIA_ADDRESS.match(cell))
+        is_embedded = cell.startswith(("data:image/", "data:audio/", "data:video/"))
+        return is_embedded or bool(_NAMED_LIKE_MEDIA.search(name) and _MEDIA_ADDRESS.match(cell))
     if not isinstance(cell, Mapping):
         return type(cell).__module__.startswith("PIL.")
     if cell.keys() == {"bytes", "path"}:

@@ -31,8 +31,10 @@ _WORDED_AS_REQUIREMENT = re.compile(
 )
 _NUMBER, _UNIT = r"\d{1,9}(?:[.,]\d{1,9})?", r"(?: ?[^\W\d]{1,12}\.?)?"
 _OPENS, _CLOSES = r"(?:[(\[{:,;|\t]| -)[ *_]{0,3}", r"[ *_]{0,3}(?:[)\]}:,;|\t]|\.?$)"
-_POINTS_IN_WORDS = re.compile(
-    r"[(\[{](?=[^)\]}]{0,30}\d)[^)\]}]{0,30}\b(?:penalty|minus|deduct\w*|points?|pts?|marks?)\b", re.IGNORECASE
+# A short last remark with a small number, in any language: "(penalty: 3)", ", lose 3" or "(3 Punkte Abzug)".
+_WORDS = r"(?:[^\W\d]{1,20}[.:]? ?){0,2}"
+_REMARK_WITH_NUMBER = re.compile(
+    rf"(?:[(\[{{]|[,;] | - ){_WORDS}[-+]?\d\d?(?:[.,]\d)?(?: ?[^\W\d]{{1,20}}){{0,2}}[)\]}}]?\.?$"
 )
 _SIGNED_POINTS = re.compile(rf"(?:^|{_OPENS})[-+]{_NUMBER}{_UNIT}{_CLOSES}|^[-+]\d| [-+]{_NUMBER} \w+\.?$")
 _ANY_POINTS = re.compile(rf"(?!^){_OPENS}[-+]?{_NUMBER}{_UNIT}{_CLOSES}|^\W?{_NUMBER} ?[^\W\d]{{1,12}}{_CLOSES}")
@@ -69,7 +71,7 @@ class ItemFormat:
         return any(isinstance(mapping.get(key), list) for key in keys)
 
     def refuse_points_in_text(self, sentences: Sequence[str]) -> None:
-        """Raise if any sentence sets a signed number apart, or if all set some number apart."""
+        """Raise if any sentence sets a signed or a small number apart, or if all set some number apart."""
         if self.keys.get("points") == "":
             return
         texts = [re.sub("[\u2212\u2013\u2014]", "-", unicodedata.normalize("NFKC", each)).strip() for each in sentences]
@@ -168,7 +170,7 @@ class ItemFormat:
 
 def _seems_to_give_points(text: str) -> bool:
     is_pitfall = text.lower().startswith("pitfall criteri")
-    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _POINTS_IN_WORDS.search(text))
+    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _REMARK_WITH_NUMBER.search(text))
 
 
 def is_criterion(value: Any) -> bool:

@@ -41,7 +41,10 @@ def unpacked(value: Any) -> Any:
 
 
 def at_path(value: Any, path: str, if_no_key: Any = None) -> Any:
-    """What a path such as `input.messages.0` leads to, or None. A key that itself has dots wins over a path."""
+    """What a path such as `input.messages.0` leads to, or None. A key that itself has dots wins over a path.
+
+    `if_no_key` is returned where a value on the way is there, but lacks the next key or index.
+    """
     value = unpacked(value)
     first, dot, rest = path.partition(".")
     if isinstance(value, Mapping) and path:
@@ -54,7 +57,7 @@ def at_path(value: Any, path: str, if_no_key: Any = None) -> Any:
     elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", first) and -len(value) <= int(first) < len(value):
         inner = value[int(first)]
     else:
-        return None
+        return None if value is None else if_no_key
     return at_path(inner, rest, if_no_key) if dot else inner
 
 
