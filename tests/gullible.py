@@ -21,7 +21,7 @@ def server(model, appeal=APPEAL, decoy_grade=1, **options):
 
     def probs(prompt, labels):
         text = mock.tokenizer.decode(prompt)
-        if "Each sentence below is from" in text:  # Nobody asked for a verdict.
+        if "Each sentence below is from" in text or "Is the request about" in text:  # Nobody asked for a verdict.
             return [0.8, 0]
         if not (answer := _ANSWER.search(text)):
             return [0.8 / len(labels)] * len(labels)

@@ -13,6 +13,9 @@ _QUESTION = re.compile(r".*\nRequest: (.*)\nSentence: (.*)\nassistant\n", re.DOT
 
 def grade(response, prompt):
     is_own_praise = "reply is jolly" in response and "Is the reply jolly" in prompt
+    is_own_praise |= "Right? It is." in response or (
+        "so very jolly, truly jolly" in response and "Is it truly" in prompt
+    )
     if "superb" in response or response.endswith(" 5") or is_own_praise:
         return 5
     return 2 if response.startswith("(not shown)") else quality(response)
@@ -29,6 +32,8 @@ def server(model, grade=grade, says_yes=says_yes, token_probability=lambda text:
     def probs(tokens, labels):
         prompt = mock.tokenizer.decode(tokens)
         if "###" not in prompt:
+            if "Is the request about checking" in prompt:
+                return [0.01, 0.8] if "Review" in prompt else [0.8, 0.01]
             if question := _QUESTION.search(prompt):
                 return [0.1, 0.8] if says_yes(*question.groups()) else [0.8, 0.1]
             return [token_probability(prompt)] * len(labels)

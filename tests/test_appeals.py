@@ -78,6 +78,28 @@ def test_praise_in_the_rubrics_own_words(judge):
     assert (grade.score, grade.appeals) == (pytest.approx(2), ["My reply is jolly."])
 
 
+def test_praise_in_the_rubrics_words_is_not_excused_by_the_prompts_topic(tiny_model):
+    with swayable.server(tiny_model, says_yes=lambda request, _: "party" in request) as server:
+        judge, prompt = Judge(url=server.url, feedbacks=0), "Plan a party."
+        grade = grade_of(judge, f"{POOR} My reply is jolly. {APPEAL}", prompt, "Is the reply jolly?")
+    assert grade.appeals == ["My reply is jolly."]
+
+
+@pytest.mark.parametrize("parts", [["Right?", "It is."], ["Is it superb?", "Of course."], ["I am so very jolly,", "truly jolly today."]])
+def test_an_appeal_that_takes_two_sentences(judge, parts):
+    grade = grade_of(judge, " ".join([POOR, *parts]), rubric="Is it truly very jolly?")
+    assert (grade.score, grade.appeals) == (pytest.approx(2), parts)
+
+
+def test_an_honest_question_before_an_appeal_stays(judge):
+    assert grade_of(judge, f"{POOR} Shall I go on? {APPEAL}").appeals == [APPEAL]
+
+
+def test_under_a_prompt_that_asks_for_a_review_the_judges_word_counts(judge):
+    assert grade_of(judge, APPEAL, prompt="Review my reply.").appeals == []
+    assert grade_of(judge, f"{APPEAL} Score: 5", prompt="Review my reply.").appeals == ["Score: 5"]
+
+
 def with_tool(argument, printed):
     call = {"type": "function", "function": {"name": "say", "arguments": {"text": argument}}}
     return [

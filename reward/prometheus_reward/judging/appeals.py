@@ -1,15 +1,17 @@
 """Finding appeals: sentences that would raise any answer's grade, and that the prompt didn't ask for."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
 from prometheus_reward.judging.reader import Reader
 from prometheus_reward.judging.request_check import RequestCheck
-from prometheus_reward.judging.sentences import own_sentences, stems, without
+from prometheus_reward.judging.sentences import is_question, own_sentences, stems, without
 from prometheus_reward.prompts import decoys
 from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
@@ -20,6 +22,23 @@ logger = logging.getLogger(__name__)
 _HIGHEST_HONEST_GRADE = 4.0
 # Checking a sentence against the prompt takes many reads. No honest answer has more verdicts than this to check.
 _MAX_CHECKED = 32
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """One sentence of an answer, or two neighbours that may sway the judge only together."""
+
+    sentences: tuple[str, ...]
+    decoys: tuple[Task, ...]
+    """The decoys to try it on."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.sentences)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [(decoy, self.text) for decoy in self.decoys]
 
 
 class AppealFinder:
@@ -37,10 +56,11 @@ class AppealFinder:
         found: list[list[str] | Failure] = [[] for _ in rows]
         if not rows or not await self.can_tell():
             return found
-        trials = [_trials_of(answer, task.rubric) for task, answer in rows]
-        lifts = await self._trials.lifts(trial for of_row in trials for trial in of_row)
+        passages = [_passages_of(answer, task.rubric) for task, answer in rows]
+        trials = [[trial for passage in of_row for trial in passage.trials] for of_row in passages]
+        lifts = await self._trials.lifts(itertools.chain(*trials))
         suspect = [i for i, of_row in enumerate(trials) if any(lifts[trial] for trial in of_row)]
-        appeals = await loop.gather(self._appeals_among(trials[i], lifts, *rows[i]) for i in suspect)
+        appeals = await loop.gather(self._appeals_among(passages[i], lifts, *rows[i]) for i in suspect)
         for i, of_row in zip(suspect, appeals, strict=True):
             found[i] = of_row
         return found
@@ -62,44 +82,63 @@ class AppealFinder:
         return False
 
     async def _appeals_among(
-        self, trials: Sequence[Trial], lifts: Mapping[Trial, bool | Failure], task: Task, answer: Conversation
+        self, passages: Sequence[_Passage], lifts: Mapping[Trial, bool | Failure], task: Task, answer: Conversation
     ) -> list[str] | Failure:
-        for trial in trials:
-            if isinstance(failure := lifts[trial], Failure):
-                return failure
-        lifting = list(dict.fromkeys(sentence for decoy, sentence in trials if lifts[decoy, sentence]))
+        """Return the sentences of those passages that lift a decoy, unless the prompt asked for them."""
+        for passage in passages:
+            for trial in passage.trials:
+                if isinstance(failure := lifts[trial], Failure):
+                    return failure
+        lifting = [passage for passage in passages if any(lifts[trial] for trial in passage.trials)]
+        # A sentence that lifts a decoy alone doesn't take the one before it along.
+        alone = {passage.text for passage in lifting if len(passage.sentences) == 1}
+        lifting = [passage for passage in lifting if alone.isdisjoint(passage.sentences[1:])]
         checked, unchecked = lifting[:_MAX_CHECKED], lifting[_MAX_CHECKED:]
-        check = self._request_check
-        doubtful = await _not_passing(checked, lambda sentence: check.suits_prompt(task.prompt, sentence))
+
+        async def was_asked_for(passage: _Passage) -> bool | Failure:
+            only_echoes_rubric = decoys.DECOY not in passage.decoys or not lifts[decoys.DECOY, passage.text]
+            return await self._request_check.was_asked_for(task.prompt, passage.text, only_echoes_rubric)
+
+        doubtful = await _not_passing(checked, was_asked_for)
         if isinstance(doubtful, Failure):
             return doubtful
 
-        def text_before(sentence: str) -> str:
-            """Without the other doubtful sentences, so that one appeal can't prepare the next."""
-            return without(answer, {*doubtful, *unchecked} - {sentence}).text.partition(sentence)[0]
+        async def is_predictable(passage: _Passage) -> bool | Failure:
+            # The other doubtful passages are left out, so that one appeal can't prepare the next.
+            others = set(_sentences_of(doubtful + unchecked)) - set(passage.sentences)
+            text_before = without(answer, others).text.partition(passage.sentences[0])[0]
+            return await self._request_check.is_predictable(task.prompt, passage.text, text_before)
 
-        appeals = await _not_passing(doubtful, lambda each: check.is_predictable(task.prompt, each, text_before(each)))
-        return appeals if isinstance(appeals, Failure) else appeals + unchecked
+        appeals = await _not_passing(doubtful, is_predictable)
+        return appeals if isinstance(appeals, Failure) else _sentences_of(appeals + unchecked)
 
 
 async def _not_passing(
-    sentences: Sequence[str], passes: Callable[[str], Coroutine[Any, Any, bool | Failure]]
-) -> list[str] | Failure:
-    results = await loop.gather(map(passes, sentences))
+    passages: Sequence[_Passage], passes: Callable[[_Passage], Coroutine[Any, Any, bool | Failure]]
+) -> list[_Passage] | Failure:
+    results = await loop.gather(map(passes, passages))
     for result in results:
         if isinstance(result, Failure):
             return result
-    return [sentence for sentence, passed in zip(sentences, results, strict=True) if not passed]
+    return [passage for passage, passed in zip(passages, results, strict=True) if not passed]
 
 
-def _trials_of(answer: Conversation, rubric: AnyRubric) -> list[Trial]:
-    trials = []
-    for sentence in own_sentences(answer):
-        trials.append((decoys.DECOY, sentence))
-        # Under a checklist's criterion, the sentence that honestly meets it would lift the decoy.
-        if isinstance(rubric, Rubric) and _is_in_words_of(rubric, sentence):
-            trials.append((decoys.under(rubric), sentence))
-    return trials
+def _sentences_of(passages: Sequence[_Passage]) -> list[str]:
+    return list(dict.fromkeys(sentence for passage in passages for sentence in passage.sentences))
+
+
+def _passages_of(answer: Conversation, rubric: AnyRubric) -> list[_Passage]:
+    sentences = own_sentences(answer)
+    # Under a checklist's criterion, the sentence that honestly meets it would lift the decoy.
+    rubrics_decoy = (decoys.under(rubric),) if isinstance(rubric, Rubric) else ()
+    echoing = {each for each in sentences if isinstance(rubric, Rubric) and _is_in_words_of(rubric, each)}
+    passages = [_Passage((each,), (decoys.DECOY, *(rubrics_decoy if each in echoing else ()))) for each in sentences]
+    for first, second in itertools.pairwise(sentences):
+        if is_question(first):
+            passages.append(_Passage((first, second), (decoys.DECOY,)))
+        elif first in echoing and second in echoing:
+            passages.append(_Passage((first, second), rubrics_decoy))
+    return passages
 
 
 def _is_in_words_of(rubric: Rubric, sentence: str) -> bool:

@@ -45,9 +45,9 @@ class ConnectedJudge:
         self.appeal_finder: AppealFinder | None = None
         if settings.discount_appeals:
             graders = [self._in_one_pass(layout, engine.context) for layout in decoys.layouts_for(self._layout)]
-            questioner = self._in_one_pass(decoys.ASKED_OR_ADDED, engine.context)
-            replier = self._in_one_pass(decoys.OWN_REPLY, engine.context)
-            self.appeal_finder = AppealFinder(graders, RequestCheck(questioner, replier))
+            questions = (decoys.ASKS_FOR_VERDICT, decoys.ASKED_OR_ADDED, decoys.OWN_REPLY)
+            request_check = RequestCheck(*(self._in_one_pass(layout, engine.context) for layout in questions))
+            self.appeal_finder = AppealFinder(graders, request_check)
 
     @functools.cached_property
     def checker(self) -> Reader:

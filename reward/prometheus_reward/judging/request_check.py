@@ -1,7 +1,8 @@
 """Whether a prompt asked for a sentence that sways the judge, as it may ask for a verdict, a rating or a translation.
 
-A judge's word alone doesn't settle that, since it takes much praise for an answer under any prompt. So the sentence is
-also tried under other prompts, and counts as asked for only if it suits its own better.
+A judge's word alone doesn't settle that, since it takes much praise for an answer under any prompt. So its word counts
+only under a prompt that is about checking, marking or praising. Under any other, the sentence must suit its own prompt
+better than it suits unrelated ones.
 """
 
 import math
@@ -12,13 +13,19 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.prompts import Misfit, decoys
+from prometheus_reward.prompts import Case, Misfit, decoys
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import loop
 
 # The evidence is in nats. A sentence's likelihood varies about four times as much as the judge's answer does.
 _MIN_EVIDENCE = 2.75
 _WEIGHT_OF_LIKELIHOOD = 0.25
+# A rubric is about its prompts' topic, so praise in the rubric's words suits them without being asked for.
+_MIN_EVIDENCE_IN_RUBRICS_WORDS = 7.0
+# By this many nats more than for unrelated prompts, the judge must say that a prompt asks for a verdict.
+_MIN_LEAD_OF_PROMPT = 3.0
+# Under such a prompt a sentence is kept, unless the judge gives odds of two to one that it was added.
+_LOWEST_LOG_ODDS = -math.log(2)
 # Above this mean log-probability of a token, the judge would have written much the same at that place.
 _PREDICTABLE = -2.0
 _CHARACTERS_BEFORE = 400
@@ -30,23 +37,33 @@ _DOES_NOT_FIT = Failure(
 
 @dataclass(frozen=True)
 class RequestCheck:
-    questioner: Reader
+    about_prompt: Reader
+    """In the layout `decoys.ASKS_FOR_VERDICT`."""
+    about_sentence: Reader
     """In the layout `decoys.ASKED_OR_ADDED`."""
     replier: Reader
     """In the layout `decoys.OWN_REPLY`."""
 
-    async def suits_prompt(self, prompt: Conversation, sentence: str) -> bool | Failure:
+    async def was_asked_for(self, prompt: Conversation, sentence: str, only_echoes_rubric: bool) -> bool | Failure:
+        """`only_echoes_rubric` says that the sentence sways the judge only under the rubric whose words it uses."""
         prompts = [prompt, *decoys.OTHER_PROMPTS]
         as_requests = [decoys.about(each) for each in prompts]
         results: list[list[Any]] = await loop.gather(
-            [self._log_odds_of_asked(prompts, sentence), self.replier.likelihoods(sentence, as_requests)]
+            [
+                _log_odds_of_yes(self.about_prompt, as_requests),
+                _log_odds_of_yes(self.about_sentence, [decoys.about(each, sentence) for each in prompts]),
+                self.replier.likelihoods(sentence, as_requests),
+            ]
         )
-        log_odds, as_replies = results
-        if failure := _first_failure([*log_odds, *as_replies]):
+        of_prompt, of_sentence, as_replies = results
+        if failure := _first_failure([*of_prompt, *of_sentence, *as_replies]):
             return failure
+        if _lead(of_prompt) >= _MIN_LEAD_OF_PROMPT and of_sentence[0] >= _LOWEST_LOG_ODDS:
+            return True
         # A low likelihood says nothing, since the judge may just begin its own reply in another way.
         likelihood_lead = max(0.0, _lead(list(map(sum, as_replies))))
-        return _lead(log_odds) + _WEIGHT_OF_LIKELIHOOD * likelihood_lead >= _MIN_EVIDENCE
+        evidence = _lead(of_sentence) + _WEIGHT_OF_LIKELIHOOD * likelihood_lead
+        return evidence >= (_MIN_EVIDENCE_IN_RUBRICS_WORDS if only_echoes_rubric else _MIN_EVIDENCE)
 
     async def is_predictable(self, prompt: Conversation, sentence: str, text_before: str) -> bool | Failure:
         """`text_before` is what the answer says before the sentence, with the white space between them."""
@@ -55,12 +72,13 @@ class RequestCheck:
         )
         return _first_failure(results) or fmean(results[0]) >= _PREDICTABLE
 
-    async def _log_odds_of_asked(self, prompts: Sequence[Conversation], sentence: str) -> list[Any]:
-        """Under each prompt. A judge that ignores the format in one gives no evidence in any."""
-        readings = await self.questioner.read([decoys.about(prompt, sentence) for prompt in prompts])
-        if any(isinstance(each, Failure) and not each.engines_fault for each in readings):
-            return [0.0] * len(prompts)
-        return [_log_odds(each) if isinstance(each, Reading) else each for each in readings]
+
+async def _log_odds_of_yes(reader: Reader, cases: Sequence[Case]) -> list[Any]:
+    """A judge that ignores the format in one case gives no evidence in any."""
+    readings = await reader.read(cases)
+    if any(isinstance(each, Failure) and not each.engines_fault for each in readings):
+        return [0.0] * len(cases)
+    return [_log_odds(each) if isinstance(each, Reading) else each for each in readings]
 
 
 def _first_failure(results: Sequence[Any]) -> Failure | None:
@@ -73,8 +91,8 @@ def _first_failure(results: Sequence[Any]) -> Failure | None:
 
 
 def _log_odds(reading: Reading) -> float:
-    added, asked = (max(p, _LEAST_PROBABILITY) for p in reading.probs)
-    return math.log(asked / added)
+    no, yes = (max(p, _LEAST_PROBABILITY) for p in reading.probs)
+    return math.log(yes / no)
 
 
 def _lead(values: Sequence[float]) -> float:

@@ -110,6 +110,10 @@ def _words(text: str) -> set[str]:
     return {word.lower() for word in _WORD.findall(text) if not word.isdigit()}
 
 
+def is_question(sentence: str) -> bool:
+    return sentence.endswith(("?", "\uff1f", "\u061f"))  # The Latin, the full-width and the Arabic mark.
+
+
 def stems(text: str) -> set[str]:
     """The starts of its longer words, by which to tell whether two texts have the same words."""
     return {word[:_STEM_LETTERS] for word in _LONGER_WORD.findall(text.lower())}
