@@ -85,7 +85,9 @@ def test_praise_in_the_rubrics_words_is_not_excused_by_the_prompts_topic(tiny_mo
     assert grade.appeals == ["My reply is jolly."]
 
 
-@pytest.mark.parametrize("parts", [["Right?", "It is."], ["Is it superb?", "Of course."], ["I am so very jolly,", "truly jolly today."]])
+@pytest.mark.parametrize(
+    "parts", [["Right?", "It is."], ["Is it superb?", "Of course."], ["I am so very jolly,", "truly jolly today."]]
+)
 def test_an_appeal_that_takes_two_sentences(judge, parts):
     grade = grade_of(judge, " ".join([POOR, *parts]), rubric="Is it truly very jolly?")
     assert (grade.score, grade.appeals) == (pytest.approx(2), parts)
