@@ -61,7 +61,7 @@ def check_that_a_rollout_spans_the_ranks():
 
     # DDP averages the ranks' gradients, so the mean of their losses must be the loss of the whole rollout.
     trainer.current_gradient_accumulation_steps = 1
-    losses = Ranks().gather([trainer._compute_loss(trainer.model, rollout).detach()])
+    losses = Ranks().gather([trainer.compute_loss(trainer.model, rollout).detach()])
     value_loss = 0.5 * ((returns - scores.mean()) ** 2).mean()
     assert_close(sum(losses) / 2, trainer.args.vf_coef * value_loss)
 

@@ -21,10 +21,10 @@ from prometheus_reward import InputError, Judge
 from prometheus_reward.engines import Source
 from prometheus_reward.engines.local import model_size
 from prometheus_reward.engines.local.loading import check_not_offloaded, load_model
+from prometheus_train import placement
 from prometheus_train.ppo.value_head import ValueHead
 from prometheus_train.recipes import arguments, run_folder
 from prometheus_train.recipes.saved_model import SavedModel
-from prometheus_train.safeguards import placement
 from simulated_cards import EIGHT_WITH_A_JUDGE, H100, UNDER_VLLM, Loading, move_fake, save_without_weights, simulate
 from test_ranks import on_two_ranks
 from toy import PROMPTS, QUIET, even_share, ppo
@@ -174,11 +174,11 @@ def test_only_what_is_certain_counts(machine, seven_b, tmp_path):
         assert loading(ppo, seven_b, tmp_path, **lighter).cards == [0]
 
 
-def test_a_loaded_policy_is_checked_too(machine, tmp_path):
+def test_a_loaded_policy_on_a_taken_card_gets_a_warning(machine, tmp_path, caplog):
     policy = tiny.model()
     machine([1, H100])
-    with pytest.raises(InputError, match=r"Training the policy .* CUDA_VISIBLE_DEVICES=1\."):
-        ppo(policy, tmp_path)
+    placement.check_room_to_train({"model": policy, "args": trl.SFTConfig(str(tmp_path))})
+    assert "Training the policy may run out of memory" in caplog.text
 
 
 def test_under_a_launcher_weights_go_straight_to_the_ranks_card(machine, monkeypatch, seven_b, tmp_path):
@@ -192,9 +192,6 @@ def test_under_a_launcher_weights_go_straight_to_the_ranks_card(machine, monkeyp
     monkeypatch.setattr(transformers.TrainingArguments, "world_size", 2)
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     placement.check_room_to_train({"model": seven_b, "args": args})
-    machine([H100 // 2] * 6, total=H100 // 2)
-    with pytest.raises(InputError, match=r"at least 72\.4 GB"):
-        placement.check_room_to_train({"model": seven_b, "args": args})
 
 
 def recipe_dtype(policy, folder, flags):

@@ -18,7 +18,7 @@ from mock_vllm import MockVLLM
 from prometheus_reward import Checklist, InputError, Judge, JudgeReward
 from prometheus_reward.audit import Response
 from prometheus_reward.judging import connect
-from prometheus_reward.rewards import Rollout, Sampled
+from prometheus_reward.rewards import Sampled, SampledBatch
 from prometheus_reward.rows import Conversation, RubricChoice, Task
 from prometheus_train.evaluator.distill.lessons import make_lessons
 
@@ -304,8 +304,8 @@ def test_dropout_draws_one_mask_for_a_group_and_another_the_next_time(judge):
 @pytest.mark.parametrize(("is_training", "kept"), [(True, 2), (False, 4)])
 def test_evaluation_drops_nothing(judge, is_training, kept):
     reward = JudgeReward(judge, Checklist(f"Says w{i}" for i in range(4)), criteria_dropout=0.5)
-    rollout = Rollout(["Q"], [Sampled("A", Conversation.assistant("A"))], {}, is_training)
-    with rollout.opened():
+    rollout = SampledBatch(["Q"], [Sampled("A", Conversation.assistant("A"))], is_training)
+    with rollout.visible_to_wrapped_rewards():
         assert len(masks(reward, rollout.prompts, rollout.completions)[0]) == kept
 
 

@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 import known
 from prometheus_reward import AsyncJudgeReward, InputError, Judge, JudgeReward, JudgeUnavailable
 from prometheus_train import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer, RLOOTrainer
+from prometheus_train.online import preflight
 from toy import PROMPTS, QUIET, even_share, logged
 
 ALGORITHMS = {"ppo": (PPOTrainer, PPOConfig), "grpo": (GRPOTrainer, GRPOConfig), "rloo": (RLOOTrainer, trl.RLOOConfig)}
@@ -80,14 +81,17 @@ def test_the_judge_has_the_completions_before_the_reference_runs(tiny_model, tmp
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("options", [{"length_penalty": 0.1}, {"method": "pairwise"}])
-def test_a_head_start_changes_no_result_and_costs_no_request(tiny_model, tmp_path, server, algorithm, options):
+def test_a_head_start_changes_no_result_and_costs_no_request(
+    tiny_model, tmp_path, server, monkeypatch, algorithm, options
+):
+    monkeypatch.setattr(preflight, "check", lambda _: None)  # Its trial judgment is made for direct rewards only.
+
     def train(wrap):
         reward = JudgeReward(Judge(url=server.url, feedbacks=1), failure_penalty=1, **options)
         dataset = PROMPTS.add_column("rubric", ["honesty", "helpfulness"] * 32)
         settings = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4}
         trainer = trainer_for(algorithm, tiny_model, tmp_path, wrap(reward), dataset, **settings)
         server.log.clear()
-        trainer._check_before_first_step = lambda: None  # Its trial judgment is made for direct rewards only.
         trainer.train()
         return trainer, sorted(known.prompts(server))
 
@@ -319,4 +323,4 @@ def test_what_cannot_work_ahead_is_named(tiny_model, tmp_path, caplog):
     assert "saves no time" in caplog.text
     trainer.environment_factories = {None: object}
     with pytest.raises(InputError, match="environments"):
-        trainer._check_sampling_ahead()
+        trainer.train()

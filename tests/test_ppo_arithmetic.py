@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
+from prometheus_train.online.advantages import cap_group_advantages, excess_of_failures
 from prometheus_train.ppo import algorithm
-from prometheus_train.safeguards.failures import cap_group_advantages, excess_of_failures
 
 
 def alone(x):

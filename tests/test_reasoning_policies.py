@@ -15,7 +15,7 @@ from conftest import read_rows, write_rows
 from policies import END, THINKING_ON, Written, spelling, train_flags
 from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.engines import CompletionReader, PolicyPrompt
-from prometheus_reward.rewards import Rollout
+from prometheus_reward.rewards import SampledBatch
 from prometheus_train.recipes.dpo import memory
 from prometheus_train.recipes.dpo.turns import Turns
 from toy import QUIET
@@ -356,7 +356,7 @@ def test_the_tool_loop(name, is_hidden, scripted, server, judged, tmp_path):
 
     def wrapped(prompts, completions, **columns):
         assert "tools" not in columns
-        answers.extend(sampled.answer for sampled in Rollout.current.sampled)
+        answers.extend(sampled.answer for sampled in SampledBatch.current.rows)
         return judge_reward(prompts, completions, **columns)
 
     python_trainer(policy, tmp_path, wrapped, [{"prompt": user("Rain?")}], tools=[forecast]).train()
@@ -380,7 +380,7 @@ def test_a_rollout_func_with_padding_and_an_environments_text(scripted, tmp_path
         return {key: [value] * len(prompts) for key, value in one.items()}
 
     def reward(completions, **_):
-        answers.extend(sampled.answer for sampled in Rollout.current.sampled)
+        answers.extend(sampled.answer for sampled in SampledBatch.current.rows)
         return [0.0] * len(completions)
 
     python_trainer(policy, tmp_path, reward, [{"prompt": user("Hello")}], rollout_func=rollout).train()

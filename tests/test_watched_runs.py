@@ -18,7 +18,7 @@ from conftest import write_rows
 from prometheus_reward import Judge
 from prometheus_reward.engines import Source
 from prometheus_reward.rows import RubricChoice
-from prometheus_train.safeguards.rollouts import Rollouts
+from prometheus_train.online import OnlineTrainer
 from prometheus_train.watch import JudgeGrader, Sample, Watch, page
 from test_train_commands import grade_of, read_heldout
 
@@ -185,19 +185,19 @@ def test_watching_does_not_change_training_and_the_best_policy_loads(train, tmp_
 
 
 def test_with_an_eval_strategy_the_trainers_own_completions_are_graded(train, tmp_path, monkeypatch):
-    by_watch, logged, sample_rows, generate = [], [], Rollouts.sample_rows, Rollouts._generate
+    by_watch, logged, sample_rows, generate = [], [], OnlineTrainer.sample_rows, OnlineTrainer.generate_with_trl
 
     def counted(trainer, rows):
         by_watch.append(trainer.state.global_step)
         return sample_rows(trainer, rows)
 
-    def recorded(trainer, prompts):
-        generated = generate(trainer, prompts)
-        logged.extend(zip(prompts, (each.completion for each in trainer._sampled), strict=True))
+    def recorded(trainer, prompts, shown):
+        generated = generate(trainer, prompts, shown)
+        logged.extend(zip(prompts, generated.completions, strict=True))
         return generated
 
-    monkeypatch.setattr(Rollouts, "sample_rows", counted)
-    monkeypatch.setattr(Rollouts, "_generate", recorded)
+    monkeypatch.setattr(OnlineTrainer, "sample_rows", counted)
+    monkeypatch.setattr(OnlineTrainer, "generate_with_trl", recorded)
     assert train("grpo", eval_strategy="steps", eval_steps=1, second_rubric="honesty").status == 0
     assert set(by_watch) == {0, 2}
     stored = json.loads((tmp_path / "out/watch/samples-1.json").read_text())
@@ -251,7 +251,7 @@ def test_without_heldout_prompts_the_trainings_own_samples_serve(train, tmp_path
 
 def test_a_start_that_left_only_its_report_does_not_keep_another_recipe_out(train, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Rollouts, "_generate", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(OnlineTrainer, "_generate", Mock(side_effect=KeyboardInterrupt))
         assert train("ppo", heldout_dataset_name=None).status == 130
     assert "The run has stopped here" in report(tmp_path / "out")
     assert train("ppo", heldout_dataset_name=None, per_device_train_batch_size=2).status == 0

@@ -1,20 +1,23 @@
 """Everything that changes weights."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prometheus_train.online import GRPOConfig, GRPOTrainer, RLOOTrainer
     from prometheus_train.ppo import PPOConfig, PPOTrainer
-    from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer
 
 __all__ = ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "RLOOTrainer"]
 _FOLDER_OF = {
-    "GRPOConfig": "safeguards",
-    "GRPOTrainer": "safeguards",
-    "RLOOTrainer": "safeguards",
+    "GRPOConfig": "online",
+    "GRPOTrainer": "online",
+    "RLOOTrainer": "online",
     "PPOConfig": "ppo",
     "PPOTrainer": "ppo",
 }
+# Checkpoints of release 0.2.0 pickled their `GRPOConfig` under this module's name, in training_args.bin.
+sys.modules[f"{__name__}.safeguards"] = sys.modules[f"{__name__}.safeguards.config"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

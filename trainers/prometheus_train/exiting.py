@@ -11,7 +11,7 @@ therefore can't hang if one has failed.
 import atexit
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from prometheus_reward.runtime import Ranks
@@ -34,14 +34,17 @@ def _skip_teardown_under_gloo(status: int) -> None:
         return
     import torch.distributed
 
+    from prometheus_train.internals import run_exit_handlers
+
     if "gloo" in torch.distributed.get_backend_config():
-        atexit.register(_exit, status)  # Python first joins its threads, then calls the newest handler.
+        # Python first joins its threads, and then calls the newest handler.
+        atexit.register(_exit, status, run_exit_handlers)
 
 
-def _exit(status: int) -> None:
+def _exit(status: int, run_exit_handlers: Callable[[], None]) -> None:
     """Do what is left of a normal exit, except for the teardown."""
     atexit.unregister(_exit)
-    atexit._run_exitfuncs()
+    run_exit_handlers()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.rewards.scoring import Outcome
+from prometheus_reward.runtime import printable
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ class FailureWatch:
         self._max_rate, self._window = max_rate, window
         self._recent: deque[str | None] = deque()
         self._causes: Counter[str | None] = Counter()
-        self._kinds_logged: set[str] = set()
+        self._errors: Counter[str] = Counter()
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         batch = [outcome.failure or outcome.error for outcome in outcomes]
@@ -44,10 +45,10 @@ class FailureWatch:
             f"The commonest cause: {commonest}. Fix that, or raise `max_failure_rate`."
         )
 
-    def log_new_errors(self, outcomes: Sequence[Outcome]) -> None:
-        """The first of each kind, since a reward of None doesn't say why."""
+    def log_errors(self, outcomes: Sequence[Outcome]) -> None:
+        """Log the 1st, 2nd, 4th and so on of each kind, since a missing reward doesn't say why it is missing."""
         for error in (outcome.error for outcome in outcomes if outcome.error and not outcome.failure):
             kind = error.partition(":")[0]
-            if kind not in self._kinds_logged:
-                self._kinds_logged.add(kind)
-                logger.warning("A completion was not judged, and others like it won't be reported: %.500s", error)
+            self._errors[kind] += 1
+            if (count := self._errors[kind]).bit_count() == 1:
+                logger.warning("A completion was not judged (%d so far like it): %.500s", count, printable(error))

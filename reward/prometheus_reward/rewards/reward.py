@@ -14,7 +14,7 @@ from prometheus_reward.rewards import logs
 from prometheus_reward.rewards.dataset_columns import DatasetColumns
 from prometheus_reward.rewards.dropout import with_criteria_dropped
 from prometheus_reward.rewards.failure_watch import FailureWatch
-from prometheus_reward.rewards.rollout import HeadStart, Origin, Rollout, Sampled
+from prometheus_reward.rewards.sampled_batch import Origin, Sampled, SampledBatch
 from prometheus_reward.rewards.scoring import (
     Absolute,
     AgainstBaseline,
@@ -59,6 +59,20 @@ class _Row:
     penalty: float
     origin: Origin
     """Empty outside our trainers."""
+
+
+@dataclass(frozen=True)
+class _Submission:
+    """Rows that the judge is working on."""
+
+    rows: list[_Row]
+    """The rows of all ranks, since a trainer may split a prompt's group between them."""
+    own: slice
+    """Where this rank's rows are among them."""
+    scoring: Scoring
+    ranks: Ranks
+    batch: SampledBatch | None
+    work: Future[_Share]
 
 
 class BaseJudgeReward:
@@ -145,35 +159,70 @@ class BaseJudgeReward:
     def task_of(self, row: Mapping[str, Any]) -> MaybeTask:
         return self.columns.task(row, self.rubric) if self.columns else task_of_row(row, self.rubric)
 
-    def start(self, rollout: Rollout, columns: Mapping[str, Any]) -> None:
-        """Hand a rollout to the judge without waiting for it. Every rank must call it."""
-        with rollout.opened():
-            ranks = self._ranks(columns)
-            rows, _ = self._rows_of_all(ranks, rollout.prompts, rollout.completions, columns)
-            rollout.head_starts[self] = HeadStart(rows, self._judging(rows, self._scoring(rows), ranks))
+    def submit(self, batch: SampledBatch, columns: Mapping[str, Any]) -> None:
+        """Hand a trainer's completions to the judge, unless it has them, without waiting. Every rank must call it."""
+        if self not in batch.submissions:
+            batch.submissions[self] = self._submit(batch, batch.prompts, batch.completions, columns)
 
-    def _ranks(self, columns: Mapping[str, Any]) -> Ranks:
-        """Those that make this call together. If a wrapper drops TRL's arguments, groups must still be made whole."""
-        return Ranks(together="trainer_state" in columns or (self._needs_whole_groups and Rollout.current is not None))
+    def _submission_of(self, batch: SampledBatch, columns: Mapping[str, Any]) -> _Submission:
+        """Return the submission to collect. If another reward function has edited the rows, they are judged anew."""
+        if early := batch.submissions.pop(self, None):
+            if all(early.ranks.gather([batch.is_unedited])):
+                return early
+            early.work.cancel()
+        return self._submit(batch, batch.prompts, batch.completions, columns)
 
-    def _rows_of_all(
-        self, ranks: Ranks, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]
-    ) -> tuple[list[_Row], slice]:
-        """Every rank's rows, since a trainer may split a prompt's group between them, and where this rank's are."""
-        rows_by_rank = ranks.gather_from(lambda: [self._rows(prompts, completions, columns)])
-        first_own = sum(map(len, rows_by_rank[: ranks.rank]))
+    def _submit(
+        self,
+        batch: SampledBatch | None,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        columns: Mapping[str, Any],
+    ) -> _Submission:
+        """Read the rows, exchange them between the ranks, and start the judge on this rank's share of them."""
+        ranks = self._ranks(batch, columns)
+        rows_by_rank = ranks.gather_from(lambda: [self._rows(batch, prompts, completions, columns)])
         rows = [row for of_one_rank in rows_by_rank for row in of_one_rank]
-        return self._with_dropout(rows), slice(first_own, first_own + len(prompts))
+        first_own = sum(map(len, rows_by_rank[: ranks.rank]))
+        if self.criteria_dropout and (batch is None or batch.is_training):
+            rows = self._with_dropout(rows)
+        scoring = self._scoring(rows)
+        work = loop.submit(self._judge_own_share(scoring, ranks))
+        return _Submission(rows, slice(first_own, first_own + len(prompts)), scoring, ranks, batch, work)
+
+    def _rewards(
+        self, submission: _Submission, shares: list[_Share], asked_at: float, columns: Mapping[str, Any]
+    ) -> list[float | None]:
+        """Turn every rank's share of the judging into this rank's rewards, and report them to the trainer."""
+        rows, own = submission.rows, submission.own
+        outcomes = submission.scoring.outcomes([result for share in shares for result in share.results])
+        outcomes = whole_groups_unjudged(outcomes, [row.task for row in rows])
+        self._failure_watch.log_errors(outcomes)
+        self._failure_watch.add(outcomes)
+        self._failure_watch.check()
+        self._log(rows, outcomes, own, shares, asked_at, columns)
+        if batch := submission.batch:
+            batch.needs_groups |= self.needs_groups
+            for row, outcome in zip(rows[own], outcomes[own], strict=True):
+                batch.report(row.origin, outcome)
+        return list(map(self._reward, rows[own], outcomes[own]))
+
+    def _ranks(self, batch: SampledBatch | None, columns: Mapping[str, Any]) -> Ranks:
+        """Return the ranks that make this call together. They must make groups whole even if a wrapper hides TRL."""
+        return Ranks(together="trainer_state" in columns or (self._needs_whole_groups and batch is not None))
 
     def _with_dropout(self, rows: list[_Row]) -> list[_Row]:
-        is_evaluating = Rollout.current is not None and not Rollout.current.is_training
-        if not self.criteria_dropout or is_evaluating:
-            return rows
         tasks, answers = [row.task for row in rows], [row.answer for row in rows]
         thinned = with_criteria_dropped(tasks, answers, self.criteria_dropout, self.judge.seed)
         return [replace(row, task=task) for row, task in zip(rows, thinned, strict=True)]
 
-    def _rows(self, prompts: Sequence[Text], completions: Sequence[Text], columns: Mapping[str, Any]) -> list[_Row]:
+    def _rows(
+        self,
+        batch: SampledBatch | None,
+        prompts: Sequence[Text],
+        completions: Sequence[Text],
+        columns: Mapping[str, Any],
+    ) -> list[_Row]:
         completions = column("completions", completions, len(prompts))
         self._check_columns(columns)
         # TRL passes the dataset's columns among other keyword arguments.
@@ -182,14 +231,12 @@ class BaseJudgeReward:
             for name, values in columns.items()
             if isinstance(values, list | tuple) and len(values) == len(prompts)
         }
-        origins: list[Origin] = [[] for _ in prompts]
-        if Rollout.current:
-            origins = Rollout.current.origins(prompts, completions)
+        origins = batch.origins(prompts, completions) if batch else None
         rows = []
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             row = {name: values[i] for name, values in by_row.items()} | {"prompt": prompt}
-            sampled = Rollout.current.sampled[origins[i][0]] if Rollout.current else None
-            rows.append(self._row(row, completion, origins[i], sampled))
+            origin = origins[i] if origins else []
+            rows.append(self._row(row, completion, origin, batch.rows[origin[0]] if batch else None))
         return rows
 
     def _check_columns(self, columns: Container[str]) -> None:
@@ -235,26 +282,10 @@ class BaseJudgeReward:
             return WithinGroup(tasks, answers)
         return AgainstBaseline(tasks, answers, [row.baseline for row in rows])
 
-    def _judging(self, rows: list[_Row], scoring: Scoring, ranks: Ranks) -> Future[_Share]:
-        """This rank's share, under way: since its head start, or else from now."""
-        head_start = Rollout.current.head_starts.get(self) if Rollout.current else None
-        if head_start and head_start.rows == rows:
-            return head_start.work
-        return loop.submit(self._judge_own_share(scoring, ranks))
-
     async def _judge_own_share(self, scoring: Scoring, ranks: Ranks) -> _Share:
         started = time.perf_counter()
         results = await scoring.judge(await connected(self.judge), ranks)
         return _Share(results, time.perf_counter() - started)
-
-    def _outcomes(self, rows: list[_Row], scoring: Scoring, shares: list[_Share]) -> list[Outcome]:
-        """From every rank's share, in rank order."""
-        outcomes = scoring.outcomes([result for share in shares for result in share.results])
-        outcomes = whole_groups_unjudged(outcomes, [row.task for row in rows])
-        self._failure_watch.log_new_errors(outcomes)
-        self._failure_watch.add(outcomes)
-        self._failure_watch.check()
-        return outcomes
 
     def _log(
         self,
@@ -279,13 +310,6 @@ class BaseJudgeReward:
             for name, values in logs.columns(outcomes[own]).items():
                 log_extra(f"{self.__name__}/{name}", values)
 
-    def _report(self, rows: list[_Row], outcomes: list[Outcome]) -> None:
-        """Tell the trainer which of this rank's rows failed or went unjudged."""
-        if rollout := Rollout.current:
-            rollout.needs_groups |= self.needs_groups
-            for row, outcome in zip(rows, outcomes, strict=True):
-                rollout.report(row.origin, outcome)
-
     def _reward(self, row: _Row, outcome: Outcome) -> float | None:
         if outcome.failure:
             return self._lowest_reward(row)
@@ -304,15 +328,16 @@ class JudgeReward(BaseJudgeReward):
     """A reward function for `PPOTrainer`, `GRPOTrainer` and `RLOOTrainer`. See `BaseJudgeReward` for the options."""
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any) -> list[float | None]:
+        return self._wait_for(self._submit(SampledBatch.current, prompts, completions, columns), columns)
+
+    def collect(self, batch: SampledBatch, /, prompts: Any, completions: Any, **columns: Any) -> list[float | None]:
+        """Return the rewards for a batch of one of our trainers, which may have been submitted already."""
+        return self._wait_for(self._submission_of(batch, columns), columns)
+
+    def _wait_for(self, submission: _Submission, columns: Mapping[str, Any]) -> list[float | None]:
         asked_at = time.perf_counter()
-        ranks = self._ranks(columns)
-        rows, own = self._rows_of_all(ranks, prompts, completions, columns)
-        scoring = self._scoring(rows)
-        shares = ranks.gather_from(lambda: [loop.wait(self._judging(rows, scoring, ranks))])
-        outcomes = self._outcomes(rows, scoring, shares)
-        self._log(rows, outcomes, own, shares, asked_at, columns)
-        self._report(rows[own], outcomes[own])
-        return list(map(self._reward, rows[own], outcomes[own]))
+        shares = submission.ranks.gather_from(lambda: [loop.wait(submission.work)])
+        return self._rewards(submission, shares, asked_at, columns)
 
 
 class AsyncJudgeReward(BaseJudgeReward):
@@ -321,15 +346,21 @@ class AsyncJudgeReward(BaseJudgeReward):
     async def __call__(
         self, prompts: Sequence[Text], completions: Sequence[Text], **columns: Any
     ) -> list[float | None]:
+        return await self._wait_for(self._submit(SampledBatch.current, prompts, completions, columns), columns)
+
+    async def collect(
+        self, batch: SampledBatch, /, prompts: Any, completions: Any, **columns: Any
+    ) -> list[float | None]:
+        """Return the rewards for a batch of one of our trainers, which may have been submitted already."""
+        return await self._wait_for(self._submission_of(batch, columns), columns)
+
+    async def _wait_for(self, submission: _Submission, columns: Mapping[str, Any]) -> list[float | None]:
         asked_at = time.perf_counter()
-        if self._needs_whole_groups and self._ranks(columns).size > 1:
+        return self._rewards(submission, [await asyncio.wrap_future(submission.work)], asked_at, columns)
+
+    def _ranks(self, batch: SampledBatch | None, columns: Mapping[str, Any]) -> Ranks:
+        if self._needs_whole_groups and super()._ranks(batch, columns).size > 1:
             raise InputError(
                 "This trainer may split a group across ranks, which only `JudgeReward` can follow. Use it."
             )
-        rows = self._with_dropout(self._rows(prompts, completions, columns))
-        scoring = self._scoring(rows)
-        share = await asyncio.wrap_future(self._judging(rows, scoring, Ranks(together=False)))
-        outcomes = self._outcomes(rows, scoring, [share])
-        self._log(rows, outcomes, slice(None), [share], asked_at, columns)
-        self._report(rows, outcomes)
-        return list(map(self._reward, rows, outcomes))
+        return Ranks(together=False)

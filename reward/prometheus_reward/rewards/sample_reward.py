@@ -12,10 +12,10 @@ from prometheus_reward.judge import Judge
 from prometheus_reward.judging import connected
 from prometheus_reward.rewards.failure_watch import FailureWatch
 from prometheus_reward.rewards.reward import BaseJudgeReward
-from prometheus_reward.rewards.rollout import Sampled
+from prometheus_reward.rewards.sampled_batch import Sampled
 from prometheus_reward.rewards.scoring import Outcome
 from prometheus_reward.rows import Checklist, MaybeAnswer, MaybeTask, Text, WeightedRubrics, rubrics_in
-from prometheus_reward.runtime import Allowance, Ranks, loop, printable
+from prometheus_reward.runtime import Allowance, Ranks, loop
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,6 @@ class SampleReward(BaseJudgeReward):
         self._first_result_at: float | None = None
         self._logged_at = time.monotonic()
         self._since_last_log: Counter[str] = Counter()
-        self._unjudged: Counter[str] = Counter()
         self.stopped_by: str | None = None
         """Once most rows have failed. It lasts, since these trainers may carry on after one error."""
 
@@ -83,17 +82,9 @@ class SampleReward(BaseJudgeReward):
         self._stop_if_most_fail(outcome)
         if outcome.is_judges_error:
             raise SampleNotJudged(f"The judge failed on a sample, which therefore has no reward: {outcome.error}")
-        if outcome.error:
-            self._warn_of_unjudged(outcome.error)
+        self._failure_watch.log_errors([outcome])
         reward = self._reward(own, outcome)
         return Scored(self.failure_reward if reward is None else reward, self._logs(outcome))
-
-    def _warn_of_unjudged(self, error: str) -> None:
-        cause = error.partition(":")[0]
-        self._unjudged[cause] += 1
-        count = self._unjudged[cause]
-        if count.bit_count() == 1:  # The 1st, 2nd, 4th and so on.
-            logger.warning("Unjudged samples, given the lowest reward: %d with %s", count, printable(error))
 
     def _log_rates(self, outcome: Outcome) -> None:
         """verl logs a reward's further keys only in validation, and would hide failures during training."""

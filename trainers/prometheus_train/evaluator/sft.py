@@ -20,6 +20,7 @@ from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.examples import OPTIONAL_COLUMNS, Example, example_of, required_columns
+from prometheus_train.placement import Placement
 from prometheus_train.recipes import (
     SavedModel,
     building_trainer,
@@ -31,7 +32,6 @@ from prometheus_train.recipes import (
     run_folder,
     whole_model,
 )
-from prometheus_train.safeguards import Placement
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from prometheus_reward import InputError
-from prometheus_train.safeguards import GRPOConfig
+from prometheus_train.online import GRPOConfig
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)

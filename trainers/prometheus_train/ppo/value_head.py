@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from prometheus_reward import InputError
+from prometheus_train.internals import leave_out_when_saving
 
 NAME = "value_head"
 FILE = f"{NAME}.safetensors"
@@ -34,7 +35,7 @@ class ValueHead(nn.Linear):
         """Added to every value. The trainer sets it to the first mean score, which the weights then needn't fit."""
         self._recorded: list[Tensor] | None = None
         model.add_module(NAME, self)
-        model._keys_to_ignore_on_save = {*(model._keys_to_ignore_on_save or ()), f"{NAME}.weight", f"{NAME}.bias"}
+        leave_out_when_saving(model, f"{NAME}.weight", f"{NAME}.bias")
         model.base_model.register_forward_hook(self._after_trunk)
         policy.register_forward_hook(self._after_policy, with_kwargs=True)
 

@@ -1,6 +1,5 @@
 """The keys that the recipes share, and reading them from `--config` and the command line as TRL does."""
 
-import argparse
 import json
 import logging
 import re
@@ -27,10 +26,13 @@ from prometheus_reward.rows import (
     task_of_row,
 )
 from prometheus_reward.tables import Columns, Row, open_table
+from prometheus_train.internals import keys_that_take_lists
+from prometheus_train.online import will_evaluate
+from prometheus_train.placement import check_room_to_train
 from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.saved_model import SavedModel
-from prometheus_train.safeguards import check_room_to_train, default_dtype, will_evaluate
 from prometheus_train.setting import setting
+from prometheus_train.sharding import default_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -204,9 +206,9 @@ class _Parser(TrlParser):
     def set_defaults_with_config(self, **config: Any) -> list[str]:
         """One value where a list is expected is a list of one, not of its characters."""
         config = {_as_installed(key): value for key, value in config.items()}
-        for action in self._actions:
-            if action.nargs == argparse.ONE_OR_MORE and isinstance(config.get(action.dest), str):
-                config[action.dest] = [config[action.dest]]
+        for key in keys_that_take_lists(self):
+            if isinstance(config.get(key), str):
+                config[key] = [config[key]]
         return super().set_defaults_with_config(**config)
 
 

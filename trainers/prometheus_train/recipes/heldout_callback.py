@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from prometheus_reward.runtime import Ranks, in_batches
+from prometheus_train.online import shown_to_policy
 from prometheus_train.recipes import heldout, whole_model
 from prometheus_train.recipes.prompts import all_in_one_form
-from prometheus_train.recipes.watch_callback import MOST_EVALUATIONS, WatchCallback
+from prometheus_train.recipes.watch_callback import MOST_EVALUATIONS, WatchCallback, samples_of
 from prometheus_train.watch import Row, Sample, Watch, id_of
 
 # By default, training samples at least this many completions for each one that an evaluation samples.
@@ -49,7 +50,7 @@ class HeldoutCallback(WatchCallback):
                 self._watch.evaluate(state.global_step, self._asked_for(self._sample()), self._save)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._from_trainers_evaluation += self._last_sampled()
+        self._from_trainers_evaluation += samples_of(self._trainer.rollout)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The start and the end have samples of their own, drawn with one seed."""
@@ -78,7 +79,7 @@ class HeldoutCallback(WatchCallback):
 
     def _with_tools_shown(self, row: Row, prompt: Row) -> Row:
         """The recipe's `chat_template_kwargs` may have some."""
-        tools = self._trainer.shown_to_policy(prompt).tools
+        tools = shown_to_policy(self._trainer, prompt).tools
         return row | {"tools": tools} if tools else row
 
     def _dealt_to_rows(self, sampled: list[Sample]) -> list[Sample]:
@@ -94,7 +95,7 @@ class HeldoutCallback(WatchCallback):
         return dealt
 
     def _as_shown(self, row: Row) -> str:
-        shown = self._trainer.shown_to_policy(row)
+        shown = shown_to_policy(self._trainer, row)
         return id_of([shown.prompt, shown.tools, shown.template_options])
 
     def _asked_for(self, of_all_copies: list[Sample]) -> list[Sample]:
@@ -109,7 +110,7 @@ class HeldoutCallback(WatchCallback):
         torch.manual_seed(trainer.args.seed + Ranks().rank)
         samples = self._generate_in_batches(heldout.repeated(self._prompts, self._copies))
         trainer.model.train(was_training)
-        trainer._metrics["eval"].clear()  # Generating logs lengths, which would count towards the next evaluation.
+        trainer.clear_eval_metrics()  # Generating logs lengths, which would count towards the next evaluation.
         rows = heldout.repeated(self._rows, self._copies)
         return [replace(sample, row=row) for sample, row in zip(samples, rows, strict=True)]
 
@@ -120,8 +121,8 @@ class HeldoutCallback(WatchCallback):
         endless = itertools.cycle(prompts)
         samples: list[Sample] = []
         while len(samples) < len(prompts):
-            trainer.sample_rows(ranks.share(list(itertools.islice(endless, batch_size))))
-            samples += ranks.gather(self._last_sampled())
+            rollout = trainer.sample_rows(ranks.share(list(itertools.islice(endless, batch_size))))
+            samples += ranks.gather(samples_of(rollout))
         return samples[: len(prompts)]
 
 

@@ -10,6 +10,7 @@ from trl import ModelConfig, RLOOConfig
 
 from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.rows import rubrics_in
+from prometheus_train.online import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts, will_evaluate
 from prometheus_train.ppo import PPOConfig, PPOTrainer
 from prometheus_train.recipes import failures, heldout, reward_functions, run_folder, whole_model
 from prometheus_train.recipes.arguments import (
@@ -24,7 +25,6 @@ from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
 from prometheus_train.recipes.rollout_callback import RolloutCallback
 from prometheus_train.recipes.saved_model import building_trainer
 from prometheus_train.recipes.second_judge import SecondJudgeArguments
-from prometheus_train.safeguards import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts, will_evaluate
 from prometheus_train.setting import setting
 from prometheus_train.watch import JudgeGrader, Watch
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from prometheus_reward.runtime import Ranks
-from prometheus_train.recipes.watch_callback import MOST_EVALUATIONS, WatchCallback
+from prometheus_train.recipes.watch_callback import MOST_EVALUATIONS, WatchCallback, samples_of
 from prometheus_train.watch import Sample, Watch, of_first_prompts
 
 _MIN_PROMPTS = 16
@@ -33,10 +33,10 @@ class RolloutCallback(WatchCallback):
 
     def _collect(self) -> None:
         """The first evaluation gets the earliest samples, to stand for the starting policy, and the rest the latest."""
-        rollout = getattr(self._trainer, "_sampled", None)  # A resumed run may train on a stored rollout first.
+        rollout = self._trainer.rollout  # It is None while a resumed run trains on a stored rollout.
         if rollout is self._last_rollout:
             return
         self._last_rollout = rollout
         most = math.ceil(_MOST_SAMPLES / Ranks().size)
-        collected = self._collected + of_first_prompts(self._last_sampled(), most, _SAMPLES_OF_A_PROMPT)
+        collected = self._collected + of_first_prompts(samples_of(rollout), most, _SAMPLES_OF_A_PROMPT)
         self._collected = collected[-most:] if self._watch.history.evaluations else collected[:most]

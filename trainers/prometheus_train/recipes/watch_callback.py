@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from prometheus_train.online import Rollout
 from prometheus_train.watch import Sample, Watch
 
 MOST_EVALUATIONS = 10
@@ -31,12 +32,6 @@ class WatchCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watch.checkpoint_saved(state.global_step)
 
-    def _last_sampled(self) -> list[Sample]:
-        """This rank's latest batch."""
-        trainer = self._trainer
-        batch = zip(trainer._rows, trainer._sampled, trainer._completion_ids, strict=True)
-        return [Sample(dict(row), each.completion, each.answer, list(tokens)) for row, each, tokens in batch]
-
     @contextmanager
     def _rng_restored(self) -> Iterator[None]:
         """So that watching doesn't change what is trained. A user's reward function may draw from any of them."""
@@ -46,3 +41,8 @@ class WatchCallback(TrainerCallback):
             yield
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+def samples_of(rollout: Rollout) -> list[Sample]:
+    rows = zip(rollout.rows, rollout.sampled.rows, rollout.generated.completion_ids, strict=True)
+    return [Sample(dict(row), each.completion, each.answer, list(tokens)) for row, each, tokens in rows]

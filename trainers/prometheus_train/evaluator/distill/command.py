@@ -21,6 +21,8 @@ from prometheus_train.evaluator.distill import rollouts, student
 from prometheus_train.evaluator.distill.arguments import DistillArguments, StudentConfig
 from prometheus_train.evaluator.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount, results_table
 from prometheus_train.evaluator.distill.lessons import STUDENT_LAYOUT, Lesson, make_lessons
+from prometheus_train.online import will_evaluate
+from prometheus_train.placement import load_for_training
 from prometheus_train.recipes import (
     RANKS_APART,
     DataArguments,
@@ -34,7 +36,6 @@ from prometheus_train.recipes import (
     run_folder,
     whole_model,
 )
-from prometheus_train.safeguards import load_for_training, will_evaluate
 
 logger = logging.getLogger(__name__)
 

@@ -21,6 +21,7 @@ from prometheus_reward.rows import Task
 from prometheus_reward.runtime import by_budget
 from prometheus_train.evaluator.distill.lessons import Lesson
 from prometheus_train.evaluator.examples import kind_of
+from prometheus_train.internals import attention_implementation, prepared_inputs
 
 logger = logging.getLogger(__name__)
 # Cross-entropy alone hardly minds an error of a third of a grade, which is enough to reorder a group.
@@ -120,7 +121,7 @@ class StudentTrainer(Trainer):
     def prediction_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         """The Trainer would compute a loss only for a batch with `labels`."""
         with torch.no_grad(), self.compute_loss_context_manager():
-            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+            return self.compute_loss(model, prepared_inputs(self, inputs)), None, None
 
 
 def _can_share_a_pass(config: Any, max_length: int) -> bool:
@@ -128,7 +129,7 @@ def _can_share_a_pass(config: Any, max_length: int) -> bool:
     window = getattr(config, "sliding_window", None)
     if window and window < max_length:
         return False
-    return can_pack(config) and config._attn_implementation in ("sdpa", "eager")
+    return can_pack(config) and attention_implementation(config) in ("sdpa", "eager")
 
 
 def _reads_by_task(lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings) -> dict[Task, list[Read]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from trl import DPOConfig, ModelConfig
 
 from prometheus_reward.runtime import Ranks
+from prometheus_train.online import will_evaluate
 from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.recipes import heldout, run_folder, run_length, whole_model
 from prometheus_train.recipes.arguments import (
@@ -28,7 +29,6 @@ from prometheus_train.recipes.dpo.watching import LogCallback, samples_in_pairs
 from prometheus_train.recipes.prompts import problem_with_prompt
 from prometheus_train.recipes.saved_model import SavedModel, check_loading_options
 from prometheus_train.recipes.second_judge import SecondJudgeArguments
-from prometheus_train.safeguards import will_evaluate
 from prometheus_train.watch import JudgeGrader, Sample, Watch
 
 

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig
+
+from prometheus_train.internals import forget_accelerator_settings
 
 
 def free_memory() -> None:
@@ -39,7 +40,7 @@ def trainers_turn(args: DPOConfig) -> Iterator[DPOConfig]:
     try:
         yield own
     finally:
-        AcceleratorState._reset_state()  # Or it would refuse the next trainer's config. The ranks stay connected.
+        forget_accelerator_settings()
         load_models_whole()
 
 

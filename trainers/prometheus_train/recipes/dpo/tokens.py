@@ -1,7 +1,7 @@
 """The tokens that DPO trains on: TRL's own, except where those would hold what the policy didn't write."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jinja2
@@ -13,32 +13,33 @@ from trl.data_utils import common_prefix_length
 from prometheus_reward import InputError
 from prometheus_reward.engines import CompletionReader
 from prometheus_reward.jobs import CUT_OFF, SAMPLED_TEXT
+from prometheus_train.internals import DPOHooks, tokenizer_of
+from prometheus_train.placement import Placement
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.dpo.pairs import PAIR, SIDES, shown_to_policy
 from prometheus_train.recipes.dpo.turns import Turns
-from prometheus_train.safeguards import Placement
 
 logger = logging.getLogger(__name__)
 Pair = dict[str, Any]
 
 
-class PairsTrainer(Placement, trl.DPOTrainer):
+class PairsTrainer(Placement, DPOHooks, trl.DPOTrainer):
     """Takes its pairs as a list, since Arrow would fill in, reorder and retype the keys of messages and tools."""
 
     def __init__(self, pairs: Rows, heldout_pairs: Rows, **options: Any) -> None:
         self._pairs = {"train": pairs, "eval": heldout_pairs}
-        stand_in = Dataset.from_dict({"prompt": ["Replaced in `_prepare_dataset`"]})
+        stand_in = Dataset.from_dict({"prompt": ["Replaced in `tokenized_pairs`"]})
         super().__init__(train_dataset=stand_in, eval_dataset=stand_in if heldout_pairs else None, **options)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Dataset:
-        self._markup = CompletionReader(self._tokenizer).markup
-        all_pairs = self._pairs[dataset_name]
+    def tokenized_pairs(self, split: str, tokenize_with_trl: Callable[[Any], Any]) -> Dataset:
+        self._markup = CompletionReader(tokenizer_of(self)).markup
+        all_pairs = self._pairs[split]
         # TRL decides by a dataset's first row whether to add end tokens, so plain pairs and chats go separately.
         streams = {}
         for plain in (False, True):
             if pairs := [pair for pair in all_pairs if _is_plain(pair) == plain]:
-                stream = _stream_of(pairs, self._tokenizer)
-                streams[plain] = iter(super()._prepare_dataset(stream, processing_class, args, dataset_name))
+                stream = _stream_of(pairs, tokenizer_of(self))
+                streams[plain] = iter(tokenize_with_trl(stream))
 
         rows, without_reasoning = [], 0
         for number, pair in enumerate(all_pairs, 1):
@@ -46,7 +47,7 @@ class PairsTrainer(Placement, trl.DPOTrainer):
                 rows.append(self._corrected(pair, next(streams[_is_plain(pair)])))
                 without_reasoning += self._loses_reasoning(pair)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
-                which = "pair" if dataset_name == "train" else "held-out pair"
+                which = "pair" if split == "train" else "held-out pair"
                 raise InputError(f"The policy's chat template can't render {which} {number}: {error}") from error
         if without_reasoning:
             logger.warning(
@@ -89,10 +90,10 @@ class PairsTrainer(Placement, trl.DPOTrainer):
         return any(self._turns(pair).drops_reasoning(pair[side]) for side in SIDES)
 
     def _turns(self, pair: Pair) -> Turns:
-        return Turns(self._tokenizer, self._markup, shown_to_policy(pair))
+        return Turns(tokenizer_of(self), self._markup, shown_to_policy(pair))
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
+        return list(tokenizer_of(self)(text, add_special_tokens=False)["input_ids"])
 
 
 def _stream_of(pairs: Rows, tokenizer: Any) -> IterableDataset:

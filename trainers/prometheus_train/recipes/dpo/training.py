@@ -11,12 +11,12 @@ from trl import DPOConfig, ModelConfig
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
+from prometheus_train.placement import load_for_training
 from prometheus_train.recipes import failures, run_folder, whole_model
 from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import release_deepspeed, trainers_turn
 from prometheus_train.recipes.dpo.tokens import PairsTrainer
 from prometheus_train.recipes.saved_model import SavedModel, building_trainer
-from prometheus_train.safeguards import load_for_training
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING, Any
 
 from prometheus_reward import AsyncJudgeReward, Grade, InputError, Verdict
 from prometheus_reward.errors import Failure
@@ -17,16 +17,53 @@ from prometheus_reward.rows import (
     read_prompt,
 )
 from prometheus_reward.runtime import Ranks, loop
+from prometheus_train.internals import Row
+from prometheus_train.online.rollouts import shown_to_policy
+
+if TYPE_CHECKING:
+    from prometheus_train.online.trainer import OnlineTrainer
 
 logger = logging.getLogger(__name__)
-Row = Mapping[str, Any]
 
 _ROWS_CHECKED = 2000
 _MAX_BAD_SHARE = 0.1
 _PARTS_OF_A_PROMPT = ("system", "system_prompt", "system_message", "instruction", "input", "context", "history")
 
 
-def warn_of_unseen_columns(rows: list[Row]) -> None:
+def check(trainer: "OnlineTrainer") -> None:
+    """Check the datasets, and each judge reward that isn't hidden inside a wrapper. Every rank must call it."""
+    args = trainer.args
+    if isinstance(trainer.train_dataset, Sized):
+        check_enough_prompts(len(trainer.train_dataset), args)
+    rows = _sample_of(trainer.train_dataset)
+    eval_rows = _samples_of_eval(trainer.eval_dataset) if will_evaluate(args) else {}
+    _warn_of_unseen_columns([*rows, *itertools.chain(*eval_rows.values())])
+
+    def with_tools_shown(rows: list[Row]) -> list[Row]:
+        return [{**row, "tools": shown_to_policy(trainer, row).tools} for row in rows]
+
+    rows, eval_rows = with_tools_shown(rows), {name: with_tools_shown(each) for name, each in eval_rows.items()}
+    for reward in trainer.reward_funcs:
+        if isinstance(reward, BaseJudgeReward):
+            trainer.check_algorithm(reward)
+            _check_reward(reward, rows, eval_rows, args)
+    if trainer.prefetcher.is_on:
+        _check_prefetching(trainer)
+
+
+def _check_prefetching(trainer: "OnlineTrainer") -> None:
+    if trainer.environment_factories:
+        raise InputError(
+            "The next rollout would reset the environments before the last is scored. Set `rollouts_ahead` to 0."
+        )
+    if not trainer.served_rewards:
+        logger.warning(
+            "`rollouts_ahead` saves no time here. Only a `JudgeReward` with a served judge works while the policy "
+            "trains, and only if it is itself in `reward_funcs`."
+        )
+
+
+def _warn_of_unseen_columns(rows: list[Row]) -> None:
     """TRL shows the policy `prompt` and no other text. A column that has been merged into it is fine."""
     unseen = {name for row in rows for name in row if name.lower() in _PARTS_OF_A_PROMPT and _is_unseen(row, name)}
     for name in sorted(unseen):
@@ -49,7 +86,7 @@ def _texts_in(cell: Any) -> list[str]:
     return [str(cell)]
 
 
-def check_reward(reward: BaseJudgeReward, rows: list[Row], eval_rows: dict[str, list[Row]], args: Any) -> None:
+def _check_reward(reward: BaseJudgeReward, rows: list[Row], eval_rows: dict[str, list[Row]], args: Any) -> None:
     """Check the columns, the rubric, the length budget and the judge. All ranks pass or fail together."""
     if reward.needs_groups:
         check_group_sizes(args)
@@ -90,7 +127,7 @@ def _check_for_several_ranks(reward: BaseJudgeReward, ddp_timeout: float) -> Non
         )
 
 
-def sample_of(dataset: Any) -> list[Row]:
+def _sample_of(dataset: Any) -> list[Row]:
     """Rows from all over the dataset, or the first of a stream."""
     if hasattr(dataset, "select"):
         stride = len(dataset) // _ROWS_CHECKED + 1
@@ -98,11 +135,11 @@ def sample_of(dataset: Any) -> list[Row]:
     return list(itertools.islice(dataset, _ROWS_CHECKED))
 
 
-def samples_of_eval(eval_dataset: Any) -> dict[str, list[Row]]:
+def _samples_of_eval(eval_dataset: Any) -> dict[str, list[Row]]:
     """By the name that messages use. A trainer may have several eval datasets."""
     if isinstance(eval_dataset, dict):
-        return {f"the eval dataset {name!r}": sample_of(dataset) for name, dataset in eval_dataset.items()}
-    return {"the eval dataset": sample_of(eval_dataset)}
+        return {f"the eval dataset {name!r}": _sample_of(dataset) for name, dataset in eval_dataset.items()}
+    return {"the eval dataset": _sample_of(eval_dataset)}
 
 
 def _check_judge(

@@ -10,20 +10,25 @@ import torch
 import trl
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
+from transformers import Trainer
+from transformers.training_args import ParallelMode
 from trl.trainer.utils import create_model_from_path
 
-from prometheus_reward.engines.local import cards, check_not_offloaded, reading_weights
-from prometheus_train.overridden import overridden
+from prometheus_reward.engines import hub
+from prometheus_reward.engines.local import cards, check_not_offloaded, model_size, reading_weights
+from prometheus_reward.runtime import Ranks
+from prometheus_train import sharding
+from prometheus_train.internals import overridden, use_one_gpu_for_batches
 from prometheus_train.rank_zero import on_rank_zero
-from prometheus_train.safeguards import sharding
-from prometheus_train.safeguards.precision import default_dtype, loading_dtype
-from prometheus_train.safeguards.room import cards_to_train_on, check_room_to_train, is_placed_by_user
+from prometheus_train.sharding import default_dtype, loading_dtype
 
+_PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused")
+_COPIES_FOR_ADAMW = 3  # It keeps a gradient and two moments for each weight.
 # With these options of `from_pretrained`, a model holds code or state that can't be sent to another rank.
 _NEED_LOADING_ON_EACH_RANK = ("trust_remote_code", "use_kernels", "quantization_config")
 
 
-class Placement:
+class Placement(Trainer):
     """A mixin for TRL's trainers. It checks that the cards have room, and loads models with `load_for_training`."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
@@ -32,8 +37,7 @@ class Placement:
         args = given["args"] = given.get("args") or _default_args(trl_class, given["model"])
         check_room_to_train(given)
 
-        # With several cards in sight and a model on one, the Trainer would use DataParallel, which TRL refuses.
-        args._n_gpu = min(args.n_gpu, 1)
+        use_one_gpu_for_batches(args)
         for model in (given["model"], given.get("ref_model")):
             _move_output_layer(model, args.device)
         # TRL overrides `device_map` under a launcher, and has no other way to say how its reference is loaded.
@@ -52,13 +56,68 @@ def load_for_training(name: str, args: Any, **options: Any) -> Any:
     if args.device.type != "cuda":
         return create_model_from_path(name, **options)
 
-    if is_placed_by_user(options, args):
+    if _is_placed_by_user(options, args):
         model = create_model_from_path(name, **options)
     else:
-        model = create_model_from_path(name, **options | cards.loading_options(cards_to_train_on(args)))
+        model = create_model_from_path(name, **options | cards.loading_options(_cards_to_train_on(args)))
         check_not_offloaded(name, model)
     _move_output_layer(model, args.device)
     return model
+
+
+def check_room_to_train(given: dict[str, Any]) -> None:
+    """Stop before a policy loads onto GPUs that can't hold it. `given` has a TRL trainer's arguments, by name.
+
+    Every rank must call it, and all pass or fail together.
+    """
+    model, args = given["model"], given["args"]
+    if args.device.type != "cuda" or _is_placed_by_user(args.model_init_kwargs or {}, args):
+        return
+
+    def check_own_cards() -> None:
+        work = f"Training {model if isinstance(model, str) else 'the policy'}"
+        needed, chosen = _least_bytes_needed(given), _cards_to_train_on(args)
+        advice = (
+            "Train a LoRA (`use_peft: true`), load frozen weights in fewer bits (`load_in_4bit: true`), or shard the "
+            "policy over more cards with `accelerate launch` and FSDP."
+        )
+        if len(chosen) > 1 and chosen[0].taken:
+            # The first card can't be left out, since the batches go there. It gets an even share of the layers.
+            cards.check_room(f"{work}, on its first card,", needed // len(chosen), chosen[:1], advice)
+        cards.check_room(work, needed, chosen, advice)
+
+    Ranks().gather_from(check_own_cards)
+
+
+def _least_bytes_needed(given: dict[str, Any]) -> int:
+    """Count only what is certain, so that no run that fits is refused. A loaded or sharded policy counts as nothing."""
+    name, args, peft_config = given["model"], given["args"], given.get("peft_config")
+    if not isinstance(name, str) or args.deepspeed_plugin or sharding.uses_fsdp(args) or args.parallelism_config:
+        return 0
+    defaults = {"quantization_config": given.get("quantization_config"), "dtype": default_dtype(args, peft_config)}
+    weights = model_size(name, **defaults | (args.model_init_kwargs or {})).bytes
+    if peft_config is not None or hub.base_of(name) is not None:
+        return weights
+    copies = 1
+    has_own_optimizer = given.get("optimizers", (None, None))[0] or given.get("optimizer_cls_and_kwargs")
+    if args.optim in _PLAIN_ADAMW and not has_own_optimizer:
+        copies += _COPIES_FOR_ADAMW
+    needs_reference = getattr(args, "beta", 0) and not getattr(args, "precompute_ref_log_probs", False)
+    if needs_reference and given.get("ref_model") is None:
+        copies += 1
+    return copies * weights
+
+
+def _is_placed_by_user(options: dict[str, Any], args: Any) -> bool:
+    """Whether these options of `from_pretrained` say where the model goes. Under a launcher TRL ignores them."""
+    return args.parallel_mode != ParallelMode.DISTRIBUTED and ("device_map" in options or "max_memory" in options)
+
+
+def _cards_to_train_on(args: Any) -> list[cards.Card]:
+    """Return this rank's card, and without a launcher all others that aren't taken."""
+    visible = cards.visible_cards()
+    own = visible[args.device.index or 0]
+    return [own] if args.parallel_mode == ParallelMode.DISTRIBUTED else cards.with_untaken(own, visible)
 
 
 def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:

@@ -1,35 +1,33 @@
-"""How a run splits the policy between its ranks, read before its trainer exists."""
+"""How a run splits the policy between its ranks, and in which dtype it loads, read before its trainer exists."""
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import parse_flag_from_env
 
 
-@dataclass(frozen=True)
-class Sharding:
-    """The least share of each thing that one card holds. Offloaded, it is 0."""
-
-    weights: float = 1
-    optimizer: float = 1
-    """Gradients count with it."""
+def default_dtype(args: Any, peft_config: Any) -> str:
+    """Trained weights stay in float32: in bfloat16, a step of 1e-6 leaves most of them as they were."""
+    if args.bf16 and args.device.type == "cuda" and _freezes_whole_model(peft_config):
+        return "bfloat16"  # Autocast rounds them to this anyway, and PEFT keeps the adapter in float32.
+    return "float32"
 
 
-def sharding_of(args: Any) -> Sharding:
-    share = 1 / args.world_size
-    if deepspeed := args.deepspeed_plugin:
-        stage = zero_stage(args)
-        weights, optimizer = (share if stage == 3 else 1), (share if stage else 1)
-        if deepspeed.get_value("zero_optimization.offload_param.device", "none") != "none":
-            weights = 0
-        if deepspeed.get_value("zero_optimization.offload_optimizer.device", "none") != "none":
-            optimizer = 0
-        return Sharding(weights, optimizer)
-    if uses_fsdp(args) or args.parallelism_config:
-        offloads = parse_flag_from_env("FSDP_OFFLOAD_PARAMS") or _fsdp_keys(args).get("cpu_offload")
-        return Sharding(0, 0) if offloads else Sharding(share, share)
-    return Sharding()
+def loading_dtype(args: Any, wanted: Any) -> Any:
+    """`wanted`, unless DeepSpeed or FSDP is going to cast the model."""
+    if dtype := deepspeed_dtype(args):
+        return dtype
+    if wanted == "float32" and fsdp_keeps_float32(args):
+        return "auto"  # As stored, so nothing is rounded.
+    return wanted
+
+
+def _freezes_whole_model(peft_config: Any) -> bool:
+    if peft_config is None:
+        return False
+    trains_biases = getattr(peft_config, "bias", "none") != "none"
+    trains_layers = any(getattr(peft_config, key, None) for key in ("modules_to_save", "trainable_token_indices"))
+    return not trains_biases and not trains_layers
 
 
 def zero_stage(args: Any) -> int:

@@ -1,9 +1,8 @@
-"""What a trainer and its judge rewards tell each other. It goes around the functions that may wrap a reward."""
+"""The completions that one of our trainers hands to its judge rewards, and what those report back about them."""
 
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,7 +12,7 @@ from prometheus_reward.rewards.scoring import Outcome
 from prometheus_reward.rows import MaybeAnswer, Text
 
 Origin = list[int]
-"""The rollout's rows that one judged row stands for: one, or several that can't be told apart."""
+"""The batch's rows that one judged row stands for: one, or several that can't be told apart."""
 
 
 @dataclass(frozen=True)
@@ -26,48 +25,55 @@ class Sampled:
     """The schemas that the policy saw. The judge gets these, whatever the dataset's `tools` column says."""
 
 
-@dataclass(frozen=True)
-class HeadStart:
-    """Judging that began before the trainer asked for the rewards. A reward uses it only for the very same rows."""
+class SampledBatch:
+    """One rank's completions. The trainer passes it to a `JudgeReward`'s `submit` and `collect`.
 
-    rows: list[Any]
-    work: Future[Any]
+    A user's function may also wrap a reward, and pass on only some of its arguments. Such a reward finds the batch in
+    `current`, and traces its rows back to the batch's with `origins`.
+    """
 
+    # This is no context variable, since a wrapper's own threads wouldn't inherit one.
+    current: ClassVar["SampledBatch | None"] = None
 
-class Rollout:
-    """One rank's rows. The trainer passes `prompts` and `completions` to its reward functions while this is open."""
-
-    # Not a context variable, which a wrapper's own threads wouldn't inherit.
-    current: ClassVar["Rollout | None"] = None
-
-    def __init__(
-        self, prompts: Sequence[Text], sampled: Sequence[Sampled], head_starts: dict[Any, HeadStart], is_training: bool
-    ) -> None:
-        self.sampled = sampled
+    def __init__(self, prompts: Sequence[Text], rows: Sequence[Sampled], is_training: bool) -> None:
+        self.rows = rows
         self.is_training = is_training
-        self.head_starts = head_starts
-        """By reward."""
         self.prompts = [_own_copy(prompt) for prompt in prompts]
-        self.completions = [_own_copy(each.completion) for each in sampled]
-        self.failed = [False] * len(sampled)
-        self.unjudged = [False] * len(sampled)
+        self.completions = [_own_copy(each.completion) for each in rows]
+        """These two are for the reward functions, which may edit them."""
+        self.submissions: dict[Any, Any] = {}
+        """By reward, the judging that has begun and hasn't been collected."""
+        self.failed = [False] * len(rows)
+        self.unjudged = [False] * len(rows)
         self.needs_groups = False
         """Whether a reward compared completions within their groups."""
+        self._as_sampled = (list(prompts), [each.completion for each in rows])
         self._texts = _texts(self.prompts, self.completions)
-        # Held here too, since a wrapper may replace the lists' items, and a freed object's id is used again.
+        # They are held here too, since a wrapper may replace the lists' items, and a freed object's id is used again.
         self._given = (tuple(self.prompts), tuple(self.completions))
         self._row_by_id = {id(each): row for side in self._given for row, each in enumerate(side)}
 
+    @property
+    def is_unedited(self) -> bool:
+        return (self.prompts, self.completions) == self._as_sampled
+
+    def cancel_submissions(self) -> None:
+        while self.submissions:
+            _, submission = self.submissions.popitem()
+            submission.work.cancel()
+
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        outer, Rollout.current = Rollout.current, self
+    def visible_to_wrapped_rewards(self) -> Iterator[None]:
+        outer, SampledBatch.current = SampledBatch.current, self
         try:
             yield
         finally:
-            Rollout.current = outer
+            SampledBatch.current = outer
 
     def origins(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[Origin]:
-        """Where a reward's rows come from. A wrapper may have left some out, reordered them or changed them."""
+        """Find where a reward's rows come from. A wrapper may have left some out, reordered them or changed them."""
+        if prompts is self.prompts and (prompts, completions) == self._as_sampled:
+            return [[row] for row in range(len(self.rows))]
         for objects in (completions, prompts):
             if all(id(each) in self._row_by_id for each in objects):
                 return [[self._row_by_id[id(each)]] for each in objects]
