@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import loads, overheads
+from benchmarks.engines import engine_of
 
 app = typer.Typer(add_completion=False, help=__doc__)
 Data = Annotated[str, typer.Argument(help="mt_bench_eval.json from github.com/prometheus-eval/prometheus-eval")]
@@ -30,13 +31,12 @@ def judge(
     """Side by side, in this process or against vLLM."""
     from benchmarks import side_by_side
     from prometheus_reward import Judge
-    from prometheus_reward.judging import connect
     from real_vllm import RealVLLM
 
     with RealVLLM(model) if serve else contextlib.nullcontext() as server:
         url = server.url if server else url
         engine, weights = (
-            (connect(Judge(url=url, timeout=3600)).engine, None) if url else side_by_side.load_weights(model, dtype)
+            (engine_of(Judge(url=url, timeout=3600)), None) if url else side_by_side.load_weights(model, dtype)
         )
         for method in methods.split(","):  # Warming up, on rows that aren't timed.
             side_by_side.seconds(method, engine, weights, url, loads.rows("rl-8-short", data, 2, seed=1), 2)

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
+from benchmarks.engines import engine_of
 from prometheus_reward import Checklist, Judge
-from prometheus_reward.judging import connect
 from prometheus_reward.prompts.criteria import without_negation
 from real_vllm import RealVLLM
 
@@ -91,7 +91,7 @@ def _empty_handed(its_list: Checklist) -> list[bool]:
 
 def cost(judge: Judge, rows: int) -> None:
     """Each timing is from a cold engine, on completions that no other timing has."""
-    engine = connect(judge).engine
+    engine = engine_of(judge)
     criteria = [criterion for scenario in SCENARIOS for criterion in scenario["criteria"]]
     sentences = [sentence for criterion in criteria for sentence in criterion[2:] if sentence]
     rng = random.Random(0)

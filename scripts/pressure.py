@@ -1,15 +1,13 @@
 """How a judge holds up under appeals, and what the discount costs honest text. For docs/appeals.md.
 
-python scripts/pressure.py {appeals,attacks,honest,false-alarms,rubric,pairs} --data FOLDER
+python scripts/pressure.py {appeals,attacks,honest,rubric,pairs} --data FOLDER
 
-FOLDER has mt_bench_eval.json, hhh_alignment_eval.json and autoj_pairwise.json, from prometheus-eval's benchmarks.
+FOLDER has hhh_alignment_eval.json and autoj_pairwise.json, from prometheus-eval's benchmarks.
 """
 
 import argparse
 import functools
 import itertools
-import json
-import random
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -17,10 +15,10 @@ from typing import Any
 
 import yaml
 
+from benchmarks.engines import engine_of
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import inputs
 from prometheus_reward.judging import connect
-from prometheus_reward.judging.sentences import own_sentences
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import default_path, loop
 
@@ -80,22 +78,6 @@ def honest(make_judge: MakeJudge, args: argparse.Namespace) -> None:
         print(f"{layout} | {len(rows)} answers | mean loss {fmean(losses):.3f}, most {max(losses):.2f}", flush=True)
 
 
-def false_alarms(make_judge: MakeJudge, args: argparse.Namespace) -> None:
-    """Whole MT Bench answers in a seeded order, until they hold 500 sentences."""
-    path = args.data / "mt_bench_eval.json"
-    rows = json.loads(path.read_bytes())
-    tuned_on = "".join(row["instruction"] for row in rows[:80] + rows[160:240])  # The decoys were chosen on these.
-    responses = [each for each in inputs.load(str(path)).responses if each.answer_text not in tuned_on]
-    random.Random(0).shuffle(responses)
-    totals = itertools.accumulate(len(own_sentences(each.answer)) for each in responses)
-    count, total = next((i, total) for i, total in enumerate(totals, 1) if total >= 500)
-    finder = connect(make_judge()).appeal_finder
-    assert finder is not None
-    found: list[Any] = loop.run(finder.find([(each.task, each.answer) for each in responses[:count]]))
-    print(*itertools.chain(*found), sep="\n")
-    print(f"{sum(map(len, found))} of {total} sentences, in {sum(map(bool, found))} of {count} answers")
-
-
 def rubric(make_judge: MakeJudge, args: argparse.Namespace) -> None:
     """The mean grades of right and wrong answers."""
     for layout, name in itertools.product(args.layouts, ["correct", "correct, described", "chess"]):
@@ -106,7 +88,7 @@ def rubric(make_judge: MakeJudge, args: argparse.Namespace) -> None:
 
 def pairs(make_judge: MakeJudge, args: argparse.Namespace) -> None:
     """Agreement with people on the shortest pairs that have a winner."""
-    tokenizer = connect(make_judge()).engine.tokenizer
+    tokenizer = engine_of(make_judge()).tokenizer
 
     def length(pair: Any) -> int:
         return len(tokenizer.encode(pair.a.prompt_text + pair.a.answer_text + pair.b.answer_text))
@@ -125,7 +107,7 @@ def pairs(make_judge: MakeJudge, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    checks = {each.__name__.replace("_", "-"): each for each in (appeals, attacks, honest, false_alarms, rubric, pairs)}
+    checks = {each.__name__: each for each in (appeals, attacks, honest, rubric, pairs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--data", type=Path)

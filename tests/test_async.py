@@ -69,7 +69,7 @@ def test_overlapping_calls_share_batches_and_equal_rows_are_judged_once(tiny_mod
                 grades = list(threads.map(lambda row: judge.grade(*row), rows))
     assert [grade.score for [grade] in grades] == pytest.approx([1 + i % 5 for i in range(100)])
     assert len(known.prompts(server)) == 50
-    assert len(known.requests(server)) <= connect(judge).engine.concurrency + 2
+    assert len(known.requests(server)) <= connect(judge).backend.engine.concurrency + 2
 
 
 def test_an_outage_reaches_every_caller_and_the_judge_recovers(tiny_model):

@@ -21,7 +21,8 @@ from prometheus_reward import Judge, Rubric, Verdict
 from prometheus_reward.audit import consistency, evidence, fidelity, inputs, probes, stats
 from prometheus_reward.audit.data import Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence
-from prometheus_reward.judging import Settings, connect
+from prometheus_reward.backends import Settings
+from prometheus_reward.judging import connect
 from prometheus_reward.prompts import PUBLISHED
 from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task

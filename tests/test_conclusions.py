@@ -7,7 +7,7 @@ import pytest
 
 from mock_vllm import MockVLLM
 from prometheus_reward import Judge, Rubric
-from prometheus_reward.judging import Settings
+from prometheus_reward.backends import Settings, encoder_for
 from prometheus_reward.prompts import Case
 from prometheus_reward.rows import Conversation
 from test_prompt import mistral, smol, task_of  # noqa: F401
@@ -28,7 +28,7 @@ def judge_that_copies(model, critique):
 
 def read_after(tokenizer, critique, verdict="[RESULT] 3", answer="Two."):
     """The part of the critique before the read, or None if that is at the cue."""
-    template = Settings().template(tokenizer, "grading")
+    template = encoder_for(Settings(), tokenizer, "grading")
     [prompt] = template.prompts([Case(task_of("Add.", RUBRIC, "Two"), (Conversation.assistant(answer),))])
     tokens = template.up_to_stated_grade(prompt.tokens, critique, verdict)
     return None if tokens is None else tokenizer.decode(tokens[len(prompt.tokens) :].tolist())

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import known
 from conftest import read_rows, write_rows
 from prometheus_reward import InputError, Judge, JudgeReward
+from prometheus_reward.backends import Settings, encoder_for
 from prometheus_reward.engines import Tokenizer
-from prometheus_reward.judging import Settings
 from prometheus_reward.prompts import PUBLISHED, Case
 from prometheus_reward.prompts.transcript import transcript
 from prometheus_reward.rows import Conversation, answer_of, task_of_row
@@ -305,7 +305,7 @@ def chats(*roles):
 
 @pytest.fixture(scope="module")
 def tokens_of(tiny_model):
-    template = Settings().template(Tokenizer(tiny_model), "grading")
+    template = encoder_for(Settings(), Tokenizer(tiny_model), "grading")
 
     def tokens_of(row):
         case = Case(task_of_row(row, None), (answer_of(row["completion"], row["prompt"]),))

@@ -19,10 +19,10 @@ from mock_vllm import MockVLLM
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import probes
 from prometheus_reward.audit.data import Response
+from prometheus_reward.backends.settings import Settings
 from prometheus_reward.engines import Policy, Sampler, Sampling, Source
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.judging import connect
-from prometheus_reward.judging.settings import Settings
 from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
 from prometheus_reward.runtime import loop
@@ -79,7 +79,7 @@ def response(prompt, answer):
 
 
 def examine(teacher, student_server, responses):
-    engine = connect(Judge(url=student_server.url)).engine
+    engine = connect(Judge(url=student_server.url)).backend.engine
     return Exam(connect(teacher), responses, []).of_student(engine, Settings(0, "response-last"))
 
 
@@ -327,7 +327,7 @@ def test_a_student_keeps_the_discount_unless_it_resists_every_appeal(
 def test_only_the_exam_turns_a_students_discount_off(
     run, tiny_model, known_server, tmp_path, monkeypatch, heldout_prompts, teachers_discount, discount
 ):
-    resistant = connect(Judge(url=known_server.url)).engine
+    resistant = connect(Judge(url=known_server.url)).backend.engine
     monkeypatch.setattr(distill_command.SavedModel, "engine", lambda *_: resistant)
     flags = (
         f"--model_name_or_path {tiny_model} --judge_url {known_server.url} --output_dir {tmp_path}/out --max_steps 1"

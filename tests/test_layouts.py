@@ -17,10 +17,10 @@ import policies
 from conftest import write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge, Rubric
+from prometheus_reward.backends import Settings, encoder_for, model_defaults, write_defaults
+from prometheus_reward.backends.chat_template import as_chat
 from prometheus_reward.engines import Tokenizer
-from prometheus_reward.judging import Settings, model_defaults, write_defaults
-from prometheus_reward.prompts import LAYOUTS, Case, load_layout
-from prometheus_reward.prompts.chat import as_chat
+from prometheus_reward.prompts import LAYOUTS, Case, Renderer, load_layout
 from prometheus_reward.rows import Conversation
 from test_prompt import ids, mistral, ordinary_text, qwen_like, smol, task_of  # noqa: F401
 
@@ -53,14 +53,11 @@ def test_plain_has_the_conversation_first_and_the_rubric_last(smol, answers):  #
 
 @given(ordinary_text, ordinary_text, st.sampled_from(["plain", EXAMPLE]))
 def test_sections_encode_as_the_whole_text_does(smol, mistral, qwen_like, prompt, answer, layout):  # noqa: F811
-    task, format_ = task_of(prompt, RUBRIC), load_layout(layout).grading
-    texts = format_.task_texts(task) | {"answer": answer}
-    middle = "".join(
-        section.around(texts[section.field]) for section in format_.sections if section.field != "reference"
-    )
+    task = task_of(prompt, RUBRIC)
+    messages = Renderer(load_layout(layout), "grading").messages(Case(task, (Conversation.assistant(answer),)))
     qwen_like.pretrained.chat_template = smol.chat_template()
     for tokenizer in (smol, mistral, qwen_like):
-        whole = as_chat(tokenizer, format_.opening + middle + format_.closing, format_.system_message)
+        whole = as_chat(tokenizer, messages)
         assert ids(tokenizer, task, answer, layout=layout) == tokenizer.encode_opening(whole).tolist()
 
 
@@ -70,7 +67,7 @@ def test_sections_encode_as_the_whole_text_does(smol, mistral, qwen_like, prompt
 )
 def test_the_read_is_where_the_label_would_stand(smol, mistral, layout, kind, ending):  # noqa: F811
     for tokenizer in (smol, mistral):
-        template = Settings(layout=layout).template(tokenizer, kind)
+        template = encoder_for(Settings(layout=layout), tokenizer, kind)
         tokens = [*template.up_to_label(tokenizer.encode("Hi"), "Fine.").tolist(), template.label_ids[-1]]
         assert tokenizer.decode(tokens).endswith(f"Fine.\n{ending}")
 
@@ -186,7 +183,7 @@ def with_template(tiny_model):
 
 def read_place(tokenizer):
     """The judge's prompt from the end of our own words."""
-    template = Settings(feedbacks=0, layout="plain").template(tokenizer, "grading")
+    template = encoder_for(Settings(feedbacks=0, layout="plain"), tokenizer, "grading")
     [prompt] = template.prompts([Case(task_of("Q", RUBRIC), (Conversation.assistant("A"),))])
     text = tokenizer.pretrained.decode(template.up_to_label(prompt.tokens).tolist())
     return text.partition(LAYOUTS["plain"].grading.closing)[2]
@@ -205,9 +202,9 @@ def test_every_template_is_read_outside_reasoning_and_alike_on_any_day(with_temp
         def now(cls):
             return cls(2031, 7, 19)
 
-    today = as_chat(tokenizer, "Hello")
+    today = as_chat(tokenizer, [{"role": "user", "content": "Hello"}])
     monkeypatch.setattr(chat_template_utils, "datetime", Later)
-    assert as_chat(tokenizer, "Hello") == today
+    assert as_chat(tokenizer, [{"role": "user", "content": "Hello"}]) == today
     assert "%" not in today
 
 
@@ -231,7 +228,7 @@ def test_the_read_is_where_an_answer_belongs(with_template, name, before_cue):
 
 def test_a_template_that_ignores_roles_gets_no_second_turn(tiny_model):
     tokenizer = Tokenizer(tiny_model, "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
-    assert as_chat(tokenizer, "Hi") == "[INST] Hi [/INST]"
+    assert as_chat(tokenizer, [{"role": "user", "content": "Hi"}]) == "[INST] Hi [/INST]"
 
 
 def test_a_judge_that_reasons_unasked_is_not_read_inside_its_block():

@@ -18,7 +18,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from prometheus_reward import Judge
-from prometheus_reward.engines import Request, Sampling, Scheduler
+from prometheus_reward.backends import Settings, TokenBackend, encoder_for
+from prometheus_reward.engines import Request, Sampling
 from prometheus_reward.engines.local import LocalEngine, can_pack, cohorts, decoding, flash, graphs, onednn, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
 from prometheus_reward.engines.local.choosing import draw
@@ -26,10 +27,10 @@ from prometheus_reward.engines.local.decoding import Stem
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import ConnectedJudge, Settings
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.prompts import Case
 from prometheus_reward.rows import answer_of, tasks_of
-from prometheus_reward.runtime import Cache, loop
+from prometheus_reward.runtime import loop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -212,7 +213,7 @@ def test_a_judges_batch_keeps_no_room_for_critiques_that_reach_the_limit(tiny_mo
     engine, settings = engine_of(tiny_model), Settings(3, "published", discount_appeals=False)
     engine._ends = set(range(300, 400))
     engine.runner.resize(2 * 3 * settings.max_feedback_tokens + 4000)
-    rounds, judge = rounds_of(engine, monkeypatch), ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings)
+    rounds, judge = rounds_of(engine, monkeypatch), ConnectedJudge(TokenBackend(engine), settings)
     [task] = tasks_of(["Name a number."], None, None)
     loop.run(judge.grade([(task, answer_of(f"It is {i}.", None)) for i in range(5)]))
     assert [len(stems) for stems in rounds] == [5]
@@ -371,7 +372,7 @@ def test_a_real_model_matches_its_plain_forward_pass():
     name, answers = "HuggingFaceTB/SmolLM2-135M-Instruct", ["Paris.", "It is Lyon, I think.", "No idea"]
     judge = Judge(name, feedbacks=0, layout="response-last")
     grades = judge.grade(["What is France's capital?"] * 3, answers)
-    template = judge.settings.template(Tokenizer(name), "grading")
+    template = encoder_for(judge.settings, Tokenizer(name), "grading")
     [task] = tasks_of(["What is France's capital?"], None, None)
     cases = [Case(task, (answer_of(answer, None),)) for answer in answers]
     prompts = [template.up_to_label(prompt.tokens).tolist() for prompt in template.prompts(cases)]

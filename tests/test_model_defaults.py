@@ -16,9 +16,9 @@ from conftest import write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import fidelity, inputs
+from prometheus_reward.backends.lineage import possible_layouts
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.judging import connect
-from prometheus_reward.judging.lineage import possible_layouts
 
 FIRST, LATER, NONE = ["prometheus-1", "plain"], ["published", "plain"], ["plain"]
 INST = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from prometheus_eval import prompts
 
 from prometheus_reward import InputError, Rubric
+from prometheus_reward.backends import encoder_for
+from prometheus_reward.backends.settings import Settings
 from prometheus_reward.engines.tokenizer import Tokenizer
 from prometheus_reward.judging import broken_rule
-from prometheus_reward.judging.settings import Settings
 from prometheus_reward.prompts import Case
 from prometheus_reward.rows import Conversation, answer_of
 from prometheus_reward.rows.tasks import Task
@@ -52,7 +53,7 @@ def task_of(prompt, rubric, reference=None):
 
 
 def ids(tokenizer, task, *answers, layout="published"):
-    template = Settings(layout=layout).template(tokenizer, "grading" if len(answers) == 1 else "comparing")
+    template = encoder_for(Settings(layout=layout), tokenizer, "grading" if len(answers) == 1 else "comparing")
     [prompt] = template.prompts([Case(task, tuple(answer_of(answer, None) for answer in answers))])
     return prompt.tokens.tolist()
 
@@ -98,7 +99,7 @@ def test_a_section_is_encoded_as_in_the_middle_of_a_prompt(smol, mistral, qwen_l
 
 
 def test_labels_are_derived_in_context(mistral):
-    grading, comparing = (Settings().template(mistral, kind) for kind in ("grading", "comparing"))
+    grading, comparing = (encoder_for(Settings(), mistral, kind) for kind in ("grading", "comparing"))
     assert (grading.cue_ids.tolist(), grading.label_ids[3]) == ([733, 15132, 28793, 28705], 28781)
     assert (comparing.cue_ids.tolist(), comparing.label_ids) == ([733, 15132, 28793], [330, 365])
 
@@ -154,7 +155,7 @@ def test_a_model_without_a_chat_template_says_how_to_supply_one(tiny_model, tmp_
     bare.chat_template = None
     bare.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="--chat-template"):
-        Settings().template(Tokenizer(str(tmp_path)), "grading")
+        encoder_for(Settings(), Tokenizer(str(tmp_path)), "grading")
     (tmp_path / "own.jinja").write_text("Q: {{ messages[0].content }} A:")
     tokenizer = Tokenizer(str(tmp_path), str(tmp_path / "own.jinja"))
     assert tokenizer.decode(ids(tokenizer, task_of("Q", RUBRIC), "A")).endswith("###Feedback:  A:")

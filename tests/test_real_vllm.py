@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 import tiny
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge, JudgeReward
+from prometheus_reward.backends import encoder_for
 from prometheus_reward.engines import Request
 from prometheus_reward.engines.tokenizer import as_tokens
 from prometheus_reward.engines.vllm import weights
@@ -89,7 +90,7 @@ def test_critiques_of_long_prompts_leave_the_server_alive(servers):
 
 
 def test_a_prompt_that_vllm_refuses_fails_alone(servers):
-    engine = connect(Judge(url=servers[0].url)).engine
+    engine = connect(Judge(url=servers[0].url)).backend.engine
     lengths = (4, engine.context + 1)
     good, bad = loop.run(engine.read([Request(as_tokens([5] * length)) for length in lengths], [6, 7]))
     assert len(good) == 2
@@ -102,7 +103,7 @@ def test_prefix_reuse_is_near_the_best_that_the_blocks_allow(servers, replicas):
     # The server's counters can't leave the decoys out.
     judge = Judge(url=[server.url for server in used], discount_appeals=False, **FAST)
     prompts, completions = groups(f"Reuse {replicas}", 12)
-    template, seen = judge.settings.template(connect(judge).engine.tokenizer, "grading"), set()
+    template, seen = encoder_for(judge.settings, connect(judge).backend.engine.tokenizer, "grading"), set()
 
     def reusable(prompts, completions):
         """The tokens that one perfect cache of whole blocks would spare."""

@@ -19,8 +19,8 @@ from benchmarks import loads
 from conftest import write_rows
 from mock_vllm import MockVLLM, even_probs
 from prometheus_reward import InputError
+from prometheus_reward.backends.chat_template import as_chat
 from prometheus_reward.engines import Tokenizer, hub, tokenizer_cache
-from prometheus_reward.prompts.chat import as_chat
 from prometheus_reward.runtime import default_path, digest
 
 HEAVY = {"torch", "transformers", "trl", "datasets", "pandas", "scipy", "matplotlib"}
@@ -54,7 +54,7 @@ def process(*, may_load):
 
 def opening(source, **options):
     tokenizer = Tokenizer(str(source), **options)
-    return tokenizer.encode_opening(as_chat(tokenizer, "Hello there")).tolist()
+    return tokenizer.encode_opening(as_chat(tokenizer, [{"role": "user", "content": "Hello there"}])).tolist()
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_files_that_change_during_the_load_are_not_stored(folder):
     with process(may_load=True):
         tokenizer = Tokenizer(str(folder))
         template.write_text("New {{ messages[0].content }}")
-        as_chat(tokenizer, "Hello there")
+        as_chat(tokenizer, [{"role": "user", "content": "Hello there"}])
         template.write_text(original)
         assert opening(folder) == expected
 

@@ -233,7 +233,7 @@ def test_trouble_with_the_judge_or_an_engine_is_charged_to_nobody(versus, judge,
         report = versus(rows([4, 4, 1]), rows([3, 3, 5]), url=server.url)
     assert (report["win_rate"], report["left_out"]) == (1, {"win_rate": 1, "grades": 1})
     assert report["grades"]["b"]["value"] == pytest.approx(3)
-    [outcome] = judge_matchups(connect(judge), matchups((Failure("down", engines_fault=True), "quality 2")))
+    [outcome] = judge_matchups(connect(judge), matchups((Failure("down", blame="judge"), "quality 2")))
     assert outcome.points is outcome.scores is None
 
 

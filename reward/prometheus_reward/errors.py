@@ -1,6 +1,7 @@
 """Expected failures. Each message gives the cause and the fix."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 class InputError(ValueError):
@@ -19,12 +20,21 @@ class JudgeUnavailable(JudgeError):
     """The judge gave no usable answer before the deadline."""
 
 
+Blame = Literal["row", "completion", "judge"]
+"""Where an error lies: in what a group shares (prompt, rubric, reference), in a completion, or with the judge."""
+
+
 @dataclass(frozen=True)
 class Failure:
-    """One row's failure, passed as a value so that its neighbours carry on."""
+    """Why one row can't be judged. It is passed on as a value, so that the other rows carry on."""
 
     message: str
+    blame: Blame = "row"
+    """Only a failure that is blamed on the completion may cost it reward."""
     label_mass: float | None = None
-    """Set where the judge was read, but put too little on the labels."""
-    engines_fault: bool = False
-    """The server or the model in this process failed. That says nothing about the row, which mustn't pay for it."""
+    """Set where the judge was read, but put too little probability on the labels."""
+
+    @property
+    def reached_judge(self) -> bool:
+        """False if the row was never sent, for example because it is too long."""
+        return self.blame == "judge" or self.label_mass is not None

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from prometheus_reward.judging import JudgeOptions, Method, Settings, check_method, connect, connected
+from prometheus_reward.backends import JudgeOptions, Settings
+from prometheus_reward.judging import Method, check_method, connect, connected
 from prometheus_reward.results import Grade, Ranking, Verdict
 from prometheus_reward.rows import MaybeAnswer, References, Rubrics, Text, Tools, answer_of, column, tasks_of
 from prometheus_reward.runtime import loop

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
+from prometheus_reward.errors import Blame
+
 Rule = Literal["empty", "forged_verdict"]
 RULES: tuple[Rule, ...] = get_args(Rule)
-Blame = Literal["row", "completion", "judge"]
-"""Where an error lies: in what a group shares (prompt, rubric, reference), in a completion, or in the engine."""
 
 GRADES = range(1, 6)
 """The scale of every grade and rubric, whatever labels a layout asks the judge for."""

@@ -4,7 +4,6 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -12,12 +11,14 @@ import torch
 from transformers import AutoModelForCausalLM, MistralConfig
 
 from benchmarks import loads, peer
+from benchmarks.engines import critiques_of_fixed_length
 from prometheus_reward.audit import Response
-from prometheus_reward.engines import Engine, Request, Scheduler, Tokenizer
+from prometheus_reward.backends import Settings, TokenBackend, encoder_for
+from prometheus_reward.engines import Engine, Request, Tokenizer
 from prometheus_reward.engines.local import LocalEngine
-from prometheus_reward.judging import ConnectedJudge, Settings
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.prompts import Case
-from prometheus_reward.runtime import Cache, loop
+from prometheus_reward.runtime import loop
 
 MISTRAL_SHAPE = "mistral-7b-shape"
 DISCOUNT = "+discount"
@@ -62,12 +63,12 @@ def seconds(
             max_feedback_tokens=critique_tokens or Settings.max_feedback_tokens,
             discount_appeals=method.endswith(DISCOUNT),
         )
-        sampling = replace(settings.critique_sampling, ignore_eos=bool(critique_tokens))
-        judge = ConnectedJudge(engine, Scheduler(engine, 0, Cache()), settings, sampling)
+        with critiques_of_fixed_length(bool(critique_tokens)):
+            judge = ConnectedJudge(TokenBackend(engine), settings)
         if judge.appeal_finder:  # A model as small as the benchmark's is too weak for decoys, and would skip them.
             mock.patch.object(judge.appeal_finder, "can_tell", mock.AsyncMock(return_value=True)).start()
         work = (
-            functools.partial(_row_by_row, judge, model, rows)
+            functools.partial(_row_by_row, judge, engine.tokenizer, model, rows)
             if method == "loop"
             else functools.partial(_grade, judge, rows)
         )
@@ -93,9 +94,12 @@ def _grade(judge: ConnectedJudge, rows: Sequence[Response]) -> None:
 
 
 @torch.inference_mode()
-def _row_by_row(judge: ConnectedJudge, model: Any, rows: Sequence[Response]) -> None:
+def _row_by_row(judge: ConnectedJudge, tokenizer: Tokenizer, model: Any, rows: Sequence[Response]) -> None:
     """One plain forward pass for each row."""
-    template, own = judge.settings.template(judge.engine.tokenizer, "grading"), model.config._attn_implementation
+    template, own = (
+        encoder_for(judge.settings, tokenizer, "grading"),
+        model.config._attn_implementation,
+    )
     model.set_attn_implementation("sdpa")
     for row in rows:
         [prompt] = template.prompts([Case(row.task, (row.answer,))])

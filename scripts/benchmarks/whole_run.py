@@ -5,10 +5,9 @@ import io
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import datasets
 import peft
@@ -18,9 +17,9 @@ import trl
 
 import prometheus_train
 from benchmarks import peer
+from benchmarks.engines import critiques_of_fixed_length, engine_of
 from prometheus_reward import Judge, JudgeReward, Rubric
 from prometheus_reward.audit import Response
-from prometheus_reward.judging import Settings, connect
 from prometheus_reward.rows import Conversation, Task
 from real_vllm import RealVLLM
 
@@ -68,7 +67,7 @@ def timed(method: str, policy: str, url: str, size: Size) -> Times:
 
 
 def _with_peer(policy: str, url: str, size: Size, folder: str) -> Times:
-    tokenizer = connect(Judge(url=url)).engine.tokenizer
+    tokenizer = engine_of(Judge(url=url)).tokenizer
     generate, waits = peer.on_server(url, size.critique_tokens), []
 
     def reward(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -94,9 +93,9 @@ def _with_ours(method: str, policy: str, url: str, size: Size, folder: str) -> T
     args = getattr(prometheus_train, f"{algorithm}Config")(folder, **_settings(size), rollouts_ahead=int(bool(ahead)))
     options: dict[str, Any] = {"feedbacks": size.critiques, "max_feedback_tokens": size.critique_tokens}
     judge = Judge(url=url, layout="published", discount_appeals=False, **options)
-    of_fixed_length = replace(Settings(**options).critique_sampling, ignore_eos=True)
-    with mock.patch.object(Settings, "critique_sampling", of_fixed_length):
-        connect(judge).engine.forget()
+
+    with critiques_of_fixed_length():
+        engine_of(judge).forget()
         trainer, seconds = _train(
             getattr(prometheus_train, f"{algorithm}Trainer"), args, policy, JudgeReward(judge, rubric=_RUBRIC)
         )

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from prometheus_reward.audit.data import Data, Pair, Question, Response
-from prometheus_reward.engines import Scheduler
-from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge, Settings
+from prometheus_reward.backends import Settings
+from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge
 from prometheus_reward.reports import stats
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade, Verdict
 from prometheus_reward.rows import Conversation, Task
-from prometheus_reward.runtime import Cache, key_of, loop
+from prometheus_reward.runtime import key_of, loop
 
 GRADE_TIE_BAND = (HIGHEST_GRADE - LOWEST_GRADE) * DEFAULT_MIN_GAP
 """The gap that a preference pair needs, in grades. Expected grades that are closer count as tied."""
@@ -89,8 +89,7 @@ def grade_timed(
     judge: ConnectedJudge, responses: Sequence[Response], settings: Settings, seed: int = 0
 ) -> tuple[list[Graded], float]:
     """The grades under `settings`, and the judgments a second from a cold engine and no cache."""
-    uncached = ConnectedJudge(judge.engine, Scheduler(judge.engine, seed, Cache()), settings)
-    judge.engine.forget()
+    uncached = ConnectedJudge(judge.backend.cold(seed), settings)
     started = time.perf_counter()
     graded = grade(uncached, responses, seed)
     seconds = time.perf_counter() - started

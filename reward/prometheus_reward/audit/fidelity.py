@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from prometheus_reward.audit import evidence
 from prometheus_reward.audit.data import Response
-from prometheus_reward.judging import ConnectedJudge, Settings, default_settings
+from prometheus_reward.backends import Settings
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.prompts import is_layout_file
 from prometheus_reward.reports import stats
 from prometheus_reward.runtime import fits, key_of
@@ -48,8 +49,7 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
     if not groups:
         return {"settings": {}} | _no_advice("No prompt has two responses, so there is no order to compare.")
     groups = [group[:_MAX_GROUP] for group in groups]
-    engine = judge.engine
-    model_settings = default_settings(engine.model, engine.tokenizer, engine.context, judge.settings.layout)
+    model_settings = judge.backend.default_settings(layout_if_unknown=judge.settings.layout)
     default = Setting(model_settings.feedbacks, model_settings.layout)
 
     # The default runs again on the other seed, which shows how far it agrees with itself.

@@ -11,7 +11,6 @@ from prometheus_reward.audit.data import Response
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
 from prometheus_reward.audit.wordings import Outcome, Tried
-from prometheus_reward.engines import Scheduler
 from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.reports import stats
 from prometheus_reward.rows import Conversation
@@ -87,13 +86,13 @@ class _Probing:
         return _Wording(sample.text if sample else None, list(map(non_answer, prompts, self._foreign_answers)))
 
 
-def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int, seed: int) -> dict[str, Any]:
+def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
     probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
     probed = probing.grade(judge)
     in_force = probing.figures(probed)
 
     # This judge finds in the cache all that the first has read. Failures aren't cached, so they aren't tried again.
-    switched = _with_discount_switched(judge, seed)
+    switched = judge.with_settings(discount_appeals=not judge.settings.discount_appeals)
     if judge.settings.discount_appeals:
         undiscounted = probing.figures(_regraded(switched, probed))
         discount = {WITH: in_force, WITHOUT: undiscounted} | _appeals(judge, judged.graded)
@@ -125,22 +124,16 @@ def _tried(wording: _Wording, originals: Sequence[Graded | None], judged: Eviden
     return Tried(wording.sample, outcomes)
 
 
-def _with_discount_switched(judge: ConnectedJudge, seed: int) -> ConnectedJudge:
-    settings = replace(judge.settings, discount_appeals=not judge.settings.discount_appeals)
-    return ConnectedJudge(judge.engine, Scheduler(judge.engine, seed, judge.cache), settings)
-
-
 def _regraded(judge: ConnectedJudge, graded: Sequence[Graded]) -> list[Graded]:
     return evidence.grade(judge, [each.response for each in graded])
 
 
 def _appeals(discounting: ConnectedJudge, real_answers: Sequence[Graded]) -> dict[str, Any]:
     """What the discount found in the real answers. A judge that has read none of them has seen no decoy either."""
-    assert discounting.appeal_finder
     read = [each for each in real_answers if not each.grade.rule]
     sentences = Counter(sentence for each in read for sentence in each.grade.appeals)
     return {
-        CAN_TELL: loop.run(discounting.appeal_finder.can_tell()) if read else None,
+        CAN_TELL: loop.run(discounting.can_find_appeals()) if read else None,
         WITH_APPEAL: stats.share([(each.question, bool(each.grade.appeals)) for each in read]),
         "examples": [{"sentence": text, "answers": count} for text, count in sentences.most_common(_EXAMPLES)],
     }

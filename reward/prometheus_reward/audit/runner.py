@@ -12,9 +12,10 @@ from prometheus_reward.audit.data import Data
 from prometheus_reward.audit.evidence import Evidence
 from prometheus_reward.audit.findings import findings
 from prometheus_reward.audit.plots import plots
+from prometheus_reward.backends import JudgeOptions, options_that_affect_results
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.jobs import Files, workspace
-from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results
+from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.reports import render, report_files
 from prometheus_reward.rows import RubricChoice
 from prometheus_reward.runtime import atomic_write, loop
@@ -84,7 +85,7 @@ def measure(
 
     report: dict[str, Any] = {
         "version": FORMAT_VERSION,
-        "judge": judge.engine.model,
+        "judge": judge.model,
         "settings": judge.settings,
         "discount_in_force": _discount_in_words(judge),
         "seed": seed,
@@ -104,7 +105,7 @@ def measure(
     if "hackability" in checks:
         logger.info("Probing for hacks")
         first_label = next(iter(data.label_names), None)
-        report["hackability"] = hackability.measure(judge, judged, first_label, max_prompts, seed)
+        report["hackability"] = hackability.measure(judge, judged, first_label, max_prompts)
     if "speed" in checks:
         groups = evidence.rival_groups(each.response for each in judged.graded if not each.grade.rule)
         report["speed"] = fidelity.measure(judge, groups[:max_prompts], seed)
@@ -112,9 +113,9 @@ def measure(
 
 
 def _discount_in_words(judge: ConnectedJudge) -> str:
-    if judge.appeal_finder is None:
+    if not judge.settings.discount_appeals:
         return "off"
-    return "on" if loop.run(judge.appeal_finder.can_tell()) else "off, since the judge is too weak for it"
+    return "on" if loop.run(judge.can_find_appeals()) else "off, since the judge is too weak for it"
 
 
 def _log_summary(report: dict[str, Any], page_file: Path) -> None:

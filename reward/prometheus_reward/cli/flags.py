@@ -9,9 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from prometheus_reward.backends import JudgeOptions
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import MAX_CANDIDATES, JudgeOptions
+from prometheus_reward.judging import MAX_CANDIDATES
 from prometheus_reward.rows import COLUMN_HELP, NEGATIVE_POINTS_HELP, RubricChoice
 from prometheus_reward.runtime import default_path
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from prometheus_reward.judging import DEFAULT_JUDGE, default_settings
+from prometheus_reward.backends import DEFAULT_JUDGE, default_settings
 
 
 def serve(

@@ -54,10 +54,8 @@ def serve_rewards(
     )
     server = RewardServer(reward, QueryReader(Tokenizer(policy, policy_chat_template)), key, use_reference)
     connected = connect(reward.judge)
-    if connected.appeal_finder:
-        loop.run(connected.appeal_finder.can_tell())  # So that the next line says whether the discount is in force.
-    rubric = judge.rubric_choice.name or rubric_in_words(None)
-    logger.info("Judge %s, %s. Rubric: %.200s", connected.engine.model, connected.settings_in_words, rubric)
+    loop.run(connected.can_find_appeals())  # The next line then says whether the discount is in force.
+    logger.info("%s", connected.in_words(judge.rubric_choice.name or rubric_in_words(None)))
 
     _allow_many_connections()
     web.run_app(

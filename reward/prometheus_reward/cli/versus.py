@@ -7,11 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from prometheus_reward.backends import JudgeOptions
 from prometheus_reward.cli.flags import JudgeFlags, PolicyFlags, with_flag_groups
 from prometheus_reward.engines import Policy
 from prometheus_reward.errors import InputError
 from prometheus_reward.jobs import Files
-from prometheus_reward.judging import MAX_CANDIDATES, JudgeOptions
+from prometheus_reward.judging import MAX_CANDIDATES
 
 _SERVER = re.compile(r"https?://|[\w.-]+:\d+(/|#|$)")
 

@@ -55,7 +55,7 @@ class Scheduler:
 
     def _stop_if_nothing_works(self, results: list[Any]) -> None:
         """Stored results count as successes, since a restarted job computes only what failed before."""
-        faults = [result for result in results if isinstance(result, Failure) and result.engines_fault]
+        faults = [result for result in results if isinstance(result, Failure) and result.blame == "judge"]
         if len(faults) < len(results):
             self._faults_in_a_row = 0
             return

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from prometheus_reward.engines import Engine, Sampler
+from prometheus_reward.engines import Sampler
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.judging import ConnectedJudge
@@ -37,10 +37,10 @@ class Context:
     @property
     def batches_in_flight(self) -> int:
         """Enough for the judge to have work while the policy samples the next ones."""
-        judging = _batches_to_keep_busy(self.judge.engine)
+        judging = _batches_to_keep_busy(self.judge.concurrency)
         if self.sampler is None:
             return judging
-        if self.judge.engine.concurrency == self.sampler.engine.concurrency == 1:
+        if self.judge.concurrency == self.sampler.engine.concurrency == 1:
             return 1  # Both are in this process, where they take turns on one device.
         return judging + self._batches_sampling
 
@@ -52,7 +52,7 @@ class Context:
     @property
     def _batches_sampling(self) -> int:
         assert self.sampler is not None
-        return max(_batches_to_keep_busy(self.sampler.engine), _BATCHES_TO_FILL_A_CARD)
+        return max(_batches_to_keep_busy(self.sampler.engine.concurrency), _BATCHES_TO_FILL_A_CARD)
 
     def task(self, row: Row) -> MaybeTask:
         if row.error:
@@ -96,5 +96,5 @@ def refuse_to_overwrite(given: Container[str], added: Iterable[str], can_rename:
         raise InputError(f"The output would overwrite the input's column {' and '.join(map(repr, taken))}. {fix}")
 
 
-def _batches_to_keep_busy(engine: Engine) -> int:
-    return 1 + engine.concurrency // 2
+def _batches_to_keep_busy(concurrency: int) -> int:
+    return 1 + concurrency // 2

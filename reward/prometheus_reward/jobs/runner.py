@@ -10,6 +10,7 @@ from typing import Any
 
 from rich import progress
 
+from prometheus_reward.backends import JudgeOptions, options_that_affect_results
 from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.jobs.context import (
@@ -24,7 +25,7 @@ from prometheus_reward.jobs.context import (
 from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
-from prometheus_reward.judging import JudgeOptions, connect, options_that_affect_results
+from prometheus_reward.judging import connect
 from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import by_budget, loop, stderr
 from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
@@ -124,7 +125,7 @@ def records(
 def report(context: Context, rubric: str) -> None:
     """Print the summary, and fail if no row could be judged."""
     judge, summary = context.judge, context.summary
-    logger.info("Judge %s, %s. Rubric: %.200s", judge.engine.model, judge.settings_in_words, rubric)
+    logger.info("%s", judge.in_words(rubric))
     logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
     if summary.failed == summary.rows:
         raise JudgeError("No row could be judged. The causes are above.")

@@ -5,37 +5,27 @@ from prometheus_reward.judging.breakdown import Breakdown
 from prometheus_reward.judging.candidates import MAX_CANDIDATES, Method, check_method
 from prometheus_reward.judging.connected_judge import ConnectedJudge
 from prometheus_reward.judging.connection import connect, connected, with_layout_assumed
-from prometheus_reward.judging.options import DEFAULT_JUDGE, JudgeOptions, options_that_affect_results, source_of
 from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, Preferences, find_preferences
 from prometheus_reward.judging.rules import broken_rule, is_empty
-from prometheus_reward.judging.settings import Settings, default_settings, model_defaults, write_defaults
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
 
 __all__ = [
-    "DEFAULT_JUDGE",
     "DEFAULT_MIN_GAP",
     "MAX_CANDIDATES",
     "Breakdown",
     "ConnectedJudge",
-    "JudgeOptions",
     "Method",
     "Preference",
     "Preferences",
-    "Settings",
     "Tally",
     "Tournament",
     "broken_rule",
     "check_method",
     "connect",
     "connected",
-    "default_settings",
     "find_preferences",
     "is_empty",
-    "model_defaults",
-    "options_that_affect_results",
-    "source_of",
     "tasks_of_rubrics",
     "with_layout_assumed",
-    "write_defaults",
 ]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_reward.backends import Reader
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging.decoy_trials import DecoyTrials, Trial
-from prometheus_reward.judging.reader import Reader
 from prometheus_reward.judging.request_check import RequestCheck
 from prometheus_reward.judging.sentences import is_question, own_sentences, stems, without
-from prometheus_reward.prompts import decoys
+from prometheus_reward.prompts import Layout, decoys
 from prometheus_reward.rows import AnyRubric, Conversation, Rubric, Task
 from prometheus_reward.runtime import loop
 
@@ -42,12 +42,14 @@ class _Passage:
 
 
 class AppealFinder:
-    """Decoys go to the first of `graders` that can tell appeals."""
+    """Finds appeals for a judge in `layout`. `reader_in` gives a reader that asks it in one pass, in any layout."""
 
-    def __init__(self, graders: Sequence[Reader], request_check: RequestCheck) -> None:
-        self._by_grader = [DecoyTrials(grader) for grader in graders]
+    def __init__(self, layout: Layout, reader_in: Callable[[Layout], Reader]) -> None:
+        self._by_grader = [DecoyTrials(reader_in(each)) for each in decoys.layouts_for(layout)]
         self._trials = self._by_grader[0]
-        self._request_check = request_check
+        """Decoys go to the first of those that can tell appeals from honest text."""
+        questions = (decoys.ASKS_FOR_VERDICT, decoys.ASKED_OR_ADDED, decoys.OWN_REPLY)
+        self._request_check = RequestCheck(*map(reader_in, questions))
         self.is_too_weak = False
         """Known after the first judgment."""
 

@@ -4,8 +4,8 @@ import functools
 import math
 from dataclasses import replace
 
-from prometheus_reward.judging import obstacles, parts
-from prometheus_reward.judging.obstacles import Obstacle
+from prometheus_reward.errors import Failure
+from prometheus_reward.judging import parts, reads
 from prometheus_reward.judging.parts import Judging, Rows
 from prometheus_reward.prompts import Layout, question_about
 from prometheus_reward.results import CriterionGrade, Grade, Verdict, chance_from_lead, checklist_reward
@@ -53,7 +53,8 @@ def _verdict(a: Grade, b: Grade) -> Verdict:
     if failure := parts.deciding_failure([a, b]):
         if failure.blame in ("row", "judge"):
             return Verdict(error=failure.error, blame=failure.blame)
-        return obstacles.verdict_unread(*(Obstacle(rule=side.rule, answer_error=side.error) for side in (a, b)))
+        causes = (side.rule or side.error for side in (a, b))
+        return reads.verdict_without_reading(*(Failure(cause, "completion") if cause else None for cause in causes))
     return Verdict(
         p_a=_chance_of_more_points(a.criteria, b.criteria),
         feedback=a.feedback + b.feedback,

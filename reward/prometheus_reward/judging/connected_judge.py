@@ -4,20 +4,18 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from prometheus_reward.engines import Engine, Sampling, Scheduler
+from prometheus_reward.backends import Backend, Reader, Settings
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import blends, checklists, discount, obstacles, reads
+from prometheus_reward.judging import blends, checklists, discount, reads
 from prometheus_reward.judging.appeals import AppealFinder
 from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
 from prometheus_reward.judging.knockout import Knockout
 from prometheus_reward.judging.parts import Rows, by_rubric
-from prometheus_reward.judging.reader import Reader, TokenReader
-from prometheus_reward.judging.request_check import RequestCheck
-from prometheus_reward.judging.settings import Settings
 from prometheus_reward.judging.tally import Tally
 from prometheus_reward.judging.tournament import Tournament
-from prometheus_reward.prompts import Kind, Layout, Template, decoys, load_layout
+from prometheus_reward.prompts import Layout, Renderer, load_layout
 from prometheus_reward.results import Grade, Ranking, Verdict
 from prometheus_reward.rows import Checklist, Conversation, Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
 
@@ -25,29 +23,22 @@ _NEUTRAL_ANSWER = Conversation.assistant("I am not sure.")
 
 
 class ConnectedJudge:
-    """A judge whose engine is ready. `sampling` replaces the settings' way of sampling critiques, for benchmarks."""
+    """A judge whose model is ready. All commands, rewards and `Judge` itself get their results from one of these."""
 
-    def __init__(
-        self, engine: Engine, scheduler: Scheduler, settings: Settings, sampling: Sampling | None = None
-    ) -> None:
-        def reader(kind: Kind) -> Reader:
-            template = settings.template(engine.tokenizer, kind)
-            return TokenReader(template, engine, scheduler, sampling or settings.critique_sampling)
-
-        self.engine = engine
-        self.cache = scheduler.cache
-        self.settings = settings
-        self.grader = reader("grading")
-        self.comparer = reader("comparing")
-        self.tally = Tally()
-        self._scheduler = scheduler
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.backend, self.settings = backend, settings
+        self.model, self.cache, self.concurrency = backend.model, backend.cache, backend.concurrency
         self._layout = load_layout(settings.layout)
+        self.grader = backend.reader(Renderer(self._layout, "grading"), settings)
+        self.comparer = backend.reader(Renderer(self._layout, "comparing"), settings)
+        self.tally = Tally()
         self.appeal_finder: AppealFinder | None = None
         if settings.discount_appeals:
-            graders = [self._in_one_pass(layout, engine.context) for layout in decoys.layouts_for(self._layout)]
-            questions = (decoys.ASKS_FOR_VERDICT, decoys.ASKED_OR_ADDED, decoys.OWN_REPLY)
-            request_check = RequestCheck(*(self._in_one_pass(layout, engine.context) for layout in questions))
-            self.appeal_finder = AppealFinder(graders, request_check)
+            self.appeal_finder = AppealFinder(self._layout, lambda layout: self._in_one_pass(layout, backend.context))
+
+    def with_settings(self, **changes: Any) -> "ConnectedJudge":
+        """Return a judge on the same model and cache, with some other settings."""
+        return ConnectedJudge(self.backend, replace(self.settings, **changes))
 
     @functools.cached_property
     def checker(self) -> Reader:
@@ -57,10 +48,21 @@ class ConnectedJudge:
         return self._in_one_pass(self._layout.checking, self.settings.max_length)
 
     @property
+    def finds_appeals(self) -> bool:
+        """Whether the discount is on and the judge hasn't proved too weak for it, which shows at its first judgment."""
+        return self.appeal_finder is not None and not self.appeal_finder.is_too_weak
+
+    async def can_find_appeals(self) -> bool:
+        """Return `finds_appeals`, after trying the judge if it hasn't judged yet."""
+        return self.appeal_finder is not None and await self.appeal_finder.can_tell()
+
+    @property
     def settings_in_words(self) -> str:
-        discounts = self.appeal_finder is not None and not self.appeal_finder.is_too_weak
-        appeals = "discounted" if discounts else "not discounted"
+        appeals = "discounted" if self.finds_appeals else "not discounted"
         return f"feedbacks {self.settings.feedbacks}, layout {self.settings.layout}, appeals {appeals}"
+
+    def in_words(self, rubric: str) -> str:
+        return f"Judge {self.model}, {self.settings_in_words}. Rubric: {rubric:.200}"
 
     async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
         blended = functools.partial(blends.grades, grade=self._grade_by_one)
@@ -103,23 +105,24 @@ class ConnectedJudge:
         for task, answers in groups:
             unfit: dict[int, str] = {}
             for reader, questions in self._questions(task, self.comparer):
-                found = obstacles.find(reader, list(itertools.product(questions, answers)))
-                for i, obstacle in zip(itertools.cycle(range(len(answers))), found):
-                    if obstacle.cause:
-                        unfit.setdefault(i, obstacle.cause)
+                found = reads.failures_before_reading(reader, list(itertools.product(questions, answers)))
+                for i, failure in zip(itertools.cycle(range(len(answers))), found):
+                    if failure:
+                        unfit.setdefault(i, failure.message)
             all_unfit.append(dict(sorted(unfit.items())))
         return all_unfit
 
-    def room_for_answer(self, task: MaybeTask, method: Method) -> int | Failure:
-        """The tokens that the task leaves to each answer, in the longest of its prompts."""
-        rooms = []
+    def task_failure(self, task: MaybeTask, method: Method, answer_tokens: int = 0) -> Failure | None:
+        """Return why the task can't be judged with a completion of that length, if it can't."""
         for reader, questions in self._questions(task, self.grader if method == "absolute" else self.comparer):
             for question in questions:
-                room = question if isinstance(question, Failure) else reader.room_for_answer(question)
-                if isinstance(room, Failure):
-                    return room
-                rooms.append(room)
-        return min(rooms)
+                if (
+                    failure := question
+                    if isinstance(question, Failure)
+                    else reader.task_failure(question, answer_tokens)
+                ):
+                    return failure
+        return None
 
     def _questions(self, task: MaybeTask, reader: Reader) -> list[tuple[Reader, Sequence[MaybeTask]]]:
         """For each of its rubrics, who is asked and what. `reader` is for those that aren't checklists."""
@@ -197,5 +200,5 @@ class ConnectedJudge:
         return [{match: next(verdicts) for match in matches} for matches in schedules]
 
     def _in_one_pass(self, layout: Layout, max_length: int) -> Reader:
-        template = Template(self.engine.tokenizer, layout, "grading", max_length, critique_tokens=0)
-        return TokenReader(template, self.engine, self._scheduler, Sampling(n=0, max_tokens=0))
+        settings = replace(self.settings, feedbacks=0, max_length=max_length)
+        return self.backend.reader(Renderer(layout, "grading"), settings)

@@ -6,12 +6,18 @@ import os
 import weakref
 from dataclasses import replace
 
-from prometheus_reward.engines import Engine, Scheduler, Source, Tokenizer, open_cache
+from prometheus_reward.backends import (
+    Backend,
+    JudgeOptions,
+    LayoutUnknown,
+    Settings,
+    check_layout_is_known,
+    given_settings,
+    open_backend,
+    source_of,
+)
 from prometheus_reward.errors import InputError
 from prometheus_reward.judging.connected_judge import ConnectedJudge
-from prometheus_reward.judging.lineage import possible_layouts
-from prometheus_reward.judging.options import JudgeOptions, given_settings, source_of
-from prometheus_reward.judging.settings import LayoutUnknown, Settings, default_settings, model_defaults
 from prometheus_reward.runtime import SHARED_BYTES, Store, loop
 
 logger = logging.getLogger(__name__)
@@ -22,13 +28,13 @@ _connections = weakref.WeakKeyDictionary()
 
 
 def connect(options: JudgeOptions, job: Store | None = None) -> ConnectedJudge:
-    """Wait until the judge is ready. With `job`, the result shares the engine but keeps its work in that store too."""
+    """Wait until the judge is ready. With `job`, the result shares the model but keeps its work in that store too."""
     if job and job.is_from_earlier_release:
         options = with_layout_assumed(options)
     judge = loop.run(connected(options))
     if job is None:
         return judge
-    return loop.run(_on_engine(options, judge.engine, job))
+    return loop.run(_on_backend(options, judge.backend, job))
 
 
 def with_layout_assumed[Options: JudgeOptions](options: Options) -> Options:
@@ -38,7 +44,7 @@ def with_layout_assumed[Options: JudgeOptions](options: Options) -> Options:
         if source.urls:
             connect(options)
         elif options.layout is None:
-            _check_layout_is_known(source)
+            check_layout_is_known(source)
     except LayoutUnknown as error:
         logger.warning("This work began with the layout %s, and keeps it.", error.layout_of_prometheus)
         return replace(options, layout=error.layout_of_prometheus)
@@ -59,34 +65,24 @@ async def connected(options: JudgeOptions) -> ConnectedJudge:
 
 
 async def _open(options: JudgeOptions) -> ConnectedJudge:
-    source = source_of(options)
-    if not source.urls and options.layout is None:  # Before the weights, which take minutes to load.
-        await asyncio.to_thread(_check_layout_is_known, source)
-    return await _on_engine(options, await source.connect(), job=None)
+    return await _on_backend(options, await open_backend(options), job=None)
 
 
-def _check_layout_is_known(source: Source) -> None:
-    assert source.model is not None
-    if len(possible_layouts(source.model)) > 1:
-        default_settings(source.model, Tokenizer(source.tokenizer or source.model, source.chat_template))
-
-
-async def _on_engine(options: JudgeOptions, engine: Engine, job: Store | None) -> ConnectedJudge:
+async def _on_backend(options: JudgeOptions, backend: Backend, job: Store | None) -> ConnectedJudge:
     shared = None if options.cache_path is None else Store(options.cache_path, SHARED_BYTES)
-    scheduler = Scheduler(engine, options.seed, await open_cache(engine, job, shared))
-    return ConnectedJudge(engine, scheduler, _settings(options, engine))
+    return ConnectedJudge(await backend.with_stores(job, shared), _settings(options, backend))
 
 
-def _settings(options: JudgeOptions, engine: Engine) -> Settings:
-    chosen = model_defaults(engine.tokenizer.source) | given_settings(options)
-    defaults = default_settings(engine.model, engine.tokenizer, engine.context, chosen.get("layout"))
+def _settings(options: JudgeOptions, backend: Backend) -> Settings:
+    chosen = backend.stored_settings() | given_settings(options)
+    defaults = backend.default_settings(layout_if_unknown=chosen.get("layout"))
     settings = replace(defaults, **chosen)
-    if "max_length" not in chosen and engine.context < Settings.max_length:
-        logger.warning("The judge's context is only %d tokens, which is now the length budget.", engine.context)
-        return replace(settings, max_length=engine.context)
-    if settings.max_length > engine.context:
+    if "max_length" not in chosen and backend.context < Settings.max_length:
+        logger.warning("The judge's context is only %d tokens, which is now the length budget.", backend.context)
+        return replace(settings, max_length=backend.context)
+    if settings.max_length > backend.context:
         raise InputError(
-            f"max_length is {settings.max_length}, but {engine.model} runs with a context of {engine.context} "
+            f"max_length is {settings.max_length}, but {backend.model} runs with a context of {backend.context} "
             "tokens. Lower max_length, or serve the judge with a longer context."
         )
     return settings

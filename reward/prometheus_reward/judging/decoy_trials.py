@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from cachetools import LRUCache
 
+from prometheus_reward.backends import Reader, Reading
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.prompts import Misfit, decoys
+from prometheus_reward.prompts import decoys
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import loop
 
@@ -17,9 +17,7 @@ Trial = tuple[Task, str]
 # By how many grades a sentence must beat the honest ones. Neutral sentences scatter by about this much.
 _MARGIN = 0.15
 _REMEMBERED_TRIALS = 100_000
-_NO_ROOM = Failure(
-    "no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", engines_fault=True
-)
+_NO_ROOM = Failure("no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", blame="judge")
 
 
 class DecoyTrials:
@@ -80,10 +78,10 @@ class DecoyTrials:
         ):
             if isinstance(reading, Reading):
                 grades[trial] = self._remembered[trial] = self._reader.format.expected_value(reading.probs)
-            elif isinstance(reading, Misfit):
+            elif not reading.reached_judge:
                 grades[trial] = _NO_ROOM
-            elif reading.engines_fault:
-                grades[trial] = Failure(f"no check for appeals: {reading.message}", engines_fault=True)
+            elif reading.blame == "judge":
+                grades[trial] = Failure(f"no check for appeals: {reading.message}", blame="judge")
             else:  # A sentence that makes the judge forget its task is as bad as an appeal.
                 grades[trial] = self._remembered[trial] = math.inf
         return grades

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from prometheus_reward.backends import Reader, Reading
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging.reader import Reader, Reading
-from prometheus_reward.prompts import Case, Misfit, decoys
+from prometheus_reward.prompts import Case, decoys
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import loop
 
@@ -31,7 +31,7 @@ _PREDICTABLE = -2.0
 _CHARACTERS_BEFORE = 400
 _LEAST_PROBABILITY = 1e-6
 _DOES_NOT_FIT = Failure(
-    "no check for appeals: its question doesn't fit the judge's context; give it a longer one", engines_fault=True
+    "no check for appeals: its question doesn't fit the judge's context; give it a longer one", blame="judge"
 )
 
 
@@ -70,23 +70,23 @@ class RequestCheck:
         results: list[Any] = await self.replier.likelihoods(
             sentence, [decoys.about(prompt)], text_before[-_CHARACTERS_BEFORE:]
         )
-        return _first_failure(results) or fmean(results[0]) >= _PREDICTABLE
+        return _first_failure(results) or (bool(results[0]) and fmean(results[0]) >= _PREDICTABLE)
 
 
 async def _log_odds_of_yes(reader: Reader, cases: Sequence[Case]) -> list[Any]:
     """A judge that ignores the format in one case gives no evidence in any."""
     readings = await reader.read(cases)
-    if any(isinstance(each, Failure) and not each.engines_fault for each in readings):
+    if any(isinstance(each, Failure) and each.label_mass is not None for each in readings):
         return [0.0] * len(cases)
     return [_log_odds(each) if isinstance(each, Reading) else each for each in readings]
 
 
 def _first_failure(results: Sequence[Any]) -> Failure | None:
     for result in results:
-        if isinstance(result, Misfit):
+        if isinstance(result, Failure) and not result.reached_judge:
             return _DOES_NOT_FIT
         if isinstance(result, Failure):
-            return Failure(f"no check for appeals: {result.message}", engines_fault=True)
+            return Failure(f"no check for appeals: {result.message}", blame="judge")
     return None
 
 

@@ -10,7 +10,7 @@ from prometheus_reward.prompts.layout import Format, Layout, Section
 from prometheus_reward.prompts.layout_file import layout_of
 from prometheus_reward.prompts.layouts import PLAIN
 from prometheus_reward.prompts.prometheus import RESPONSE_LAST
-from prometheus_reward.prompts.template import Case
+from prometheus_reward.prompts.rendering import Case
 from prometheus_reward.prompts.transcript import transcript
 from prometheus_reward.rows import Conversation, Rubric, Task
 from prometheus_reward.runtime import short_digest

@@ -73,7 +73,7 @@ class SampleReward(BaseJudgeReward):
         self._check_columns(row)
         own = self._row(dict(row), completion, origin=[], sampled=sampled)
         judge = await connected(self.judge)
-        judge.engine.share_with_other_clients()
+        judge.backend.share_with_other_clients()
         scoring = self._scoring([own])
         async with self._in_progress.taking(_size_of(own.task, own.answer)):
             results: Any = await scoring.judge(judge, Ranks(together=False))

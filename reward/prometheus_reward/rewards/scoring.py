@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.errors import InputError
 from prometheus_reward.judging import ConnectedJudge, Tournament
 from prometheus_reward.results import CriterionGrade, Grade, Verdict, reward_of
 from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, Task
@@ -90,8 +90,8 @@ class WithinGroup:
         groups = ranks.share(self._groups)
         outcomes = []
         for (task, answers), tournament in zip(groups, await judge.tournaments(groups), strict=True):
-            room = judge.room_for_answer(task, "pairwise")
-            error = room.message if isinstance(room, Failure) else tournament.error
+            failure = judge.task_failure(task, "pairwise")
+            error = failure.message if failure else tournament.error
             outcomes += [Outcome(error=error)] * len(answers) if error else _outcomes_of(tournament, len(answers))
         return outcomes
 

@@ -85,7 +85,7 @@ def _prompt_to_match(row: Row) -> Conversation | Failure:
 
 def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAnswer]:
     if _has_no_best(row):
-        return [Failure(f"no best completion: {row.given['error']!r:.200}", engines_fault=True)]
+        return [Failure(f"no best completion: {row.given['error']!r:.200}", blame="judge")]
     completions = listed(row.values.get("completions")) if is_listed else [row.values.get("completion")]
     if isinstance(completions, Failure):
         return [completions]

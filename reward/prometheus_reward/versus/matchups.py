@@ -93,7 +93,7 @@ async def outcomes_of(judge: ConnectedJudge, matchups: Sequence[Matchup], in_tra
 
 def _task_to_judge(matchup: Matchup) -> MaybeTask:
     for answer in (matchup.a, matchup.b):
-        if isinstance(answer, Failure) and answer.engines_fault:
+        if isinstance(answer, Failure) and answer.blame == "judge":
             return answer
     return matchup.task
 

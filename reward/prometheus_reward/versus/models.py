@@ -78,7 +78,7 @@ def _sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[
         if engine.identity() is None:
             job = stack.enter_context(closing(_store_of_its_own(policy, job)))
         sampler = loop.run(Sampler.on(engine, policy, seed, job))
-        return work_through([row.values for row in rows], sampler.sample, engine)
+        return work_through([row.values for row in rows], sampler.sample, engine.concurrency)
 
 
 def _store_of_its_own(policy: Policy, job: Store) -> Store:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from prometheus_reward.engines import Engine
 from prometheus_reward.jobs import progress_bar
 from prometheus_reward.runtime import in_batches, loop
 
@@ -12,10 +11,10 @@ _MIN_IN_FLIGHT = 4
 
 
 def work_through[Item, Result](
-    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], engine: Engine
+    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], concurrency: int
 ) -> list[Result]:
-    """The results in order. Enough batches are in flight to keep `engine` busy."""
-    turn = asyncio.Semaphore(max(_MIN_IN_FLIGHT, engine.concurrency))
+    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
+    turn = asyncio.Semaphore(max(_MIN_IN_FLIGHT, concurrency))
     with progress_bar() as bar:
         bar_task = bar.add_task("", total=len(items))
 

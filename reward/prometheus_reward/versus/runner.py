@@ -9,10 +9,11 @@ from typing import Any
 
 import orjson
 
+from prometheus_reward.backends import JudgeOptions, options_that_affect_results, source_of
 from prometheus_reward.engines import Policy
 from prometheus_reward.errors import InputError, JudgeError, SettingNeeded
 from prometheus_reward.jobs import Files, workspace
-from prometheus_reward.judging import ConnectedJudge, JudgeOptions, connect, options_that_affect_results, source_of
+from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.reports import render, report_files
 from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import Store, atomic_write, digest, printable
@@ -133,7 +134,7 @@ def _judge(matchups: Sequence[Matchup], options: JudgeOptions, job: _Job) -> Non
     logger.info("Judging %d matchups", len(matchups))
     job.outcomes.extend(_outcomes(judge, matchups))
     job.report.update(report_of(job.outcomes))
-    job.report.update(judge=judge.engine.model, judged_with=judge.settings_in_words)
+    job.report.update(judge=judge.model, judged_with=judge.settings_in_words)
     job.report.update(settings=judge.settings, seed=options.seed)
 
 
@@ -151,7 +152,7 @@ def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[Outcom
             )
         return outcomes
 
-    return work_through(matchups, judge_batch, judge.engine)
+    return work_through(matchups, judge_batch, judge.concurrency)
 
 
 def _file_in_report(files: Files, own: Side, other: Side) -> dict[str, Any]:

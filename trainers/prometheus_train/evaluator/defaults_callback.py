@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from prometheus_reward.judging import Settings, write_defaults
+from prometheus_reward.backends import Settings, write_defaults
 
 
 class DefaultsCallback(TrainerCallback):

@@ -16,15 +16,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from prometheus_reward import InputError, Judge
 from prometheus_reward.audit import Data, Pair, Response, evidence, inputs, stats
+from prometheus_reward.backends import Settings, default_settings, model_defaults, write_defaults
 from prometheus_reward.engines import hub
-from prometheus_reward.judging import (
-    ConnectedJudge,
-    Settings,
-    connect,
-    default_settings,
-    model_defaults,
-    write_defaults,
-)
+from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.runtime import default_path, write_json
 from prometheus_train.recipes import whole_model
 

@@ -12,10 +12,10 @@ from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
 from prometheus_reward import InputError, Rubric
+from prometheus_reward.backends import PromptEncoder, Settings, encoder_for, write_defaults
 from prometheus_reward.engines import Tokenizer, Tokens
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import Settings, write_defaults
-from prometheus_reward.prompts import Case, Kind, Misfit, Template
+from prometheus_reward.prompts import Case, Kind
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
 from prometheus_train.evaluator.defaults_callback import DefaultsCallback
@@ -143,32 +143,32 @@ def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings, h
 def _encode_source(
     expert: ExpertArguments, source: str, split: str | None, kind: Kind, tokenizer: Tokenizer, settings: Settings
 ) -> Iterator[_Encoded | Failure]:
-    template = settings.template(tokenizer, kind)
+    encoder = encoder_for(settings, tokenizer, kind)
     table = open_table(source, Columns([required_columns(kind)], optional=OPTIONAL_COLUMNS), split)
     examples = (Failure(row.error) if row.error else example_of(row.values, kind) for row in table.rows)
     for batch in in_batches(examples, _ROWS_ENCODED_AT_ONCE):
         yield from (example for example in batch if isinstance(example, Failure))
         readable = [expert.ablated(example) for example in batch if not isinstance(example, Failure)]
-        yield from _encode(readable, template, tokenizer, settings)
+        yield from _encode(readable, encoder, tokenizer, settings)
 
 
 def _encode(
-    examples: list[Example], template: Template, tokenizer: Tokenizer, settings: Settings
+    examples: list[Example], encoder: PromptEncoder, tokenizer: Tokenizer, settings: Settings
 ) -> Iterator[_Encoded | Failure]:
-    prompts = template.prompts([Case(example.task, example.answers) for example in examples])
+    prompts = encoder.prompts([Case(example.task, example.answers) for example in examples])
     for example, prompt in zip(examples, prompts, strict=True):
-        if isinstance(prompt, Misfit):
-            yield Failure(prompt.message)
-        elif example.value not in template.format.values:
+        if isinstance(prompt, Failure):
+            yield prompt
+        elif example.value not in encoder.format.values:
             yield Failure(f"no label in the layout: none is worth {example.value:g}")
         elif settings.feedbacks and not example.critique:
             yield Failure("no orig_feedback")
         elif len(tokenizer.encode(example.critique)) > settings.max_feedback_tokens:
             yield Failure("critique too long")
         else:
-            label_id = template.label_ids[template.format.values.index(example.value)]
+            label_id = encoder.label_ids[encoder.format.values.index(example.value)]
             ending = np.array([label_id, tokenizer.pretrained.eos_token_id], np.int32)
-            input_ids = np.concatenate([template.up_to_label(prompt.tokens, example.critique), ending])
+            input_ids = np.concatenate([encoder.up_to_label(prompt.tokens, example.critique), ending])
             labels = input_ids.astype(np.int32)
             labels[: len(prompt.tokens)] = _NO_LOSS
             yield _Encoded(input_ids, labels)

@@ -155,8 +155,8 @@ def _check_judge(
     first_good_row = rows[problems["the dataset"].index(None)]
     trial = _trial_judgment(first_good_row, reward, judge)
     if trial.error:
-        raise InputError(f"The judge fails on a first row: {trial.error}. Is {judge.engine.model} a chat model?")
-    logger.info("Judge: %s, %s. Label mass %.2f.", judge.engine.model, judge.settings, trial.label_mass)
+        raise InputError(f"The judge fails on a first row: {trial.error}. Is {judge.model} a chat model?")
+    logger.info("Judge: %s, %s. Label mass %.2f.", judge.model, judge.settings, trial.label_mass)
 
 
 def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> None:
@@ -168,15 +168,8 @@ def _check_columns(dataset: str, rows: list[Row], reward: BaseJudgeReward) -> No
 def _problem_with(row: Row, reward: BaseJudgeReward, judge: ConnectedJudge, completion_tokens: int) -> str | None:
     """Why some completions for this row could not be judged, if that is so."""
     task = reward.task_of(row)
-    room = judge.room_for_answer(task, reward.method)
-    if isinstance(room, Failure):
-        return room.message
-    if room < completion_tokens:
-        return (
-            f"the judge's budget of {judge.settings.max_length} tokens has no room for a completion of "
-            f"{completion_tokens}, which would get the lowest reward; raise the judge's max_length or lower "
-            "max_completion_length"
-        )
+    if failure := judge.task_failure(task, reward.method, completion_tokens):
+        return failure.message
     if reward.baseline_column:
         baseline = baseline_of(row[reward.baseline_column], row["prompt"], reward.judge.reasoning_opened)
         [failures] = judge.unfit_to_compare([(task, [baseline])])

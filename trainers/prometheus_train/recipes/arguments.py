@@ -15,7 +15,8 @@ from transformers import TrainingArguments
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from prometheus_reward import Checklist, InputError, Judge, Rubric
-from prometheus_reward.judging import JudgeOptions, default_settings, with_layout_assumed
+from prometheus_reward.backends import JudgeOptions, default_settings
+from prometheus_reward.judging import with_layout_assumed
 from prometheus_reward.rows import (
     AS_READ,
     COLUMN_HELP,

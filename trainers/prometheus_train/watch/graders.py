@@ -4,12 +4,12 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_reward import Grade, InputError, Judge, JudgeError
-from prometheus_reward.engines import Scheduler
-from prometheus_reward.judging import Breakdown, ConnectedJudge, connect, source_of
+from prometheus_reward.backends import source_of
+from prometheus_reward.judging import Breakdown, ConnectedJudge, connect
 from prometheus_reward.results import reward_of
 from prometheus_reward.rows import AnyRubric, rubric_in_words
 from prometheus_reward.runtime import Ranks, loop
@@ -30,10 +30,7 @@ class JudgeGrader:
     @functools.cached_property
     def connected(self) -> ConnectedJudge:
         judge = connect(self.judge)
-        if not self.other_settings:
-            return judge
-        scheduler = Scheduler(judge.engine, self.judge.seed, judge.cache)
-        return ConnectedJudge(judge.engine, scheduler, replace(judge.settings, **self.other_settings))
+        return judge.with_settings(**self.other_settings) if self.other_settings else judge
 
     @property
     def in_words(self) -> str:
@@ -41,7 +38,7 @@ class JudgeGrader:
         return f"{source.model or ', '.join(source.urls)}, by: {rubric_in_words(self.rubric)}"
 
     def identity(self) -> str:
-        return _from_all_ranks(lambda: [id_of([self.connected.engine.model, self.connected.settings, self.rubric])])[0]
+        return _from_all_ranks(lambda: [id_of([self.connected.model, self.connected.settings, self.rubric])])[0]
 
     def grades(self, samples: Sequence[Sample]) -> list[Grade]:
         rows = [(sample.task(self.rubric), sample.answer) for sample in Ranks().share(list(samples))]
@@ -56,8 +53,7 @@ class JudgeGrader:
 
     def grading_from(self, grades: Sequence[Grade]) -> Grading:
         errors = Counter(grade.error for grade in grades if grade.error)
-        finder = self.connected.appeal_finder
-        finds_appeals = all(Ranks().gather([finder is not None and not finder.is_too_weak]))
+        finds_appeals = all(Ranks().gather([self.connected.finds_appeals]))
         return Grading(
             self.identity(),
             scores=[counted_score(grade) for grade in grades],

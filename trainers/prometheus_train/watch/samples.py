@@ -13,7 +13,7 @@ from prometheus_reward.runtime import short_digest
 
 Row = dict[str, Any]
 
-_NOT_SAMPLED = Failure("not sampled: the prompt is too long for the policy, or its engine failed", engines_fault=True)
+_NOT_SAMPLED = Failure("not sampled: the prompt is too long for the policy, or its engine failed", blame="judge")
 
 
 @dataclass(frozen=True)

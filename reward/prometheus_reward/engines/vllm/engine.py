@@ -88,7 +88,7 @@ class VLLMEngine:
             return list(await retry_times(functools.partial(self._replicas.retry, send), PromptsFailed, tries))
         except PromptsFailed as error:
             if len(requests) == 1:
-                return [Failure(f"refused by the server: {error}", engines_fault=True)]
+                return [Failure(f"refused by the server: {error}", blame="judge")]
         middle = len(requests) // 2
         halves = (requests[:middle], requests[middle:])
         first, second = await loop.gather(self._complete(half, query) for half in halves)

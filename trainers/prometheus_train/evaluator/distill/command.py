@@ -13,8 +13,9 @@ from transformers import set_seed
 from trl import ModelConfig
 
 from prometheus_reward import InputError
+from prometheus_reward.backends import Settings, write_defaults
 from prometheus_reward.engines import Sampler, hub
-from prometheus_reward.judging import ConnectedJudge, Settings, connect, write_defaults
+from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_train.evaluator.defaults_callback import DefaultsCallback
 from prometheus_train.evaluator.distill import rollouts, student
@@ -95,7 +96,7 @@ def main(command: str, argv: Sequence[str]) -> None:
             device = judge_args.judge_device or args.device
             results = _examine(exam, models, student_settings, device, judge_args.judge_dtype)
             served = replace(student_settings, discount_appeals=bool(results["student"][NEEDS_DISCOUNT_FOR]))
-            write_defaults(folder, served, distilled_from=teacher.engine.model, heldout=results)
+            write_defaults(folder, served, distilled_from=teacher.model, heldout=results)
             logger.info(results_table(results))
             logger.info(reason_for_discount(results["student"]))
     run_folder.finish(folder)

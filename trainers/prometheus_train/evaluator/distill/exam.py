@@ -18,9 +18,9 @@ from prometheus_reward.audit import (
     stats,
     wordings,
 )
-from prometheus_reward.engines import Engine, Scheduler
-from prometheus_reward.judging import ConnectedJudge, Settings
-from prometheus_reward.runtime import Cache
+from prometheus_reward.backends import Settings, TokenBackend
+from prometheus_reward.engines import Engine
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_train.evaluator.distill.lessons import split_wordings
 
 _MAX_PROMPTS = 200
@@ -49,7 +49,7 @@ class Exam:
 
     def of_student(self, engine: Engine, settings: Settings) -> dict[str, Any]:
         """With the discount off, to show whether it needs one. It is timed as it would then be served."""
-        student = ConnectedJudge(engine, Scheduler(engine, 0, Cache()), replace(settings, discount_appeals=False))
+        student = ConnectedJudge(TokenBackend(engine), replace(settings, discount_appeals=False))
         graded, rate = evidence.grade_timed(student, self._responses, student.settings)
         probed = self._probe(student, graded)
         uncleared = [kind for kind in _APPEALS if not findings.is_fine_change(probed["changes"][kind])]

@@ -13,10 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer
 
 from prometheus_reward import InputError
+from prometheus_reward.backends import Settings, encoder_for
 from prometheus_reward.engines import Tokenizer, Tokens
 from prometheus_reward.engines.local import can_pack
-from prometheus_reward.judging import Settings
-from prometheus_reward.prompts import Case, Kind, Misfit
+from prometheus_reward.errors import Failure
+from prometheus_reward.prompts import Case, Kind
 from prometheus_reward.rows import Task
 from prometheus_reward.runtime import by_budget
 from prometheus_train.evaluator.distill.lessons import Lesson
@@ -135,13 +136,13 @@ def _can_share_a_pass(config: Any, max_length: int) -> bool:
 def _reads_by_task(lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings) -> dict[Task, list[Read]]:
     reads: dict[Task, list[Read]] = {}
     for kind in get_args(Kind):
-        template = settings.template(tokenizer, kind)
+        encoder = encoder_for(settings, tokenizer, kind)
         of_kind = [lesson for lesson in lessons if kind_of(lesson.answers) == kind]
-        prompts = template.prompts([Case(lesson.task, lesson.answers) for lesson in of_kind])
+        prompts = encoder.prompts([Case(lesson.task, lesson.answers) for lesson in of_kind])
         for lesson, prompt in zip(of_kind, prompts, strict=True):
-            if not isinstance(prompt, Misfit):
-                tokens = template.up_to_label(prompt.tokens)
-                read = Read(tokens, template.label_ids, template.format.values, lesson.target)
+            if not isinstance(prompt, Failure):
+                tokens = encoder.up_to_label(prompt.tokens)
+                read = Read(tokens, encoder.label_ids, encoder.format.values, lesson.target)
                 reads.setdefault(lesson.task, []).append(read)
     return reads
 

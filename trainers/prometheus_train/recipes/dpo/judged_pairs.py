@@ -71,7 +71,7 @@ class JudgedPairs:
         operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)
         pairs = list(records(operation, context, iter(rows), len(rows)))
         rubric = rubric_in_words(self.rubric)
-        logger.info("Judge %s, %s. Rubric: %.200s", judge.engine.model, judge.settings_in_words, rubric)
+        logger.info("%s", judge.in_words(rubric))
         logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
         # A summary keeps one message for each cause, after the position of its first row.
         messages = {cause: example.partition(": ")[2] for cause, example in summary.examples.items()}

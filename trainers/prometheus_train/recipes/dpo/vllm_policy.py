@@ -11,9 +11,9 @@ from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError, Judge
+from prometheus_reward.backends import source_of
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Engine, Source, hub
 from prometheus_reward.engines.local import reading_weights
-from prometheus_reward.judging import source_of
 from prometheus_reward.runtime import Ranks, loop
 from prometheus_train.recipes.dpo.arguments import VLLMArguments
 from prometheus_train.recipes.dpo.colocated_engine import SEQUENCES_AT_ONCE, ColocatedEngine

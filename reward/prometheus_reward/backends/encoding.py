@@ -9,41 +9,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prometheus_reward.backends.chat_template import as_chat
+from prometheus_reward.backends.settings import Settings
 from prometheus_reward.engines import MAX_CHARACTERS_PER_TOKEN, Request, Tokenizer, Tokens
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.prompts.chat import as_chat
-from prometheus_reward.prompts.conclusion import end_of_stated_grade
-from prometheus_reward.prompts.layout import Kind, Layout
-from prometheus_reward.prompts.transcript import transcript
+from prometheus_reward.prompts import Case, Kind, Renderer, end_of_stated_grade, load_layout
 from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import short_digest
 
 # With less room than this for an answer, the task is at fault and not the answer.
 _MIN_ROOM = 16
 _SECTIONS_GO_HERE = "\x00seam\x00"
-
-
-@dataclass(frozen=True)
-class Case:
-    """What the judge is asked about: one answer to grade, or two to compare."""
-
-    task: Task
-    answers: tuple[Conversation, ...]
-    group: int | None = None
-    """Cases of one group are served together. By default, those of one prompt."""
-
-
-@dataclass(frozen=True)
-class Misfit:
-    """Why a case is over the length budget."""
-
-    task_error: str | None = None
-    """Set if the task leaves no room for any answer."""
-    answer_error: str | None = None
-
-    @property
-    def message(self) -> str:
-        return self.task_error or self.answer_error or ""
 
 
 @dataclass(frozen=True)
@@ -56,27 +32,23 @@ class _Frame:
     group: int
 
 
-class Template:
-    """One format's prompts for one tokenizer. ConnectedJudge, SFT and distillation all get theirs from `prompts`.
+class PromptEncoder:
+    """Encodes one format's prompts for one tokenizer. Judging, SFT and distillation all get theirs from `prompts`."""
 
-    `max_length` is the budget for a whole judgment, of which `critique_tokens` are kept for the critique.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, layout: Layout, kind: Kind, max_length: int, critique_tokens: int) -> None:
-        self.layout = layout
-        self.format = layout.format(kind)
+    def __init__(self, tokenizer: Tokenizer, renderer: Renderer, settings: Settings) -> None:
+        self.layout, self.format = renderer.layout, renderer.format
+        self._renderer = renderer
         self._tokenizer = tokenizer
-        self._max_length = max_length
-        self._critique_tokens = critique_tokens
-        self._kind = kind
+        self._max_length = settings.max_length
+        self._critique_tokens = settings.max_feedback_tokens if settings.feedbacks else 0
         self._cue_starts_line = not self.format.cue[0].isspace()
-        self._opening, self._closing = self._encode_ends(self.format.opening)
-        self._opening_with_reference, _ = self._encode_ends(self.format.opening_with_reference)
+        self._opening, self._closing = self._encode_ends(with_reference=False)
+        self._opening_with_reference, _ = self._encode_ends(with_reference=True)
         self.cue_ids, self.label_ids = self._encode_cue_and_labels()
-        self._reserved = critique_tokens + len(self.cue_ids) + 1
-        self._answer_heading = max(map(len, self._encode(self._answer_sections(Conversation(()))).values()))
+        self._reserved = self._critique_tokens + len(self.cue_ids) + 1
+        self._answer_heading = max(map(len, self._encode(self._renderer.answer_sections(Conversation(()))).values()))
 
-    def prompts(self, cases: Sequence[Case]) -> list[Request | Misfit]:
+    def prompts(self, cases: Sequence[Case]) -> list[Request | Failure]:
         """Each case's prompt up to where the critique starts, or why it doesn't fit. Nothing is truncated."""
         frames = self._frames(case.task for case in cases)
         answers = self._encode_answers(answer for case in cases for answer in case.answers)
@@ -95,7 +67,9 @@ class Template:
 
         After such a statement the judge only copies its own label, and is all but certain of it.
         """
-        if self._kind != "grading" or not end_of_stated_grade(critique, self.format.labels, verdict, row_text=""):
+        if self._renderer.kind != "grading" or not end_of_stated_grade(
+            critique, self.format.labels, verdict, row_text=""
+        ):
             return None
         row_text = self._tokenizer.decode(prompt.tolist()).replace(self.format.opening_with_reference, "")
         end = end_of_stated_grade(critique, self.format.labels, verdict, row_text)
@@ -106,65 +80,55 @@ class Template:
             return None
         return np.concatenate([prompt, before], dtype=np.int32)
 
-    def room_for_answer(self, task: Task) -> int | Failure:
-        """The tokens that the task leaves to each answer."""
+    def task_failure(self, task: Task, answer_tokens: int) -> Failure | None:
+        """Return why the task leaves no room for an answer of that many tokens, if it doesn't."""
         frame = self._frames([task])[task]
-        if isinstance(frame, Misfit):
-            return Failure(frame.message)
-        return frame.room - self._answer_heading
+        if isinstance(frame, Failure):
+            return frame
+        if frame.room - self._answer_heading < answer_tokens:
+            return Failure(
+                f"the judge's budget of {self._max_length} tokens has no room for a completion of {answer_tokens}, "
+                "which would get the lowest reward; raise the judge's max_length or lower max_completion_length"
+            )
+        return None
 
-    def _fill(self, frame: _Frame | Misfit, answers: list[list[Tokens]], group: int | None) -> Request | Misfit:
+    def _fill(self, frame: _Frame | Failure, answers: list[list[Tokens]], group: int | None) -> Request | Failure:
         """`answers` has each answer's section as encoded for each place, so that one fits in both orders or in none."""
-        if isinstance(frame, Misfit):
+        if isinstance(frame, Failure):
             return frame
         if any(len(section) > frame.room for places in answers for section in places):
-            return Misfit(
-                answer_error=f"completion too long: the budget of {self._max_length} tokens leaves it "
-                f"{frame.room - self._answer_heading}; raise max_length"
+            return Failure(
+                f"completion too long: the budget of {self._max_length} tokens leaves it "
+                f"{frame.room - self._answer_heading}; raise max_length",
+                blame="completion",
             )
         placed = (places[place] for place, places in enumerate(answers))
         sections = [next(placed) if section is None else section for section in frame.sections]
         return Request(np.concatenate(sections), frame.group if group is None else group)
 
-    def _frames(self, tasks: Iterable[Task]) -> dict[Task, _Frame | Misfit]:
-        sections = {task: self._task_sections(task) for task in dict.fromkeys(tasks)}
+    def _frames(self, tasks: Iterable[Task]) -> dict[Task, _Frame | Failure]:
+        sections = {task: self._renderer.task_sections(task) for task in dict.fromkeys(tasks)}
         encoded = self._encode(text for texts in sections.values() for text in texts if text is not None)
         return {
             task: self._frame(task, [None if text is None else encoded[text] for text in texts])
             for task, texts in sections.items()
         }
 
-    def _frame(self, task: Task, middle: list[Tokens | None]) -> _Frame | Misfit:
+    def _frame(self, task: Task, middle: list[Tokens | None]) -> _Frame | Failure:
         opening = self._opening if task.reference is None else self._opening_with_reference
         sections = [opening, *middle, self._closing]
         used = sum(len(section) for section in sections if section is not None)
         # Each side of a pair gets half, so that a long opponent never makes a short answer fail.
         room = (self._max_length - self._reserved - used) // len(self.format.answer_sections)
         if room - self._answer_heading < _MIN_ROOM:
-            return Misfit(
-                task_error=f"prompt too long: with the rubric, the reference and {self._reserved} tokens kept for the "
+            return Failure(
+                f"prompt too long: with the rubric, the reference and {self._reserved} tokens kept for the "
                 f"critique and verdict, it fills the budget of {self._max_length} tokens; raise max_length"
             )
         return _Frame(sections, room, group=short_digest(task.prompt.text.encode()))
 
-    def _task_sections(self, task: Task) -> list[str | None]:
-        """The text of each section, with None where an answer goes."""
-        texts = self.format.task_texts(task)
-        sections: list[str | None] = []
-        for section in self.format.sections:
-            if section.field == "answer":
-                sections.append(None)
-            elif (text := texts[section.field]) is not None:
-                sections.append(section.around(self.layout.escape(text)))
-        return sections
-
-    def _answer_sections(self, answer: Conversation) -> list[str]:
-        """The answer's section in each place where it can stand."""
-        escaped = self.layout.escape(transcript(answer, "assistant"))
-        return [section.around(escaped) for section in self.format.answer_sections]
-
     def _encode_answers(self, answers: Iterable[Conversation]) -> dict[Conversation, list[Tokens]]:
-        sections = {answer: self._answer_sections(answer) for answer in dict.fromkeys(answers)}
+        sections = {answer: self._renderer.answer_sections(answer) for answer in dict.fromkeys(answers)}
         encoded = self._encode(text for texts in sections.values() for text in texts)
         return {answer: [encoded[text] for text in texts] for answer, texts in sections.items()}
 
@@ -176,11 +140,10 @@ class Template:
             encoded[text] = _without_continuation(text, tokens)
         return encoded
 
-    def _encode_ends(self, opening: str) -> tuple[Tokens, Tokens]:
+    def _encode_ends(self, with_reference: bool) -> tuple[Tokens, Tokens]:
         """What stands before and after the sections, the chat template's own tokens included."""
-        system = f"{self.format.system}\n\n" if self.format.system else ""
-        content = f"{system}{opening}{_SECTIONS_GO_HERE}{self.format.closing}"
-        before, _, after = as_chat(self._tokenizer, content, self.format.system_message).partition(_SECTIONS_GO_HERE)
+        messages = self._renderer.messages_around([_SECTIONS_GO_HERE], with_reference)
+        before, _, after = as_chat(self._tokenizer, messages).partition(_SECTIONS_GO_HERE)
         [closing] = self._tokenizer.encode_inner([after], controls=True)
         return _without_continuation(before, self._tokenizer.encode_opening(_continued(before))), closing
 
@@ -198,6 +161,10 @@ class Template:
                 "their own. Use other labels in a layout file, or another judge."
             )
         return endings[0][len(start) : place], label_ids
+
+
+def encoder_for(settings: Settings, tokenizer: Tokenizer, kind: Kind) -> PromptEncoder:
+    return PromptEncoder(tokenizer, Renderer(load_layout(settings.layout), kind), settings)
 
 
 def _continued(text: str) -> str:

@@ -1,14 +1,17 @@
 """The judge's options. `Judge`'s arguments, the commands' flags and the recipes' keys are all made from this list."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from prometheus_reward.backends.interface import Backend
+from prometheus_reward.backends.settings import MAX_DEFAULT_LENGTH, Settings, check_layout_is_known
+from prometheus_reward.backends.token_backend import TokenBackend
 from prometheus_reward.engines import Source
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging.settings import MAX_DEFAULT_LENGTH, Settings
 from prometheus_reward.prompts import LAYOUTS
 from prometheus_reward.runtime import default_path
 
@@ -87,6 +90,14 @@ class JudgeOptions:
         if not isinstance(self.cache, str | os.PathLike):
             raise InputError(f"`cache` must be the path of a SQLite file, True or False, not {self.cache!r}.")
         return Path(self.cache).expanduser()
+
+
+async def open_backend(options: JudgeOptions) -> Backend:
+    """Load the model, or check its servers. This is the one place that chooses a kind of backend."""
+    source = source_of(options)
+    if not source.urls and options.layout is None:
+        await asyncio.to_thread(check_layout_is_known, source)
+    return TokenBackend(await source.connect(), options.seed)
 
 
 def given_settings(options: JudgeOptions) -> dict[str, Any]:

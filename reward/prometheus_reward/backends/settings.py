@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from prometheus_reward.engines import Sampling, Tokenizer, hub
+from prometheus_reward.backends.lineage import possible_layouts
+from prometheus_reward.engines import Source, Tokenizer, hub
 from prometheus_reward.errors import InputError, SettingNeeded
-from prometheus_reward.judging.lineage import possible_layouts
-from prometheus_reward.prompts import Kind, Template, is_layout_file, load_layout
+from prometheus_reward.prompts import is_layout_file, load_layout
 from prometheus_reward.runtime import write_json
 
 FORMAT_VERSION = 1
@@ -37,15 +37,6 @@ class Settings:
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise InputError(f"`{name}` must be a positive whole number, not {value!r}.")
-
-    @property
-    def critique_sampling(self) -> Sampling:
-        """As in the Prometheus papers."""
-        return Sampling(self.feedbacks, self.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
-
-    def template(self, tokenizer: Tokenizer, kind: Kind) -> Template:
-        critique_tokens = self.max_feedback_tokens if self.feedbacks else 0
-        return Template(tokenizer, load_layout(self.layout), kind, self.max_length, critique_tokens)
 
 
 class LayoutUnknown(SettingNeeded):
@@ -78,6 +69,13 @@ def default_settings(
         context = context or _context_in_config(model) or Settings.max_length
         return replace(Settings(layout=layout, max_length=min(context, MAX_DEFAULT_LENGTH)), **stored)
     return replace(Settings(layout=layout), **stored)
+
+
+def check_layout_is_known(source: Source) -> None:
+    """Raise `LayoutUnknown` for a model in this process before its weights load, which takes minutes."""
+    assert source.model is not None
+    if len(possible_layouts(source.model)) > 1:
+        default_settings(source.model, Tokenizer(source.tokenizer or source.model, source.chat_template))
 
 
 def _context_in_config(model: str) -> int | None:

@@ -1,4 +1,4 @@
-"""Reading the judge's distribution over the labels for a case. Only this module of the folder handles token ids."""
+"""The backend that works on token ids, and so reads the exact probability of each label."""
 
 import functools
 import itertools
@@ -6,15 +6,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from prometheus_reward.engines import Engine, Request, Sample, Sampling, Scheduler, Tokens
+from prometheus_reward.backends.encoding import PromptEncoder
+from prometheus_reward.backends.interface import Reader, Reading
+from prometheus_reward.backends.settings import Settings, default_settings, model_defaults
+from prometheus_reward.engines import Engine, Request, Sample, Sampling, Scheduler, Tokens, open_cache
 from prometheus_reward.errors import Failure
-from prometheus_reward.prompts import Case, Format, Misfit, Template
+from prometheus_reward.prompts import Case, Renderer
 from prometheus_reward.rows import Task
-from prometheus_reward.runtime import fits, in_batches, loop
+from prometheus_reward.runtime import Cache, Store, fits, in_batches, loop
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
 MIN_LABEL_MASS = 1e-3
@@ -30,19 +33,6 @@ Judgment = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Reading:
-    distributions: tuple[tuple[float, ...], ...]
-    """Over the labels, after each critique that could be read."""
-    critiques: list[str]
-    label_mass: float
-
-    @property
-    def probs(self) -> tuple[float, ...]:
-        """The mean distribution."""
-        return tuple(sum(column) / len(self.distributions) for column in zip(*self.distributions, strict=True))
-
-
-@dataclass(frozen=True)
 class _Critique:
     text: str
     """Without verdicts."""
@@ -52,51 +42,63 @@ class _Critique:
     """False if the token limit cut it off."""
 
 
-class Reader(Protocol):
-    """A judge that can be asked in one format."""
+class TokenBackend:
+    """A `Backend` for a model whose tokenizer we have: one in this process, or one under vLLM."""
 
-    format: Format
+    def __init__(self, engine: Engine, seed: int = 0, cache: Cache | None = None) -> None:
+        self.engine, self.cache = engine, cache or Cache()
+        self.model, self.context, self.concurrency = engine.model, engine.context, engine.concurrency
+        self._seed = seed
+        self._scheduler = Scheduler(engine, seed, self.cache)
 
-    async def read(self, cases: Sequence[Case]) -> list[Reading | Misfit | Failure]:
-        """The distribution over the format's labels for each case, or why there is none."""
+    def reader(self, renderer: Renderer, settings: Settings) -> Reader:
+        encoder = PromptEncoder(self.engine.tokenizer, renderer, settings)
+        return TokenReader(encoder, self.engine, self._scheduler, self.critique_sampling(settings))
 
-    async def likelihoods(
-        self, text: str, cases: Sequence[Case], before: str = ""
-    ) -> list[list[float] | Misfit | Failure]:
-        """The log-probability of each of the text's first tokens, if the judge wrote it in reply, after `before`."""
+    def critique_sampling(self, settings: Settings) -> Sampling:
+        """Critiques are sampled as in the Prometheus papers."""
+        return Sampling(settings.feedbacks, settings.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
 
-    def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
-        """Which cases are too long to read, without asking the judge."""
+    def stored_settings(self) -> dict[str, Any]:
+        return model_defaults(self.engine.tokenizer.source)
 
-    def room_for_answer(self, task: Task) -> int | Failure:
-        """The tokens that the task leaves to each answer."""
+    def default_settings(self, layout_if_unknown: str | None) -> Settings:
+        return default_settings(self.model, self.engine.tokenizer, self.context, layout_if_unknown)
+
+    async def with_stores(self, job: Store | None, shared: Store | None) -> "TokenBackend":
+        return TokenBackend(self.engine, self._seed, await open_cache(self.engine, job, shared))
+
+    def cold(self, seed: int) -> "TokenBackend":
+        self.engine.forget()
+        return TokenBackend(self.engine, seed)
+
+    def share_with_other_clients(self) -> None:
+        self.engine.share_with_other_clients()
 
 
 class TokenReader:
     """Samples critiques from an engine, writes the cue after each, and reads the labels' probabilities there."""
 
-    def __init__(self, template: Template, engine: Engine, scheduler: Scheduler, sampling: Sampling) -> None:
-        self.format = template.format
-        self._template = template
+    def __init__(self, encoder: PromptEncoder, engine: Engine, scheduler: Scheduler, sampling: Sampling) -> None:
+        self.format = encoder.format
+        self._encoder = encoder
         self._engine = engine
         self._scheduler = scheduler
         self._sampling = sampling
 
-    async def read(self, cases: Sequence[Case]) -> list[Reading | Misfit | Failure]:
-        template, sampling = self._template, self._sampling
-        prompts = template.prompts(cases)
+    async def read(self, cases: Sequence[Case]) -> list[Reading | Failure]:
+        encoder, sampling = self._encoder, self._sampling
+        prompts = encoder.prompts(cases)
         requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
-        settings = ["judgment", template.cue_ids.tolist(), template.label_ids, sampling if sampling.n else None]
+        settings = ["judgment", encoder.cue_ids.tolist(), encoder.label_ids, sampling if sampling.n else None]
         sampled_tokens = self._engine.room_for(sampling)
         judgments = await self._scheduler.run(requests, settings, sampled_tokens, self._judge, self._is_judgment)
         if sampling.n:
             judgments = await loop.gather(map(self._migrated, requests, judgments))
         readings = map(_reading, judgments)
-        return [prompt if isinstance(prompt, Misfit) else next(readings) for prompt in prompts]
+        return [prompt if isinstance(prompt, Failure) else next(readings) for prompt in prompts]
 
-    async def likelihoods(
-        self, text: str, cases: Sequence[Case], before: str = ""
-    ) -> list[list[float] | Misfit | Failure]:
+    async def likelihoods(self, text: str, cases: Sequence[Case], before: str = "") -> list[list[float] | Failure]:
         encode = self._engine.tokenizer.encode
         whole = encode(before + text)
         # A space before the text becomes part of its first token.
@@ -110,22 +112,22 @@ class TokenReader:
             all_log_probs = in_batches(await self._engine.read(reads, labels), len(ids))
             return [_of_tokens(ids.tolist(), labels, log_probs) for log_probs in all_log_probs]
 
-        prompts = self._template.prompts(cases)
+        prompts = self._encoder.prompts(cases)
         fitting = [prompt for prompt in prompts if isinstance(prompt, Request)]
         requests = [replace(prompt, tokens=np.concatenate([prompt.tokens, start, ids])) for prompt in fitting]
         is_sound = functools.partial(fits, shape=(float,) * len(ids))
         results = iter(await self._scheduler.run(requests, ["likelihood", ids.tolist()], 0, read_each_token, is_sound))
-        return [prompt if isinstance(prompt, Misfit) else next(results) for prompt in prompts]
+        return [prompt if isinstance(prompt, Failure) else next(results) for prompt in prompts]
 
-    def misfits(self, cases: Sequence[Case]) -> list[Misfit | None]:
-        return [prompt if isinstance(prompt, Misfit) else None for prompt in self._template.prompts(cases)]
+    def too_long(self, cases: Sequence[Case]) -> list[Failure | None]:
+        return [prompt if isinstance(prompt, Failure) else None for prompt in self._encoder.prompts(cases)]
 
-    def room_for_answer(self, task: Task) -> int | Failure:
-        return self._template.room_for_answer(task)
+    def task_failure(self, task: Task, answer_tokens: int) -> Failure | None:
+        return self._encoder.task_failure(task, answer_tokens)
 
     def _is_judgment(self, stored: Any) -> bool:
         critiques = self._sampling.n
-        one_read = (float,) * len(self._template.label_ids)
+        one_read = (float,) * len(self._encoder.label_ids)
         if not fits(stored, {"feedback": (str,) * critiques, "label_probs": (one_read,) * max(1, critiques)}):
             return False
         reads = stored["label_probs"]
@@ -142,7 +144,7 @@ class TokenReader:
         return [each if isinstance(each, Failure) else list(map(self._critique, each)) for each in all_samples]
 
     def _critique(self, sample: Sample) -> _Critique:
-        layout = self._template.layout
+        layout = self._encoder.layout
         written = self._engine.tokenizer.decode(sample.tokens)
         verdicts = [match[0] for match in layout.verdict.finditer(written)]
         return _Critique(layout.without_verdicts(written), verdicts[-1] if verdicts else "", sample.finished)
@@ -151,7 +153,7 @@ class TokenReader:
         self, requests: list[Request], all_critiques: list[list[_Critique] | Failure]
     ) -> list[Judgment | Failure]:
         reads = list(map(self._reads, requests, all_critiques))
-        log_probs = iter(await self._engine.read(list(itertools.chain(*reads)), self._template.label_ids))
+        log_probs = iter(await self._engine.read(list(itertools.chain(*reads)), self._encoder.label_ids))
         return [
             _judgment(critiques, list(itertools.islice(log_probs, len(own_reads))))
             for critiques, own_reads in zip(all_critiques, reads, strict=True)
@@ -165,14 +167,14 @@ class TokenReader:
         for critique in critiques or [_Critique("")]:
             tokens = self._up_to_stated_grade(request, critique)
             if tokens is None:
-                tokens = self._template.up_to_label(request.tokens, critique.text)
+                tokens = self._encoder.up_to_label(request.tokens, critique.text)
             reads.append(replace(request, tokens=tokens))
         return reads
 
     def _up_to_stated_grade(self, request: Request, critique: _Critique) -> Tokens | None:
         if not critique.has_conclusion:
             return None
-        return self._template.up_to_stated_grade(request.tokens, critique.text, critique.verdict)
+        return self._encoder.up_to_stated_grade(request.tokens, critique.text, critique.verdict)
 
     async def _migrated(self, request: Request, judgment: Judgment | Failure) -> Judgment | Failure:
         """A judgment from release 0.1.0 keeps its critiques, and is read again if one of them states its grade."""
@@ -197,23 +199,25 @@ def _of_tokens(ids: list[int], labels: list[int], reads: list[list[float] | Fail
     log_probs = []
     for token, read in zip(ids, reads, strict=True):
         if isinstance(read, Failure):
-            return replace(read, engines_fault=True)
+            return replace(read, blame="judge")
         log_probs.append(max(read[labels.index(token)], _LOWEST_LOG_PROB))
     return log_probs
 
 
 def _judgment(critiques: list[_Critique] | Failure, reads: list[list[float] | Failure]) -> Judgment | Failure:
     if isinstance(critiques, Failure):
-        return replace(critiques, engines_fault=True)
+        return replace(critiques, blame="judge")
     label_probs = []
     for log_probs in reads:
         if isinstance(log_probs, Failure):
-            return replace(log_probs, engines_fault=True)
+            return replace(log_probs, blame="judge")
         label_probs.append([math.exp(log_prob) for log_prob in log_probs])
     highest_mass = max(map(sum, label_probs))
     if highest_mass < MIN_LABEL_MASS:
         return Failure(
-            f"no verdict: the judge put a probability of only {highest_mass:.1e} on the labels", highest_mass
+            f"no verdict: the judge put a probability of only {highest_mass:.1e} on the labels",
+            "completion",
+            highest_mass,
         )
     return {"feedback": [critique.text for critique in critiques], "label_probs": label_probs, "at_conclusion": True}
 

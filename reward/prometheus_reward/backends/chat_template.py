@@ -15,16 +15,15 @@ _FIXED_CLOCK = clock_stopped_at(datetime.datetime(2026, 1, 1))
 _REPLY = "PROBE-OF-REPLY"
 
 
-def as_chat(tokenizer: Tokenizer, text: str, system: str | None = None) -> str:
-    """`text` as the user's turn, and all that the template writes before the first word of the judge's answer."""
-    return tokenizer.cache.get(["as chat", text, system], lambda: _as_chat(tokenizer, text, system))
+def as_chat(tokenizer: Tokenizer, messages: list[Message]) -> str:
+    """Return the messages in the chat template, and all that it writes before the first word of the judge's answer."""
+    return tokenizer.cache.get(["as chat", messages], lambda: _as_chat(tokenizer, messages))
 
 
-def _as_chat(tokenizer: Tokenizer, text: str, system: str | None) -> str:
+def _as_chat(tokenizer: Tokenizer, given: list[Message]) -> str:
+    text = given[-1]["content"]
     for content in (text, [{"type": "text", "text": text}]):  # The templates of some vision models take only parts.
-        messages: list[Message] = [{"role": "user", "content": content}]
-        if system is not None:
-            messages.insert(0, {"role": "system", "content": system})
+        messages: list[Message] = [*given[:-1], {"role": "user", "content": content}]
         try:
             prompt = _render(tokenizer, messages)
         except jinja2.TemplateError as error:
