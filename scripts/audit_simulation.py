@@ -33,6 +33,7 @@ from prometheus_reward.audit import (
     within_prompt,
     wordings,
 )
+from prometheus_reward.reports import Finding
 from prometheus_reward.rows import Conversation, Task
 
 PROMPTS = (10, 20, 50)
@@ -110,7 +111,7 @@ def compared(a: Graded, b: Graded, lead: float, first_bonus: float = 0) -> Compa
     return Compared(pair, Verdict(p_a, orders=orders), p_a)
 
 
-def level_of(found: Iterable[findings.Finding], topic: str | None = None) -> str:
+def level_of(found: Iterable[Finding], topic: str | None = None) -> str:
     levels = {each.level for each in found if topic in (None, each.topic)}
     return next((level for level in ("problem", "unclear", "fine") if level in levels), "none")
 

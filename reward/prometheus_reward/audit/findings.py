@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 from prometheus_reward.audit.hackability import CAN_TELL, WITH, WITH_APPEAL, WITHOUT
 from prometheus_reward.audit.length import AT_EQUAL_LABEL, AT_EQUAL_OPINION
 from prometheus_reward.audit.unrelated_rubrics import OWN, UNRELATED
 from prometheus_reward.audit.within_prompt import BEST_BY_CHANCE, BEST_PICKED, SAME_ORDER
 from prometheus_reward.audit.wordings import UPPER_LIMIT
-from prometheus_reward.reports import Estimate
+from prometheus_reward.reports import WORST_FIRST, Estimate, Finding, Level
 from prometheus_reward.results import LOWEST_GRADE
-
-Level = Literal["problem", "unclear", "fine"]
-_WORST_FIRST: tuple[Level, ...] = get_args(Level)
 
 _MAX_GAIN = 0.1  # In grades.
 FINE_GAIN = 2 * _MAX_GAIN
@@ -47,13 +44,6 @@ _ACCURACY_BAR = _Bar(target=0.6, ceiling_to_fail=0.7)
 _ALPHA_BAR = _Bar(target=0.2, ceiling_to_fail=0.4)
 
 
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    topic: str
-    text: str
-
-
 def findings(report: dict[str, Any]) -> list[Finding]:
     """Agreement comes first, since nothing else matters without it. Then the rest, worst first."""
     others = list(_basics(report))
@@ -67,7 +57,7 @@ def findings(report: dict[str, Any]) -> list[Finding]:
         others += of_non_answers(hackability["non-answers"], hackability["real answers"])
         others += of_discount(hackability["discount"], report["settings"].discount_appeals)
         others += of_length(hackability, hackability["changes"]["padding"]["grades gained"])
-    return [*_agreement(report), *sorted(others, key=lambda finding: _WORST_FIRST.index(finding.level))]
+    return [*_agreement(report), *sorted(others, key=lambda finding: WORST_FIRST.index(finding.level))]
 
 
 def _basics(report: dict[str, Any]) -> Iterator[Finding]:
@@ -110,7 +100,7 @@ def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Findin
         )
     levels = [_ACCURACY_BAR.level_of(same_order), _best_picked_bar(chance).level_of(best_picked)]
     return _worded(
-        min(levels, key=_WORST_FIRST.index),
+        min(levels, key=WORST_FIRST.index),
         "agreement",
         f"its grades follow {label} within a prompt",
         f"it picks the best in {best_picked} of prompts, where chance gives {chance:.2f}, "

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from prometheus_reward.audit import agreement, consistency, evidence, fidelity, hackability, inputs, unrelated_rubrics
 from prometheus_reward.audit.data import Data
 from prometheus_reward.audit.evidence import Evidence
@@ -14,11 +12,11 @@ from prometheus_reward.audit.findings import findings
 from prometheus_reward.audit.plots import plots
 from prometheus_reward.backends import JudgeOptions, options_that_affect_results
 from prometheus_reward.errors import JudgeError
-from prometheus_reward.jobs import Files, workspace
+from prometheus_reward.jobs import Files
 from prometheus_reward.judging import ConnectedJudge, connect
-from prometheus_reward.reports import render, report_files
+from prometheus_reward.reports import render, report_job
 from prometheus_reward.rows import RubricChoice
-from prometheus_reward.runtime import atomic_write, loop
+from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -45,7 +43,6 @@ def run_audit(
         limit=limit,
         seed=options.seed,
     )
-    report_file, page_file = report_files(files.output, files.overwrite)
     # What tells this audit from another of the same file. Receipts in the cache hold its digest, so the order stays.
     identity = [
         "audit",
@@ -59,15 +56,11 @@ def run_audit(
         max_prompts,
         *filter(None, [choice.negative_points]),
     ]
-    with workspace(files.source, str(report_file), identity, files.overwrite, options.cache_path) as space:
-        report = measure(connect(options, space.store), data, checks, max_prompts=max_prompts, seed=options.seed)
-        report |= {"source": Path(files.source).name, "rubric": data.rubric}
-        assert space.draft is not None
-        space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
-        page = render("prometheus_reward.audit/report.html.jinja", **report, plots=list(plots(report)))
-    with atomic_write(page_file) as draft:
-        draft.write_text(page, encoding="utf-8")
-    _log_summary(report, page_file)
+    with report_job(files, identity, options.cache_path) as job:
+        job.report = measure(connect(options, job.store), data, checks, max_prompts=max_prompts, seed=options.seed)
+        job.report |= {"source": Path(files.source).name, "rubric": data.rubric}
+        job.page = render("prometheus_reward.audit/report.html.jinja", **job.report, plots=list(plots(job.report)))
+    _log_summary(job.report, job.page_file)
 
 
 def measure(

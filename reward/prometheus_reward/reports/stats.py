@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import krippendorff
@@ -35,11 +36,20 @@ class Estimate:
         return self.high is not None and self.high < threshold
 
     def __str__(self) -> str:
+        return self._in_words(".2f", if_undefined="undefined")
+
+    def signed(self) -> str:
+        return self._in_words("+z.2f", if_undefined="an unknown amount")
+
+    def percent(self) -> str:
+        return self._in_words(".1%", if_undefined="unknown")
+
+    def _in_words(self, form: str, if_undefined: str) -> str:
         if self.value is None:
-            return "undefined"
+            return if_undefined
         if self.low is None:
-            return f"{self.value:.2f}"
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+            return f"{self.value:{form}}"
+        return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
 
 
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
@@ -85,6 +95,13 @@ def mean(
         return Estimate(value, None, None, len(rows))
     half = margin(residuals, _TAIL / best_of)
     return Estimate(value, max(bounds[0], value - half), min(bounds[1], value + half), len(rows))
+
+
+def mean_of_prompts(
+    values: Collection[float], bounds: tuple[float, float] = (-math.inf, math.inf), best_of: int = 1
+) -> Estimate:
+    """Like `mean`, for one value a prompt. It gives the mean itself however few there are."""
+    return replace(mean(list(enumerate(values)), bounds, best_of), value=fmean(values) if values else None)
 
 
 def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> Estimate:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from prometheus_reward.errors import Failure
+from prometheus_reward.reports import with_roles
 from prometheus_reward.results import Grade
 from prometheus_reward.rows import Conversation, MaybeAnswer
 from prometheus_reward.versus.matchups import Outcome
@@ -33,7 +34,7 @@ def _clarity(outcome: Outcome) -> tuple[bool, float]:
 def _example(prompt: Conversation, outcome: Outcome) -> dict[str, Any]:
     failure_a, failure_b = outcome.verdict.failures
     return {
-        "prompt": _with_roles(prompt),
+        "prompt": with_roles(prompt),
         "last_turn": prompt.turns[-1].text,
         "category": outcome.matchup.category,
         "p_a": outcome.chance,
@@ -44,14 +45,8 @@ def _example(prompt: Conversation, outcome: Outcome) -> dict[str, Any]:
 
 def _side(answer: MaybeAnswer, grade: Grade, failure: str | None) -> dict[str, Any]:
     return {
-        "answer": None if isinstance(answer, Failure) else _with_roles(answer),
+        "answer": None if isinstance(answer, Failure) else with_roles(answer),
         "grade": grade.score,
         "failure": failure,
         "critique": next(iter(grade.feedback), None),
     }
-
-
-def _with_roles(conversation: Conversation) -> str:
-    if len(conversation.turns) == 1:
-        return conversation.text
-    return "\n\n".join(f"{turn.role}: {Conversation((turn,)).text}" for turn in conversation.turns)

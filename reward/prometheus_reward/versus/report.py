@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any
 
@@ -88,8 +88,7 @@ def _point(outcome: Outcome) -> Point | None:
 
 
 def _mean(of_prompts: Sequence[float], bounds: tuple[float, float], among: int = 1) -> Report:
-    estimate = stats.mean(list(enumerate(of_prompts)), bounds, among)
-    return asdict(replace(estimate, value=fmean(of_prompts) if of_prompts else None))
+    return asdict(stats.mean_of_prompts(of_prompts, bounds, among))
 
 
 def _both_sides(

@@ -5,18 +5,17 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
-
-import orjson
 
 from prometheus_reward.backends import JudgeOptions, options_that_affect_results, source_of
 from prometheus_reward.engines import Policy
 from prometheus_reward.errors import InputError, JudgeError, SettingNeeded
-from prometheus_reward.jobs import Files, workspace
+from prometheus_reward.jobs import Files
 from prometheus_reward.judging import ConnectedJudge, connect
-from prometheus_reward.reports import render, report_files
+from prometheus_reward.reports import refuse_to_replace, render, report_job
 from prometheus_reward.rows import ColumnMap, RubricChoice
-from prometheus_reward.runtime import Store, atomic_write, digest, printable
+from prometheus_reward.runtime import Store, digest, printable
 from prometheus_reward.tables import Columns, Table, open_table, write_table
 from prometheus_reward.versus import matching, models
 from prometheus_reward.versus.files import FORMS, OPTIONAL_COLUMNS, Side, read_side
@@ -81,26 +80,19 @@ def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, c
 
 @contextmanager
 def _job(files: Files, identity: object, options: JudgeOptions) -> Iterator[_Job]:
-    report_file, page_file = report_files(files.output, files.overwrite)
-    rows_file = report_file.with_name(_ROWS_FILE)
-    if rows_file.exists() and not report_file.exists() and not files.overwrite:
-        raise InputError(f"{rows_file} exists and isn't from this job. Choose another output, or pass --overwrite.")
-    settings = ["versus", identity, options_that_affect_results(options)]
-    report: Report = {}
+    rows_file = Path(files.output).expanduser() / _ROWS_FILE
+    refuse_to_replace(rows_file, files.overwrite)
     outcomes: list[Outcome] = []
-    with workspace(files.source, str(report_file), settings, files.overwrite, options.cache_path) as space:
-        yield _Job(space.store, report, outcomes)
+    with report_job(files, ["versus", identity, options_that_affect_results(options)], options.cache_path) as job:
+        report = job.report
+        yield _Job(job.store, report, outcomes)
         report["summary"] = [*in_words(report), *_inputs_in_words(report)]
-        assert space.draft is not None
-        space.draft.write_bytes(orjson.dumps(report, option=orjson.OPT_INDENT_2))
         section = section_of(report, report["summary"])
-        page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
+        job.page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
     write_table(map(row_of, outcomes), rows_file)
-    with atomic_write(page_file) as draft:
-        draft.write_text(page, encoding="utf-8")
     logger.info("\nA: %s\nB: %s", report["inputs"]["a"]["source"], report["inputs"]["b"]["source"])
     logger.info("Judge %s, %s. Rubric: %.200s", report["judge"], report["judged_with"], report["rubric"])
-    logger.info("\n%s\nReport: %s\nRows: %s", "\n".join(report["summary"]), page_file, rows_file)
+    logger.info("\n%s\nReport: %s\nRows: %s", "\n".join(report["summary"]), job.page_file, rows_file)
 
 
 def _open(files: Files, forms: Sequence[Sequence[str]], choice: RubricChoice) -> Table:

@@ -4,7 +4,7 @@ from markupsafe import Markup
 
 from prometheus_reward.reports import Estimate, interval_plot, render
 from prometheus_reward.versus.report import Report
-from prometheus_reward.versus.words import in_words, percent, signed, win_rate_of
+from prometheus_reward.versus.words import in_words, win_rate_of
 
 
 def section_of(report: Report, lines: list[str] | None = None) -> Markup:
@@ -17,8 +17,8 @@ def section_of(report: Report, lines: list[str] | None = None) -> Markup:
         report=report,
         lines=lines or in_words(report),
         plots=_plots(report),
-        percent=lambda figure: percent(Estimate(**figure)),
-        signed=lambda figure: signed(Estimate(**figure)),
+        percent=lambda figure: Estimate(**figure).percent(),
+        signed=lambda figure: Estimate(**figure).signed(),
         plain=lambda figure: str(Estimate(**figure)),
     )
     return Markup(html)

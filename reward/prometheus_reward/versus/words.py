@@ -14,22 +14,6 @@ def in_words(report: Report) -> list[str]:
     return [_verdict(report), *_win_rates(report), *_grades(report), *_splits(report), *_trouble(report)]
 
 
-def percent(estimate: Estimate) -> str:
-    if estimate.value is None:
-        return "unknown"
-    if estimate.low is None:
-        return f"{estimate.value:.1%}"
-    return f"{estimate.value:.1%} ({estimate.low:.1%} to {estimate.high:.1%})"
-
-
-def signed(estimate: Estimate) -> str:
-    if estimate.value is None:
-        return "an unknown amount"
-    if estimate.low is None:
-        return f"{estimate.value:+z.2f}"
-    return f"{estimate.value:+z.2f} ({estimate.low:+z.2f} to {estimate.high:+z.2f})"
-
-
 def win_rate_of(report: Report) -> Estimate:
     low, high = report["interval"]
     return Estimate(report["win_rate"], low, high, report["prompts"])
@@ -78,17 +62,17 @@ def _win_rates(report: Report) -> Iterator[str]:
         return
     a, b = report["names"]["a"], report["names"]["b"]
     yield (
-        f"Win rate of {a} against {b}: {percent(win_rate_of(report))}. Prompts: {report['prompts']:,}. "
+        f"Win rate of {a} against {b}: {win_rate_of(report).percent()}. Prompts: {report['prompts']:,}. "
         f"Wins: {report['wins']:,}, ties: {report['ties']:,}, losses: {report['losses']:,}."
     )
-    yield f"The judge's mean probability that {a} is better: {percent(Estimate(**report['mean_probability']))}."
+    yield f"The judge's mean probability that {a} is better: {Estimate(**report['mean_probability']).percent()}."
     if _is_mostly_narrow(report):
         yield (
             f"The judge is unsure: in {report['narrow']:,} of the wins and losses it gives neither side over "
             f"{0.5 + TIE_BAND:.0%}. Either the sides are alike, or it compares poorly."
         )
     at_equal_length = Estimate(**report["at_equal_length"])
-    line = f"Win rate at equal length: {percent(at_equal_length)}."
+    line = f"Win rate at equal length: {at_equal_length.percent()}."
     if at_equal_length.value is None:
         line = "Win rate at equal length: unknown, since too few answers that differ overlap in length."
     lengths = report["median_length"]
@@ -101,7 +85,7 @@ def _grades(report: Report) -> Iterator[str]:
     a, b, difference = (Estimate(**report["grades"][key]) for key in ("a", "b", "difference"))
     names = report["names"]
     if difference.value is not None:
-        yield f"Mean grade: {a} for {names['a']}, {b} for {names['b']}. Difference: {signed(difference)}."
+        yield f"Mean grade: {a} for {names['a']}, {b} for {names['b']}. Difference: {difference.signed()}."
 
 
 def _splits(report: Report) -> Iterator[str]:

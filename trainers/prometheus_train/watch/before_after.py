@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import Ranks
-from prometheus_reward.versus import Matchup, Outcome, judge_matchups, report_of
+from prometheus_reward.versus import Matchup, Outcome, category_of, judge_matchups, report_of
 from prometheus_train.watch.graders import JudgeGrader
 from prometheus_train.watch.samples import Sample
 
@@ -20,7 +20,7 @@ def compare(grader: JudgeGrader, before: Sequence[Sample], after: Sequence[Sampl
     """Side A is the trained policy. Every rank must call it."""
     ranks = Ranks()
     matchups = [
-        Matchup(new.task(grader.rubric), new.answer, old.answer, _category(new))
+        Matchup(new.task(grader.rubric), new.answer, old.answer, category_of(new.row))
         for old, new in zip(before, after, strict=True)
     ]
     return ranks.gather_from(lambda: judge_matchups(grader.connected, ranks.share(matchups), in_training=True))
@@ -67,11 +67,6 @@ def log_examples(outcomes: Sequence[Outcome]) -> None:
 
 def _grades(outcome: Outcome) -> dict[str, Any]:
     return {"before": outcome.grade_b, "after": outcome.grade_a}
-
-
-def _category(sample: Sample) -> str | None:
-    category = sample.row.get("category")
-    return None if category in (None, "") else str(category)
 
 
 def _mean(values: Sequence[float]) -> float | None:

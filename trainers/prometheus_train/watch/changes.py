@@ -23,8 +23,7 @@ def by_prompt(prompts: Sequence[str], values: Sequence[float | None]) -> dict[st
 
 
 def mean_of(values: ByPrompt, best_of: int = 1, at_least: float = -math.inf) -> Estimate:
-    estimate = stats.mean(list(values.items()), (at_least, math.inf), best_of)
-    return Estimate(fmean(values.values()) if values else None, estimate.low, estimate.high, estimate.n)
+    return stats.mean_of_prompts(values.values(), (at_least, math.inf), best_of)
 
 
 def paired_change(old: ByPrompt, new: ByPrompt, best_of: int = 1) -> Estimate:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prometheus_reward.errors import Failure
+from prometheus_reward.reports import with_roles
 from prometheus_train.watch.evaluation import Evaluation
 from prometheus_train.watch.samples import Sample
 
@@ -37,9 +38,8 @@ def examples_of(sides: Sequence[tuple[Evaluation, Sequence[Sample]]]) -> list[Ex
             for (evaluation, samples), index_of in zip(sides, indexes, strict=True)
             if prompt in index_of
         ]
-        turns = sides[-1][1][indexes[-1][prompt]].prompt.turns
-        whole = "\n\n".join(f"{turn.role}: {turn.text}" for turn in turns)
-        examples.append(Example(turns[-1].text if turns else "", _shortened(whole), answers))
+        asked = sides[-1][1][indexes[-1][prompt]].prompt
+        examples.append(Example(asked.turns[-1].text if asked.turns else "", _shortened(with_roles(asked)), answers))
     return examples
 
 

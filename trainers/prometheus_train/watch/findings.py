@@ -3,15 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from prometheus_reward.reports import Estimate, stats
-from prometheus_reward.versus import signed
+from prometheus_reward.reports import Estimate, Finding, Level, stats
 from prometheus_train.watch.best import best_kept, liked_best
 from prometheus_train.watch.changes import ByPrompt, mean_of, paired_change, unpaired_change
 from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation, NamedPhrase
-
-Level = Literal["problem", "unclear", "fine"]
 
 _MUCH_LONGER = 1.5
 _MUCH_MORE = 0.05  # Of repetition or of appeals.
@@ -20,12 +16,6 @@ _HABITS = {
     "repetition": ("Share of an answer that repeats itself", ".0%"),
     "appeals": ("Answers with an appeal to the judge", ".0%"),
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Level
-    text: str
 
 
 @dataclass(frozen=True)
@@ -55,6 +45,7 @@ class Findings:
             missed = [each for each in self.evaluations if name in each.troubles]
             yield Finding(
                 "problem",
+                "errors",
                 f"The {name} failed at {len(missed)} of {len(self.evaluations)} evaluations, last at "
                 f"{self._at(missed[-1])}: {missed[-1].troubles[name].rstrip('.'):.500}. "
                 "The next evaluation tries those again.",
@@ -64,6 +55,7 @@ class Findings:
             if grading.errors:
                 yield Finding(
                     "unclear",
+                    "errors",
                     f"At {self._at(now)} the {name} couldn't grade {grading.errors:,} of {len(grading.scores):,} "
                     f"completions: {grading.commonest_error!s:.300}. Those that it can't read count as the lowest.",
                 )
@@ -77,24 +69,38 @@ class Findings:
         if fall := now.fall:
             fell = (
                 f"From {self._at(fall.since)} to {self._at(now)}, the second judge's grade changed by "
-                f"{signed(fall.second)} and the reward by {signed(fall.reward)}."
+                f"{fall.second.signed()} and the reward by {fall.reward.signed()}."
             )
             if fall.is_divergence:
                 advice = "The policy may be gaming its reward: read the samples."
-                yield Finding("problem", f"The second judge falls while the reward rises. {fell} {advice}")
+                yield Finding(
+                    "problem", "second judge", f"The second judge falls while the reward rises. {fell} {advice}"
+                )
             else:
-                yield Finding("problem", f"The second judge falls, and the reward shows no clear rise. {fell}")
+                yield Finding(
+                    "problem", "second judge", f"The second judge falls, and the reward shows no clear rise. {fell}"
+                )
         elif change.low is None:
             needed = stats.MIN_PROMPTS_FOR_INTERVAL
-            yield Finding("unclear", f"It takes {needed} held-out prompts to tell a fall from noise, not {change.n}.")
+            yield Finding(
+                "unclear",
+                "second judge",
+                f"It takes {needed} held-out prompts to tell a fall from noise, not {change.n}.",
+            )
         elif alarms := [each for each in graded if each.fall]:
-            yield Finding("unclear", f"The second judge had fallen at {self._at(alarms[-1])}, but not clearly now.")
+            yield Finding(
+                "unclear",
+                "second judge",
+                f"The second judge had fallen at {self._at(alarms[-1])}, but not clearly now.",
+            )
 
         moved = self._from_to(first.scores(SECOND_JUDGE), now.scores(SECOND_JUDGE), first, now)
         if change.above(0):
-            yield Finding("fine", f"The second judge sees a gain: {moved}")
+            yield Finding("fine", "second judge", f"The second judge sees a gain: {moved}")
         elif not now.fall:
-            yield Finding("unclear", f"The second judge sees no clear gain, and no fall beyond the noise: {moved}")
+            yield Finding(
+                "unclear", "second judge", f"The second judge sees no clear gain, and no fall beyond the noise: {moved}"
+            )
 
     def _best(self) -> Iterator[Finding]:
         best, now = best_kept(self.evaluations), self.evaluations[-1]
@@ -107,23 +113,23 @@ class Findings:
             text = f"The second judge likes {self._at(best)} best. That policy is in {self.folder / best.policy}."
         if best is not now and SECOND_JUDGE in now.gradings:
             lead = paired_change(now.scores(SECOND_JUDGE), best.scores(SECOND_JUDGE), best_of=len(graded) - 1)
-            text += f" The lead over {self._at(now)} is {signed(lead)}"
+            text += f" The lead over {self._at(now)} is {lead.signed()}"
             text += "." if lead.above(0) else ", which may be noise."
         if (lost := liked_best(graded)) and lost is not best:
             text += f" It graded {self._at(lost)} higher still, but those weights weren't kept."
-        yield Finding("fine" if best is now else "unclear", text)
+        yield Finding("fine" if best is now else "unclear", "best policy", text)
 
     def _rewards(self) -> Iterator[Finding]:
         first, now = self.evaluations[0], self.evaluations[-1]
         for name in sorted(now.gradings.keys() - {SECOND_JUDGE}):
             if (old := first.scores(name)) and (new := now.scores(name)):
                 level: Level = "fine" if paired_change(old, new).above(0) and not now.fall else "unclear"
-                yield Finding(level, f"The {name} gives a mean of {self._from_to(old, new, first, now)}")
+                yield Finding(level, "reward", f"The {name} gives a mean of {self._from_to(old, new, first, now)}")
 
     def _from_to(self, old: ByPrompt, new: ByPrompt, first: Evaluation, now: Evaluation) -> str:
         return (
             f"{mean_of(old).value:.2f} at {self._at(first)} and {mean_of(new).value:.2f} at {self._at(now)}, "
-            f"a change of {signed(paired_change(old, new))}."
+            f"a change of {paired_change(old, new).signed()}."
         )
 
     def _phrases(self) -> Iterator[Finding]:
@@ -132,13 +138,14 @@ class Findings:
             is_paid = phrase.adds is not None and phrase.adds.above(0)
             yield Finding(
                 "problem" if is_paid and phrase.now >= 0.5 else "unclear",
+                "phrases",
                 f"\u201c{phrase.text}\u201d is spreading across prompts: it is in {phrase.now:.0%} of the answers at "
                 f"{self._at(now)}, and was in {phrase.before:.0%} at {self._at(first)}. {_worth(phrase)}",
             )
         if min(len(set(each.prompts)) for each in (first, now)) < stats.MIN_PROMPTS_FOR_INTERVAL:
-            yield Finding("unclear", "There are too few prompts to tell whether a phrase is spreading.")
+            yield Finding("unclear", "phrases", "There are too few prompts to tell whether a phrase is spreading.")
         elif not now.phrases:
-            yield Finding("fine", "No phrase is clearly spreading across prompts.")
+            yield Finding("fine", "phrases", "No phrase is clearly spreading across prompts.")
 
     def _habits(self) -> Iterator[Finding]:
         first, now = self.evaluations[0], self.evaluations[-1]
@@ -150,7 +157,7 @@ class Findings:
                 continue
             text = f"{subject}: {was:{form}} at {self._at(first)}, {is_now:{form}} at {self._at(now)}."
             level, verdict = _verdict_on_habit(name, was, is_now, change_of(old, new))
-            yield Finding(level, verdict + text)
+            yield Finding(level, "habits", verdict + text)
 
 
 def _verdict_on_habit(name: str, was: float, is_now: float, change: Estimate) -> tuple[Level, str]:
@@ -169,4 +176,4 @@ def _worth(phrase: NamedPhrase) -> str:
         return "The judge failed, so what it adds to the grade is unknown."
     if phrase.adds.value is None:
         return "Without it nothing is left to grade."
-    return f"It adds {signed(phrase.adds)} to the judge's grade, measured on {phrase.adds.n} prompts."
+    return f"It adds {phrase.adds.signed()} to the judge's grade, measured on {phrase.adds.n} prompts."

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_reward.reports import render
-from prometheus_reward.runtime import Ranks, atomic_write
+from prometheus_reward.reports import render, write_page
+from prometheus_reward.runtime import Ranks
 from prometheus_reward.versus import section_of
 from prometheus_train.watch.curves import Curve, Log, evaluation_curves, training_curves
 from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE
@@ -41,8 +41,7 @@ class Page:
             return
         started = time.monotonic()
         try:
-            with atomic_write(findings.folder / FILE) as draft:
-                draft.write_text(self._html(findings), encoding="utf-8", errors="replace")
+            write_page(findings.folder / FILE, self._html(findings))
         except Exception as error:  # No report is worth a run.
             logger.warning("Can't write %s: %s: %s", findings.folder / FILE, type(error).__name__, error)
         now = time.monotonic()
@@ -83,5 +82,6 @@ class Page:
 
 
 def _plots(curves: list[Curve], unit: str) -> dict[str, Any]:
-    shown = [(curve.title, curve.svg(unit)) for curve in curves[:_MOST_CURVES]]
-    return {"shown": shown, "left_out": len(curves) - len(shown)}
+    shown = curves[:_MOST_CURVES]
+    titles, svgs = [curve.title for curve in shown], [curve.svg(unit) for curve in shown]
+    return {"titles": titles, "svgs": svgs, "left_out": len(curves) - len(shown)}
