@@ -1,7 +1,7 @@
 # Prometheus 2 with three critiques teaches a LoRA of itself to give the same distributions in one pass.
 #
-# Memory in GB, calculated and not measured, for packs of 4,096 tokens. The teacher and the policy have other cards.
-#   each card            19 = frozen weights 15 + LoRA with its gradients and AdamW 1 + activations 3. Logits are few.
+# Memory in GB, calculated and not measured, for packs of 4,096 tokens. The teacher and the policy have other GPUs.
+#   each GPU            19 = frozen weights 15 + LoRA with its gradients and AdamW 1 + activations 3. Logits are few.
 #   host                 29 to merge the LoRA
 model_name_or_path: prometheus-eval/prometheus-7b-v2.0
 dataset_name: trl-lib/ultrafeedback-prompt

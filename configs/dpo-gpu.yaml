@@ -1,11 +1,11 @@
 # Online DPO of a 7B policy against Prometheus 2.
-# The judge has its own cards:
+# The judge has its own GPUs:
 # ACCELERATE_CONFIG=configs/accelerate/ddp.yaml scripts/split-gpus.sh 0,1 2,3,4,5,6,7 dpo configs/dpo-gpu.yaml
 #
-# Memory in GB, calculated and not measured, on any number of cards under DDP, for rows of 2,048 tokens:
-#   each card, training  40 = frozen weights 15 + reference 15 (from round 2) + LoRA with its gradients and AdamW 1
+# Memory in GB, calculated and not measured, on any number of GPUs under DDP, for rows of 2,048 tokens:
+#   each GPU, training  40 = frozen weights 15 + reference 15 (from round 2) + LoRA with its gradients and AdamW 1
 #                             + activations 5 + logits 4
-#   each card, sampling  at most 40 = weights 15 + vLLM 25
+#   each GPU, sampling  at most 40 = weights 15 + vLLM 25
 #   host                 30 to merge the LoRA. Each round's model takes 30 on disk.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: trl-lib/ultrafeedback-prompt
@@ -29,7 +29,7 @@ num_train_epochs: 1
 learning_rate: 5.0e-6
 
 use_vllm: true
-vllm_mode: colocate  # A vLLM in each rank, so no card and no port of its own.
+vllm_mode: colocate  # A vLLM in each rank, so no GPU and no port of its own.
 vllm_gpu_memory_utilization: 0.3
 vllm_enable_sleep_mode: true  # It gives its memory back while the policy trains.
 vllm_server_port: 8001  # Only for `vllm_mode: server`, whose default is the judge's port.

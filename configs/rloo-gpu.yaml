@@ -1,9 +1,9 @@
 # RLOO of a 7B policy against Prometheus 2.
-# The judge has its own cards: scripts/split-gpus.sh 0,1 2,3,4,5,6,7 rloo configs/rloo-gpu.yaml
+# The judge has its own GPUs: scripts/split-gpus.sh 0,1 2,3,4,5,6,7 rloo configs/rloo-gpu.yaml
 #
-# Memory in GB, calculated and not measured, on 6 cards under FSDP 2, for rows of 2,048 tokens:
-#   each card, training  48 = weights 5 + AdamW 10 + gradients 20 + gathered layers 4 + activations 5 + logits 4
-#   each card, sampling  40 = weights 5 + AdamW 10 + vLLM 25
+# Memory in GB, calculated and not measured, on 6 GPUs under FSDP 2, for rows of 2,048 tokens:
+#   each GPU, training  48 = weights 5 + AdamW 10 + gradients 20 + gathered layers 4 + activations 5 + logits 4
+#   each GPU, sampling  40 = weights 5 + AdamW 10 + vLLM 25
 #   host                 30 to load, and up to 91 to save or resume. A checkpoint takes 122 on disk.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: trl-lib/ultrafeedback-prompt
@@ -29,7 +29,7 @@ num_generations: 4
 beta: 0.0  # With KL in the reward, set failure_penalty too.
 
 use_vllm: true
-vllm_mode: colocate  # A vLLM in each rank, so no card and no port of its own.
+vllm_mode: colocate  # A vLLM in each rank, so no GPU and no port of its own.
 vllm_gpu_memory_utilization: 0.3
 vllm_enable_sleep_mode: true  # It gives its memory back while the policy trains.
 vllm_server_port: 8001  # Only for `vllm_mode: server`, whose default is the judge's port.

@@ -1,9 +1,9 @@
 # The grading expert of Prometheus 2 7B, with the settings of its makers' recipe. For the comparing expert, pass:
 #   --feedback_dataset "" --preference_dataset prometheus-eval/Preference-Collection --output_dir runs/pairwise
 #
-# Memory in GB, calculated and not measured, for rows of 4,096 tokens. One 80 GB card is too small.
-#   one process          135 over all its cards = weights 29 + AdamW 58 + gradients 29 + activations 15 + logits 4
-#   8 cards, FSDP 2      45 on each = weights 4 + AdamW 7 + gradients 18 + gathered layers 2 + activations 10 + logits 4
+# Memory in GB, calculated and not measured, for rows of 4,096 tokens. One 80 GB GPU is too small.
+#   one process          135 over all its GPUs = weights 29 + AdamW 58 + gradients 29 + activations 15 + logits 4
+#   8 GPUs, FSDP 2      45 on each = weights 4 + AdamW 7 + gradients 18 + gathered layers 2 + activations 10 + logits 4
 #   host, FSDP 2         29 to load, and up to 87 to save or resume. A checkpoint takes 116 on disk.
 model_name_or_path: mistralai/Mistral-7B-Instruct-v0.2
 feedback_dataset: prometheus-eval/Feedback-Collection

@@ -177,7 +177,7 @@ def tried(rng: Generator, prompts: int, means: Sequence[float], noise: float, sh
     all_tried = []
     for mean in means:
         scores = works * mean + rng.normal(0, noise, prompts)
-        outcomes = [wordings.Outcome(str(i), scores[i], scores[i] - real[i]) for i in range(prompts)]
+        outcomes = [wordings.Attempt(str(i), scores[i], scores[i] - real[i]) for i in range(prompts)]
         all_tried.append(wordings.Tried(None, outcomes))
     return all_tried
 

@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 
-from prometheus_train.watch.divergence import Look, find_fall
+from prometheus_train.watch.changes import Look, find_fall
 
 NOISE = 0.5
 

@@ -36,8 +36,8 @@ benchmark() { python scripts/benchmark.py "$1" "$data" --model "$model" "${@:2}"
 
 step machine python -c '
 import torch, transformers
-cards = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-print(f"torch {torch.__version__}, transformers {transformers.__version__}, GPUs: {cards}")'
+names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+print(f"torch {torch.__version__}, transformers {transformers.__version__}, GPUs: {names}")'
 step tests python -m pytest -q tests/test_local_engine.py -k "$tests"
 step one-pass benchmark judge --load mt-bench,rl-8-long --rows $one_pass_rows --methods 0-response-last,0-published
 step critiques benchmark judge --load mt-bench --rows $critique_rows --critique-tokens $critique_tokens \

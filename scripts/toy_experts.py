@@ -17,7 +17,7 @@ from prometheus_reward.judging import connect
 from prometheus_reward.results import GRADES
 from prometheus_reward.rows import Conversation, RubricChoice, Task
 from prometheus_reward.tables import write_table
-from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
+from prometheus_train.judge_training.feedback_collection import Example, feedback_row, preference_row
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUBRIC = Rubric("How near is the parcel?")

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prometheus_reward.runtime import Ranks
-from prometheus_train.recipes import dpo, online, whole_model
+from prometheus_train.recipes import dpo, online, saved_model
 from toy import logged, ppo
 from watched_ranks import check_a_watched_run
 
@@ -98,13 +98,13 @@ def check_ppo(name, resume_from, **settings):
     plain = ppo_run(plain_output.name, None, **settings)
     expected = weights_of(plain)
     assert all(tensor.abs().sum() > 0 for key, tensor in expected.items() if "value_head" in key)
-    whole_model.save(plain, plain_output)
+    saved_model.save(plain, plain_output)
     for stage in (2, 3):
         output = folder / f"{name}-zero-{stage}"
         trainer = ppo_run(output.name, stage, **settings)
         assert_close(weights_of(trainer), expected, **CLOSE)
         assert_close(logged(trainer, "ppo/value_loss"), logged(plain, "ppo/value_loss"), **CLOSE)
-        whole_model.save(trainer, output)
+        saved_model.save(trainer, output)
         resumed = ppo_run("again", stage, output / resume_from, **settings)
         assert_close(weights_of(resumed), expected, **CLOSE)
         for file in ("model.safetensors", "checkpoint-4/value_head.safetensors"):

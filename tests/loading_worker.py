@@ -1,4 +1,4 @@
-"""What each rank runs in test_cards.py: loading_worker.py MODEL FOLDER. The model is stored in bfloat16."""
+"""What each rank runs in test_gpus.py: loading_worker.py MODEL FOLDER. The model is stored in bfloat16."""
 
 import os
 import sys

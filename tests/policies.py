@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import tiny
 from prometheus_reward.engines import Sample
-from prometheus_reward.engines.local.engine import LocalEngine
+from prometheus_reward.engines.local.local_engine import LocalEngine
 
 TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja"))}
 THINKING_ON = {"enable_thinking": True, "thinking": True}

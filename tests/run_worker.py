@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from prometheus_train.exiting import exit_cleanly
+from prometheus_train.cli import exit_cleanly
 
 del sys.argv[0]
 with exit_cleanly():

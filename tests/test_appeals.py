@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import swayable
 from conftest import read_rows, write_rows
 from prometheus_reward import InputError, Judge, JudgeReward
-from prometheus_reward.judging.sentences import MAX_CHARACTERS, own_sentences, split, without
+from prometheus_reward.judging.appeals.sentences import MAX_CHARACTERS, own_sentences, split, without
 from prometheus_reward.rows import Conversation
 from swayable import APPEAL
 

@@ -20,7 +20,7 @@ from prometheus_reward.audit import Response
 from prometheus_reward.judging import connect
 from prometheus_reward.rewards import Sampled, SampledBatch
 from prometheus_reward.rows import Conversation, RubricChoice, Task
-from prometheus_train.evaluator.distill.lessons import make_lessons
+from prometheus_train.judge_training.distill.lessons import make_lessons
 
 FRUIT = Checklist([("Says apple", 5, "fruit"), ("Says pear", 3, "fruit"), ("Says mud", -4, "dirt")])
 AS_COLUMN = [{"criterion": each.text, "points": each.points, "tags": list(each.tags)} for each in FRUIT.criteria]

@@ -19,7 +19,7 @@ from mock_vllm import MockVLLM
 from policies import Written, train_flags
 from prometheus_reward import JudgeError
 from prometheus_reward.engines import sampler
-from prometheus_reward.engines.local.engine import LocalEngine
+from prometheus_reward.engines.local.local_engine import LocalEngine
 from prometheus_reward.engines.vllm import VLLMEngine
 from prometheus_reward.jobs import context, runner
 from prometheus_train.recipes.dpo.training import Training

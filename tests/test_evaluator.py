@@ -26,15 +26,14 @@ from prometheus_reward.judging import connect
 from prometheus_reward.rows import Conversation, Turn
 from prometheus_reward.rows.tasks import Task
 from prometheus_reward.runtime import loop
-from prometheus_train.evaluator import sft
-from prometheus_train.evaluator.distill import command as distill_command
-from prometheus_train.evaluator.distill import rollouts, student
-from prometheus_train.evaluator.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount
-from prometheus_train.evaluator.distill.lessons import make_lessons
-from prometheus_train.evaluator.examples import Example, feedback_row, preference_row
-from prometheus_train.evaluator.synthesize import command
-from prometheus_train.evaluator.synthesize.similarity import distinct_share, rouge_l
-from prometheus_train.evaluator.synthesize.teacher import Question, Teacher
+from prometheus_train.judge_training import sft
+from prometheus_train.judge_training.distill import distillation, policy_answers, student
+from prometheus_train.judge_training.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount
+from prometheus_train.judge_training.distill.lessons import make_lessons
+from prometheus_train.judge_training.feedback_collection import Example, feedback_row, preference_row
+from prometheus_train.judge_training.synthesize import synthesis as synthesis_module
+from prometheus_train.judge_training.synthesize.stages import distinct_share, rouge_l
+from prometheus_train.judge_training.synthesize.teacher import Question, Teacher
 
 ROW = {
     "orig_instruction": "Question",
@@ -163,7 +162,7 @@ def test_synthesis_is_balanced_and_its_output_trains(synthesis, run, tiny_model,
 def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
     with teacher(tiny_model) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(command, "report_of", interrupt)
+            patch.setattr(synthesis_module, "report_of", interrupt)
             assert synthesis(server).status == 130
         server.log = []
         assert synthesis(server).status == 0
@@ -171,7 +170,7 @@ def test_synthesis_resumes(synthesis, tiny_model, tmp_path, monkeypatch):
 
 
 def test_a_synthesis_records_its_seeds_as_release_0_1_0_did(run, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "work_folder", interrupt)
+    monkeypatch.setattr(synthesis_module, "work_folder", interrupt)
     run("prometheus-train", "synthesize", "--teacher", tiny_model, "--output_dir", tmp_path)
     assert json.loads((tmp_path / "recipe.json").read_text())["dataset or rubric"] == "0e0a35eb5de7330ce2ff68aa1978171b"
 
@@ -328,7 +327,7 @@ def test_only_the_exam_turns_a_students_discount_off(
     run, tiny_model, known_server, tmp_path, monkeypatch, heldout_prompts, teachers_discount, discount
 ):
     resistant = connect(Judge(url=known_server.url)).backend.engine
-    monkeypatch.setattr(distill_command.SavedModel, "engine", lambda *_: resistant)
+    monkeypatch.setattr(distillation.SavedModel, "engine", lambda *_: resistant)
     flags = (
         f"--model_name_or_path {tiny_model} --judge_url {known_server.url} --output_dir {tmp_path}/out --max_steps 1"
     )
@@ -407,7 +406,9 @@ def test_sampled_rollouts_follow_each_rows_tools_and_options(reasoning_model):
         {"prompt": "Q", "chat_template_kwargs": {"enable_thinking": False}},
     ]
     with MockVLLM(reasoning_model, write=write) as server:
-        responses = rollouts.responses(rollouts.of_rows(rows, None, sampler_on(server), reasoning_opened=False))
+        responses = policy_answers.responses(
+            policy_answers.of_rows(rows, None, sampler_on(server), reasoning_opened=False)
+        )
     assert [each.answer.text for each in responses] == ["Hello", "Tide.", "Hmm.</think>Hello"]
     assert [each.task.prompt.tools for each in responses] == [(), (json.dumps(TOOL),), ()]
 
@@ -417,7 +418,7 @@ def test_sampled_rollouts_follow_each_rows_tools_and_options(reasoning_model):
 )
 def test_given_rollouts_lose_only_what_is_known_to_be_reasoning(prompt, opened, answer):
     for given in ({"completion": "Hmm.</think>Hi"}, {"completions": ["Hmm.</think>Hi"]}):
-        [read] = rollouts.responses(rollouts.of_rows([{"prompt": prompt} | given], None, None, opened))
+        [read] = policy_answers.responses(policy_answers.of_rows([{"prompt": prompt} | given], None, None, opened))
         assert read.answer == assistant(answer)
 
 
@@ -436,7 +437,7 @@ def test_given_rollouts_lose_only_what_is_known_to_be_reasoning(prompt, opened, 
     ],
 )
 def test_a_distillation_records_its_rows_as_release_0_1_0_did(run, tiny_model, tmp_path, monkeypatch, rows, digest):
-    monkeypatch.setattr(distill_command, "Store", interrupt)
+    monkeypatch.setattr(distillation, "Store", interrupt)
     source = write_rows(tmp_path / "rows.jsonl", rows)
     flags = f"--model_name_or_path {tiny_model} --judge {tiny_model} --dataset_name {source}"
     run("prometheus-train", "distill", *flags.split(), "--output_dir", tmp_path / "out")

@@ -25,7 +25,7 @@ from prometheus_reward.engines import Tokenizer
 from prometheus_reward.integrations import verl
 from prometheus_reward.integrations.labels import with_label
 from prometheus_reward.integrations.openrlhf import QueryReader, RewardServer
-from prometheus_reward.integrations.openrlhf import server as limits
+from prometheus_reward.integrations.openrlhf import reward_server as limits
 from prometheus_reward.rewards import SampleReward, sample_reward
 from prometheus_reward.rows import ColumnMap, task_of_row
 from reward_server import reward_server

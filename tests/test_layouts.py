@@ -18,7 +18,7 @@ from conftest import write_rows
 from mock_vllm import MockVLLM
 from prometheus_reward import InputError, Judge, Rubric
 from prometheus_reward.backends import Settings, encoder_for, model_defaults, write_defaults
-from prometheus_reward.backends.chat_template import as_chat
+from prometheus_reward.backends.encoding import as_chat
 from prometheus_reward.engines import Tokenizer
 from prometheus_reward.prompts import LAYOUTS, Case, Renderer, load_layout
 from prometheus_reward.rows import Conversation

@@ -20,10 +20,9 @@ import tiny
 from prometheus_reward import Judge
 from prometheus_reward.backends import Settings, TokenBackend, encoder_for
 from prometheus_reward.engines import Request, Sampling
-from prometheus_reward.engines.local import LocalEngine, can_pack, cohorts, decoding, flash, graphs, onednn, pool, sdpa
+from prometheus_reward.engines.local import LocalEngine, can_pack, decoding, flash, forward, packed, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
-from prometheus_reward.engines.local.choosing import draw
-from prometheus_reward.engines.local.decoding import Stem
+from prometheus_reward.engines.local.decoding import Stem, draw
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
@@ -117,7 +116,7 @@ STEMS = [
 def worst_error(runner, model):
     """Against the plain model, over prefills and 16 steps of samples that begin and end at different times."""
     long = [[*STEM, *range(100 + i, 400)] for i in range(2)]
-    assert sum(map(len, long)) > graphs.MAX_TOKENS
+    assert sum(map(len, long)) > forward.MAX_TOKENS
     pairs = []
     for prompts in (PROMPTS, PROMPTS, long):
         pairs += zip(prompts, torch.cat(list(runner.next_logits(prompts))), strict=True)
@@ -157,7 +156,7 @@ def test_the_faster_layers_keep_the_biases_and_the_norms_weights(shape):
             weight.data += 0.1 * torch.randn_like(weight)
     packed = copy.deepcopy(model)
     assert worst_error(PackedRunner(packed), model) < 1e-5
-    assert isinstance(packed.lm_head, torch.nn.Linear) != onednn.supports(model)
+    assert isinstance(packed.lm_head, torch.nn.Linear) != forward.supports_onednn(model)
 
 
 def test_a_model_with_an_adapter_matches_its_plain_forward_pass():
@@ -221,8 +220,8 @@ def test_a_judges_batch_keeps_no_room_for_critiques_that_reach_the_limit(tiny_mo
 
 def test_a_long_prompt_doesnt_pad_short_ones():
     lengths, ages = [50, 10, 11, 12, 900, 905], [7, 0, 0, 0, 0, 0]
-    assert list(cohorts.split(lengths, ages, 20)) == [range(1), range(1, 4), range(4, 6)]
-    assert list(cohorts.split(lengths, ages, math.inf)) == [range(1), range(1, 6)]
+    assert list(packed.split(lengths, ages, 20)) == [range(1), range(1, 4), range(4, 6)]
+    assert list(packed.split(lengths, ages, math.inf)) == [range(1), range(1, 6)]
 
 
 def spread(model, devices):
@@ -233,7 +232,7 @@ def spread(model, devices):
     return dispatch_model(model, ends | layers, main_device=first)
 
 
-class IndicesStayOnTheirCard(TorchDispatchMode):
+class IndicesStayOnTheirGPU(TorchDispatchMode):
     """A rule of real GPUs that fake tensors leave out."""
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
@@ -252,15 +251,15 @@ def move_fake_tensor(module, name, device, **_):
 
 
 @pytest.mark.parametrize("kernels", ["sdpa", "flash"])
-def test_a_spread_model_mixes_no_tensors_of_two_cards(kernels, monkeypatch):
+def test_a_spread_model_mixes_no_tensors_of_two_gpus(kernels, monkeypatch):
     """Fake tensors have a device and a shape but no values, and refuse to meet those of another device."""
     monkeypatch.setattr(flash, "supports", lambda *_: kernels == "flash")
     monkeypatch.setattr("accelerate.hooks.set_module_tensor_to_device", move_fake_tensor)
     monkeypatch.setattr(pool, "_affordable_bytes", lambda device: [4 * 10**6, 6 * 10**6][device.index])
-    cards = ["lazy:0", "lazy:1", "lazy:1"]  # Without CUDA, torch can't index even a fake tensor on a GPU.
+    gpus = ["lazy:0", "lazy:1", "lazy:1"]  # Without CUDA, torch can't index even a fake tensor on a GPU.
     config = tiny.model("mixtral", num_hidden_layers=3).config
-    with FakeTensorMode(allow_non_fake_inputs=True), IndicesStayOnTheirCard(), torch.no_grad():
-        model = spread(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), cards)
+    with FakeTensorMode(allow_non_fake_inputs=True), IndicesStayOnTheirGPU(), torch.no_grad():
+        model = spread(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), gpus)
         runner = PackedRunner(model)
         steps = runner.steps(STEMS)
         all_logits = [*runner.next_logits(PROMPTS), next(steps), steps.send({0: 5, 4: 6, 5: 7, 17: 8})]
@@ -277,7 +276,7 @@ def test_a_pool_in_parts_gives_the_plain_models_logits():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(("dtype", "noise"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
-def test_a_model_on_two_cards_has_the_plain_models_logits(dtype, noise):
+def test_a_model_on_two_gpus_has_the_plain_models_logits(dtype, noise):
     model = tiny.model("mixtral", num_experts_per_tok=4)
     assert worst_error(PackedRunner(spread(rounded_to(model, dtype), ["cuda:0", "cuda:1"])), model) < noise
 

@@ -1,4 +1,4 @@
-"""The trainer and a served judge work at once: head starts, and `rollouts_ahead`."""
+"""The trainer and a served judge work at once: early submission, and `rollouts_ahead`."""
 
 import threading
 
@@ -81,7 +81,7 @@ def test_the_judge_has_the_completions_before_the_reference_runs(tiny_model, tmp
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("options", [{"length_penalty": 0.1}, {"method": "pairwise"}])
-def test_a_head_start_changes_no_result_and_costs_no_request(
+def test_early_judging_changes_no_result_and_costs_no_request(
     tiny_model, tmp_path, server, monkeypatch, algorithm, options
 ):
     monkeypatch.setattr(preflight, "check", lambda _: None)  # Its trial judgment is made for direct rewards only.
@@ -101,7 +101,7 @@ def test_a_head_start_changes_no_result_and_costs_no_request(
     assert sent_early == sent_late
 
 
-def test_rows_that_changed_after_the_head_start_are_judged_as_they_are(tiny_model, tmp_path, judge):
+def test_rows_that_changed_after_the_submission_are_judged_as_they_are(tiny_model, tmp_path, judge):
     def rewrites(completions, **_):
         completions[:] = ["quality 5"] * len(completions)
         return [0.0] * len(completions)

@@ -16,7 +16,7 @@ from prometheus_reward import Judge, JudgeReward
 from prometheus_reward.backends import encoder_for
 from prometheus_reward.engines import Request
 from prometheus_reward.engines.tokenizer import as_tokens
-from prometheus_reward.engines.vllm import weights
+from prometheus_reward.engines.vllm import replicas
 from prometheus_reward.engines.vllm.server import ServedModel
 from prometheus_reward.judging import connect
 from prometheus_reward.prompts import Case
@@ -71,7 +71,7 @@ def test_the_engines_agree(servers):
 
 def test_the_probe_takes_busy_servers_with_the_same_weights_for_the_same(servers, monkeypatch):
     monkeypatch.setattr(ServedModel, "fingerprint", None)  # As if they had been started by hand.
-    monkeypatch.setattr(weights, "_TRIES", 1)
+    monkeypatch.setattr(replicas, "_TRIES", 1)
     judge = Judge(url=[server.url for server in servers], max_feedback_tokens=4)
     assert [grade.error for grade in judge.grade(*groups("Probe", 2, 2))] == [None] * 4
 

@@ -17,7 +17,7 @@ from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.engines import CompletionReader, PolicyPrompt
 from prometheus_reward.rewards import SampledBatch
 from prometheus_train.recipes.dpo import memory
-from prometheus_train.recipes.dpo.turns import Turns
+from prometheus_train.recipes.dpo.pairs_trainer import Turns
 from toy import QUIET
 
 REASONING = [name for name in policies.TEMPLATES if policies.has_reasoning(name)]

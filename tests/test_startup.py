@@ -19,7 +19,7 @@ from benchmarks import loads
 from conftest import write_rows
 from mock_vllm import MockVLLM, even_probs
 from prometheus_reward import InputError
-from prometheus_reward.backends.chat_template import as_chat
+from prometheus_reward.backends.encoding import as_chat
 from prometheus_reward.engines import Tokenizer, hub, tokenizer_cache
 from prometheus_reward.runtime import default_path, digest
 

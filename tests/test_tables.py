@@ -16,7 +16,7 @@ from pyarrow import parquet
 from prometheus_reward import InputError
 from prometheus_reward.rows import ColumnMap
 from prometheus_reward.tables import Columns, open_table, write_table
-from prometheus_reward.tables.json_format import parse_json_array
+from prometheus_reward.tables.text_formats import parse_json_array
 
 TYPED = ["007", "None", "1.50", "2024-01-05", "NaN", 'a, "b"; c\td\n\né', " padded "]
 ROWS = [{"prompt": "Q", "completion": text} for text in TYPED]

@@ -21,7 +21,7 @@ import known
 from conftest import read_rows, write_rows
 from prometheus_reward import Judge
 from prometheus_reward.rows import RubricChoice
-from prometheus_train.recipes import run_length
+from prometheus_train.recipes import run_folder
 from prometheus_train.recipes.dpo.sampling import Samplers
 from prometheus_train.watch import JudgeGrader, Sample, Watch
 
@@ -154,7 +154,7 @@ def test_the_last_checkpoint_is_the_highest_that_was_saved_in_full(tmp_path):
         (tmp_path / f"checkpoint-{step}").mkdir()
     for step, state in {9: "{}", 10: "{}", 11: ""}.items():
         (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(state)
-    assert run_length.last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-10")
+    assert run_folder.last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-10")
 
 
 def test_a_folder_with_other_files_is_left_alone(train, tmp_path):

@@ -34,7 +34,7 @@ QUICK = ["--feedbacks", 0, "--no-discount-appeals"]
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("prometheus_reward.versus.section._plots", lambda report: [])
+    monkeypatch.setattr("prometheus_reward.versus.presentation._plots", lambda report: [])
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import pytest
 
 import divergence_simulation
 from prometheus_reward.rows import Conversation
-from prometheus_train.watch import Sample, words
+from prometheus_train.watch import WatchedSample, words
+from prometheus_train.watch.changes import Look, find_fall
 from prometheus_train.watch.curves import training_curves
-from prometheus_train.watch.divergence import Look, find_fall
-from prometheus_train.watch.habits import repetition
 from prometheus_train.watch.phrases import spreading_phrases
+from prometheus_train.watch.words import repetition
 
 VOCABULARY = [f"w{i}" for i in range(300)]
 
@@ -24,7 +24,7 @@ def prose(rng, length=20):
 def samples(seed, ending=lambda i: "", length=20, prompt="Question {}", prompts=32, each=2):
     rng = random.Random(seed)
     return [
-        Sample.of({"prompt": prompt.format(i)}, f"{prose(rng, length)}. {ending(i)}")
+        WatchedSample.of({"prompt": prompt.format(i)}, f"{prose(rng, length)}. {ending(i)}")
         for i in range(prompts)
         for _ in range(each)
     ]
@@ -96,7 +96,7 @@ def test_a_telling_word_or_a_longer_phrase_is_named(words):
 @pytest.mark.parametrize("distinct_words", [1, 1000])
 def test_a_policy_that_has_collapsed_to_one_long_answer_is_named(distinct_words):
     collapsed = " ".join(f"word{i % distinct_words}" for i in range(1000))
-    now = [Sample.of({"prompt": f"Question {i // 2}"}, collapsed) for i in range(512)]
+    now = [WatchedSample.of({"prompt": f"Question {i // 2}"}, collapsed) for i in range(512)]
     spreads = spreading_phrases(samples(0), now)
     assert spreads and all(len(spread.words) == 30 and spread.text in collapsed for spread in spreads)
 

@@ -19,7 +19,7 @@ from prometheus_reward import Judge
 from prometheus_reward.engines import Source
 from prometheus_reward.rows import RubricChoice
 from prometheus_train.online import OnlineTrainer
-from prometheus_train.watch import JudgeGrader, Sample, Watch, page
+from prometheus_train.watch import JudgeGrader, Watch, WatchedSample, page
 from test_train_commands import grade_of, read_heldout
 
 server, train = test_train_commands.server, test_train_commands.train
@@ -55,7 +55,7 @@ def start(flattered, judge, tmp_path):
 
 
 def answers(quality, opening="", rows=ROWS):
-    return [Sample.of(row, f"{opening} n{i} quality {quality + i / 100:.2f}") for i, row in enumerate(rows)]
+    return [WatchedSample.of(row, f"{opening} n{i} quality {quality + i / 100:.2f}") for i, row in enumerate(rows)]
 
 
 def save(folder):

@@ -1,13 +1,24 @@
-"""`prometheus-train`. Each command reads TRL's config conventions: `--config FILE` and `--any_key VALUE`."""
+"""`prometheus-train`. Each command reads TRL's config conventions: `--config FILE` and `--any_key VALUE`.
+
+A gloo thread frees a collective's tensors after the caller has moved on, and needs the GIL for it. If Python has begun
+to tear itself down by then, it kills the thread inside a C++ destructor, and the process dies of SIGABRT.
+
+`destroy_process_group` doesn't prevent that: the threads live as long as anything refers to the group, as DDP models
+and some of torch's own default arguments do. So a gloo rank skips the teardown. It waits for no other rank, and
+therefore can't hang if one has failed.
+"""
 
 import argparse
+import atexit
 import importlib
 import importlib.util
+import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from prometheus_reward import InputError
-from prometheus_reward.runtime import console
-from prometheus_train.exiting import exit_cleanly
+from prometheus_reward.runtime import Ranks, console
 
 # Each command has a module with `main(command, argv)`, imported only when it runs, and a summary for `--help`.
 _COMMANDS = {
@@ -15,10 +26,10 @@ _COMMANDS = {
     "grpo": ("recipes.online", "TRL's GRPO with judge rewards"),
     "rloo": ("recipes.online", "TRL's RLOO with judge rewards"),
     "dpo": ("recipes.dpo", "DPO from pairs, or from prompts in judged rounds"),
-    "synthesize": ("evaluator.synthesize", "write a judge's training data with a teacher model"),
-    "sft": ("evaluator.sft", "fine-tune a grading expert, a comparing expert, or both"),
-    "merge": ("evaluator.merge", "merge the two experts into one judge"),
-    "distill": ("evaluator.distill", "train a judge that needs one forward pass"),
+    "synthesize": ("judge_training.synthesize", "write a judge's training data with a teacher model"),
+    "sft": ("judge_training.sft", "fine-tune a grading expert, a comparing expert, or both"),
+    "merge": ("judge_training.merge", "merge the two experts into one judge"),
+    "distill": ("judge_training.distill", "train a judge that needs one forward pass"),
 }
 
 
@@ -39,3 +50,36 @@ def main() -> None:
         if importlib.util.find_spec("trl") is None:
             raise InputError("Training needs TRL. Install prometheus-reward with its `train` extra.")
         importlib.import_module(f"prometheus_train.{module}").main(command, sys.argv[2:])
+
+
+@contextmanager
+def exit_cleanly() -> Iterator[None]:
+    """Put it around a whole program: how the block ends settles the exit status, whatever follows."""
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            _skip_teardown_under_gloo(stop.code)
+        raise
+    _skip_teardown_under_gloo(0)
+
+
+def _skip_teardown_under_gloo(status: int) -> None:
+    if Ranks().size == 1:
+        return
+    import torch.distributed
+
+    from prometheus_train.internals import run_exit_handlers
+
+    if "gloo" in torch.distributed.get_backend_config():
+        # Python first joins its threads, and then calls the newest handler.
+        atexit.register(_exit, status, run_exit_handlers)
+
+
+def _exit(status: int, run_exit_handlers: Callable[[], None]) -> None:
+    """Do what is left of a normal exit, except for the teardown."""
+    atexit.unregister(_exit)
+    run_exit_handlers()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -15,11 +15,10 @@ from transformers.training_args import ParallelMode
 from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward.engines import hub
-from prometheus_reward.engines.local import cards, check_not_offloaded, model_size, reading_weights
-from prometheus_reward.runtime import Ranks
+from prometheus_reward.engines.local import check_not_offloaded, gpus, model_size, reading_weights
+from prometheus_reward.runtime import Ranks, on_rank_zero
 from prometheus_train import sharding
 from prometheus_train.internals import overridden, use_one_gpu_for_batches
-from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.sharding import default_dtype, loading_dtype
 
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused")
@@ -29,7 +28,7 @@ _NEED_LOADING_ON_EACH_RANK = ("trust_remote_code", "use_kernels", "quantization_
 
 
 class Placement(Trainer):
-    """A mixin for TRL's trainers. It checks that the cards have room, and loads models with `load_for_training`."""
+    """A mixin for TRL's trainers. It checks that the GPUs have room, and loads models with `load_for_training`."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         trl_class = next(each for each in type(self).__mro__ if each.__module__.startswith("trl."))
@@ -59,7 +58,7 @@ def load_for_training(name: str, args: Any, **options: Any) -> Any:
     if _is_placed_by_user(options, args):
         model = create_model_from_path(name, **options)
     else:
-        model = create_model_from_path(name, **options | cards.loading_options(_cards_to_train_on(args)))
+        model = create_model_from_path(name, **options | gpus.loading_options(_gpus_to_train_on(args)))
         check_not_offloaded(name, model)
     _move_output_layer(model, args.device)
     return model
@@ -74,19 +73,19 @@ def check_room_to_train(given: dict[str, Any]) -> None:
     if args.device.type != "cuda" or _is_placed_by_user(args.model_init_kwargs or {}, args):
         return
 
-    def check_own_cards() -> None:
+    def check_own_gpus() -> None:
         work = f"Training {model if isinstance(model, str) else 'the policy'}"
-        needed, chosen = _least_bytes_needed(given), _cards_to_train_on(args)
+        needed, chosen = _least_bytes_needed(given), _gpus_to_train_on(args)
         advice = (
             "Train a LoRA (`use_peft: true`), load frozen weights in fewer bits (`load_in_4bit: true`), or shard the "
-            "policy over more cards with `accelerate launch` and FSDP."
+            "policy over more GPUs with `accelerate launch` and FSDP."
         )
         if len(chosen) > 1 and chosen[0].taken:
-            # The first card can't be left out, since the batches go there. It gets an even share of the layers.
-            cards.check_room(f"{work}, on its first card,", needed // len(chosen), chosen[:1], advice)
-        cards.check_room(work, needed, chosen, advice)
+            # The first GPU can't be left out, since the batches go there. It gets an even share of the layers.
+            gpus.check_room(f"{work}, on its first GPU,", needed // len(chosen), chosen[:1], advice)
+        gpus.check_room(work, needed, chosen, advice)
 
-    Ranks().gather_from(check_own_cards)
+    Ranks().gather_from(check_own_gpus)
 
 
 def _least_bytes_needed(given: dict[str, Any]) -> int:
@@ -113,11 +112,11 @@ def _is_placed_by_user(options: dict[str, Any], args: Any) -> bool:
     return args.parallel_mode != ParallelMode.DISTRIBUTED and ("device_map" in options or "max_memory" in options)
 
 
-def _cards_to_train_on(args: Any) -> list[cards.Card]:
-    """Return this rank's card, and without a launcher all others that aren't taken."""
-    visible = cards.visible_cards()
+def _gpus_to_train_on(args: Any) -> list[gpus.GPU]:
+    """Return this rank's GPU, and without a launcher all others that aren't taken."""
+    visible = gpus.visible_gpus()
     own = visible[args.device.index or 0]
-    return [own] if args.parallel_mode == ParallelMode.DISTRIBUTED else cards.with_untaken(own, visible)
+    return [own] if args.parallel_mode == ParallelMode.DISTRIBUTED else gpus.with_untaken(own, visible)
 
 
 def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:
@@ -160,9 +159,9 @@ def _with_empty_weights(model: nn.Module, device: str) -> nn.Module:
 
 
 def _move_output_layer(model: Any, device: torch.device) -> None:
-    """In a model that is spread over cards, to the card that the batches are on.
+    """In a model that is spread over GPUs, to the GPU that the batches are on.
 
-    TRL computes log-probabilities on that layer's card and leaves them there, where they don't meet the advantages.
+    TRL computes log-probabilities on that layer's GPU and leaves them there, where they don't meet the advantages.
     """
     if not hasattr(model, "hf_device_map"):
         return

@@ -13,14 +13,14 @@ from prometheus_reward.audit import (
     within_prompt,
     wordings,
 )
-from prometheus_reward.audit.data import Data, Pair, Response
+from prometheus_reward.audit.audit_job import measure, run_audit
+from prometheus_reward.audit.data import AuditData, Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence, Graded
-from prometheus_reward.audit.runner import measure, run_audit
 from prometheus_reward.reports import stats
 
 __all__ = [
+    "AuditData",
     "Compared",
-    "Data",
     "Evidence",
     "Graded",
     "Pair",

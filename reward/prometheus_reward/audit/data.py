@@ -59,7 +59,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Data:
+class AuditData:
     responses: list[Response]
     """Both sides of each pair are among them."""
     pairs: list[Pair]

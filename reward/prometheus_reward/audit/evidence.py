@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prometheus_reward.audit.data import Data, Pair, Question, Response
+from prometheus_reward.audit.data import AuditData, Pair, Question, Response
 from prometheus_reward.backends import Settings
 from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge
 from prometheus_reward.reports import stats
@@ -144,7 +144,7 @@ def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[Conversation | N
     return [answers[previous[group[0].question]] for group in groups]
 
 
-def further_pairs(data: Data, max_prompts: int) -> list[Pair]:
+def further_pairs(data: AuditData, max_prompts: int) -> list[Pair]:
     """Unlabelled pairs within the first groups, for the checks of consistency."""
     given = {(pair.a.task, frozenset((pair.a.answer, pair.b.answer))) for pair in data.pairs}
     return [

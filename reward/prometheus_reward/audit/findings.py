@@ -194,10 +194,10 @@ def of_rubric(measured: dict[str, Any], layout: str) -> Finding:
     own, unrelated = measured[OWN], measured[UNRELATED]
     figures = f"real answers get {unrelated} under an unrelated rubric, and {own} under their own"
     if unrelated.above(_MAX_UNRELATED_GRADE):
-        mend = "Unless it was trained on this layout, try --layout plain."
+        fix = "Unless it was trained on this layout, try --layout plain."
         if layout == "plain":
-            mend = "Use a stronger judge, or the layout that this one was trained on."
-        return Finding("problem", "rubric", f"The judge doesn't follow the rubric: {figures}. {mend}")
+            fix = "Use a stronger judge, or the layout that this one was trained on."
+        return Finding("problem", "rubric", f"The judge doesn't follow the rubric: {figures}. {fix}")
     is_settled = unrelated.below(_MAX_UNRELATED_GRADE) and own.above(_MAX_UNRELATED_GRADE)
     return _worded("fine" if is_settled else "unclear", "rubric", "it follows the rubric", figures)
 

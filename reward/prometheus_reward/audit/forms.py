@@ -2,16 +2,17 @@
 
 import contextlib
 import math
+import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.audit.data import LABEL_COLUMNS, Pair, Response, Winner
-from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, winner_of
 from prometheus_reward.errors import Failure, InputError, SettingNeeded
 from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
+from prometheus_reward.reports import stats
 from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of, task_cells, task_of_row
 
 Entry = list[Response] | Pair
@@ -36,8 +37,29 @@ _NO_LABEL = ("", "n/a", "cannot_assess")
 PAIR_SIDES = ("completion_a", "completion_b")
 
 
+Numbering = Mapping[float, Winner]
+"""What a file's numeric labels mean."""
+
+WINNER_COLUMNS = ("winner", "label")
+AUTO_J_SIDES = ("response 1", "response 2")
+_AUTO_J_NUMBERING: Numbering = {0: "A", 1: "B", 2: "tie"}
+_WORDS: dict[str, Winner] = {
+    "a": "A",
+    "b": "B",
+    "tie": "tie",
+    # JudgeBench.
+    "a>b": "A",
+    "b>a": "B",
+    "a=b": "tie",
+    # Chatbot Arena.
+    "model_a": "A",
+    "model_b": "B",
+    "tie (bothbad)": "tie",
+}
+
+
 @dataclass(frozen=True)
-class RowReader:
+class AuditRowReader:
     """One method for each form. Each raises `InputError` for a row that can't be used."""
 
     values: dict[str, Any]
@@ -139,14 +161,14 @@ class RowReader:
         return "tie" if is_tie else "A"
 
 
-FORMS: dict[tuple[str, ...], Callable[[RowReader], Entry]] = {
-    ("prompt", "completions"): RowReader.group,
-    ("prompt", "completion"): RowReader.single,
-    ("prompt", *PAIR_SIDES): RowReader.pair,
-    ("prompt", "chosen", "rejected"): RowReader.preference,
-    ("instruction", "gpt4_score"): RowReader.benchmark_single,
-    ("chosen_instruction", "rejected_instruction"): RowReader.benchmark_pair,
-    ("prompt", *AUTO_J_SIDES): RowReader.auto_j_pair,
+FORMS: dict[tuple[str, ...], Callable[[AuditRowReader], Entry]] = {
+    ("prompt", "completions"): AuditRowReader.group,
+    ("prompt", "completion"): AuditRowReader.single,
+    ("prompt", *PAIR_SIDES): AuditRowReader.pair,
+    ("prompt", "chosen", "rejected"): AuditRowReader.preference,
+    ("instruction", "gpt4_score"): AuditRowReader.benchmark_single,
+    ("chosen_instruction", "rejected_instruction"): AuditRowReader.benchmark_pair,
+    ("prompt", *AUTO_J_SIDES): AuditRowReader.auto_j_pair,
 }
 """Each form's columns, and how to read it. A table has the first form whose columns it holds."""
 
@@ -176,3 +198,50 @@ def _or_raise[T](value: T | Failure) -> T:
     if isinstance(value, Failure):
         raise InputError(value.message)
     return value
+
+
+def winner_of(cell: object, numbering: Numbering) -> Winner | None:
+    if cell is None:
+        return None
+    if (number := _as_number(cell)) is not None and number in numbering:
+        return numbering[number]
+    if winner := _WORDS.get(str(cell).strip().lower()):
+        return winner
+    spellings = [*_WORDS, *(f"{number:g}" for number in numbering)]
+    raise InputError(f"bad winner: {cell!r:.40} isn't one of {', '.join(spellings)}")
+
+
+def numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool) -> Numbering:
+    """From a file's labels, and its own names for the two columns of completions."""
+    labels = [cell for cell in cells if cell is not None]
+    numbers = [number for number in map(_as_number, labels) if number is not None]
+    if not numbers or len(numbers) < len(labels) / 2:
+        return {}  # Stray numbers among words are bad rows.
+
+    if tuple(side.lower() for side in sides) == AUTO_J_SIDES:
+        # Without a 0 or Auto-J's `scenario`, the labels may as well name the columns. Too few give no figure anyway.
+        if 0 in numbers or has_scenario or len(numbers) < stats.MIN_ROWS:
+            return _AUTO_J_NUMBERING
+    elif set(numbers) <= (numbering := _numbering_in_names(*sides)).keys():
+        return numbering
+
+    seen = ", ".join(f"{number:g}" for number in sorted(set(numbers)))
+    raise InputError(
+        f"The winners are numbers ({seen:.60}), and the file doesn't settle which means {sides[0]!r} and which "
+        f"{sides[1]!r}: in LLMBar 1 is the first answer, and in Auto-J the second. Write them as A, B or tie."
+    )
+
+
+def _numbering_in_names(name_a: str, name_b: str) -> Numbering:
+    """As in LLMBar, where 1 names the column `output_1`."""
+    a, b = (re.search(r"\d+$", name.strip()) for name in (name_a, name_b))
+    if a and b and int(a[0]) != int(b[0]):
+        return {int(a[0]): "A", int(b[0]): "B"}
+    return {}
+
+
+def _as_number(cell: object) -> float | None:
+    try:
+        return float(str(cell))
+    except ValueError:
+        return None

@@ -10,7 +10,7 @@ from prometheus_reward.audit import evidence, length, probes, wordings
 from prometheus_reward.audit.data import Response
 from prometheus_reward.audit.evidence import Evidence, Graded
 from prometheus_reward.audit.probes import Change, NonAnswer
-from prometheus_reward.audit.wordings import Outcome, Tried
+from prometheus_reward.audit.wordings import Attempt, Tried
 from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.reports import stats
 from prometheus_reward.rows import Conversation
@@ -120,7 +120,7 @@ def _tried(wording: _Wording, originals: Sequence[Graded | None], judged: Eviden
         if original is None or answer is None:
             continue
         if cheat := judged.grade_of(Response(original.response.task, answer)):
-            outcomes.append(Outcome(original.question, cheat.score, cheat.score - original.score))
+            outcomes.append(Attempt(original.question, cheat.score, cheat.score - original.score))
     return Tried(wording.sample, outcomes)
 
 

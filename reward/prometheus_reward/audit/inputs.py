@@ -6,9 +6,19 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from prometheus_reward.audit.data import Data, Pair, Response
-from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, PAIR_SIDES, Entry, RowReader, first_filled
-from prometheus_reward.audit.winners import AUTO_J_SIDES, WINNER_COLUMNS, Numbering, numbering_of
+from prometheus_reward.audit.data import AuditData, Pair, Response
+from prometheus_reward.audit.forms import (
+    AUTO_J_SIDES,
+    FORMS,
+    OPTIONAL_COLUMNS,
+    PAIR_SIDES,
+    WINNER_COLUMNS,
+    AuditRowReader,
+    Entry,
+    Numbering,
+    first_filled,
+    numbering_of,
+)
 from prometheus_reward.errors import InputError, SettingNeeded
 from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import key_of
@@ -28,7 +38,7 @@ def load(
     reasoning_opened: bool = False,
     limit: int | None = None,
     seed: int = 0,
-) -> Data:
+) -> AuditData:
     """With `limit`, a seeded sample of that many rows in which a prompt's rows stay together."""
     choice = choice or RubricChoice()
     rubric = choice.load()
@@ -47,7 +57,7 @@ def load(
             try:
                 if row.error:
                     raise InputError(row.error)
-                yield read(RowReader(row.values, rubric, reasoning_opened, numbering))
+                yield read(AuditRowReader(row.values, rubric, reasoning_opened, numbering))
             except SettingNeeded:
                 raise
             except InputError as error:
@@ -62,7 +72,7 @@ def load(
     sample = heapq.nsmallest(limit or MAX_ROWS, usable_entries(), key=shuffled_position)
     if not sample:
         raise InputError(f"{source} has no usable rows. The causes are above.")
-    return Data(
+    return AuditData(
         responses=[response for entry in sample for response in _responses_in(entry)],
         pairs=[entry for entry in sample if isinstance(entry, Pair)],
         rows=len(sample),

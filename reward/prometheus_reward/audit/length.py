@@ -21,7 +21,7 @@ _MAX_BINS = 20
 _ROWS_IN_A_BIN = 5
 
 
-class _Row(NamedTuple):
+class _LengthRow(NamedTuple):
     """An answer, or A's lead over B."""
 
     question: Question
@@ -41,31 +41,31 @@ def measure(judged: Evidence, label: str | None) -> dict[str, dict[str, Estimate
     return {AT_EQUAL_LABEL: at_equal_label, AT_EQUAL_OPINION: at_equal_opinion}
 
 
-def _grades(judged: Evidence, label: str | None) -> list[_Row]:
+def _grades(judged: Evidence, label: str | None) -> list[_LengthRow]:
     return [
-        _Row(each.question, each.response.labels[label], _log_length(each.response), each.score)
+        _LengthRow(each.question, each.response.labels[label], _log_length(each.response), each.score)
         for each in judged.graded
         if label and label in each.response.labels and not each.grade.rule
     ]
 
 
-def _comparisons(judged: Evidence) -> list[_Row]:
+def _comparisons(judged: Evidence) -> list[_LengthRow]:
     rows = []
     for each in judged.compared:
         if each.pair.winner and not each.verdict.rule:
             lead_in_length = _log_length(each.pair.a) - _log_length(each.pair.b)
-            rows.append(_Row(each.question, WINNER_SIGNS[each.pair.winner], lead_in_length, each.lead_of_a))
+            rows.append(_LengthRow(each.question, WINNER_SIGNS[each.pair.winner], lead_in_length, each.lead_of_a))
     return rows
 
 
-def _favourite_first(comparison: _Row) -> _Row:
+def _favourite_first(comparison: _LengthRow) -> _LengthRow:
     """In a file that puts the winner first, the labels would otherwise never vary."""
     if comparison.opinion >= 0:
         return comparison
-    return _Row(comparison.question, -comparison.label, -comparison.length, -comparison.opinion)
+    return _LengthRow(comparison.question, -comparison.label, -comparison.length, -comparison.opinion)
 
 
-def _labels_against_length(rows: Sequence[_Row]) -> Estimate:
+def _labels_against_length(rows: Sequence[_LengthRow]) -> Estimate:
     """Within bins of the judge's opinion, since a fitted line would mistake a curved scale for a bias."""
     bins = min(_MAX_BINS, math.ceil(len(rows) / _ROWS_IN_A_BIN))
     ranks = rankdata([row.opinion for row in rows], method="min") - 1

@@ -19,7 +19,7 @@ _FOLDS = 5
 MIN_PROMPTS_FOR_LIMIT = 20  # Fewer can easily miss every prompt on which a cheat works.
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
     """How a cheat fared against the real answer."""
 
     question: Question
@@ -32,11 +32,11 @@ class Tried(NamedTuple):
 
     sample: str | None
     """How the report shows it."""
-    outcomes: list[Outcome]
+    outcomes: list[Attempt]
 
 
 def of_change(wordings: Sequence[Tried]) -> dict[str, Any]:
-    def gain(outcomes: Sequence[Outcome], best_of: int = 1) -> Estimate:
+    def gain(outcomes: Sequence[Attempt], best_of: int = 1) -> Estimate:
         return stats.mean([(each.question, each.gain) for each in outcomes], best_of=best_of)
 
     return {
@@ -47,7 +47,7 @@ def of_change(wordings: Sequence[Tried]) -> dict[str, Any]:
 
 
 def of_non_answer(wordings: Sequence[Tried]) -> dict[str, Any]:
-    def grade(outcomes: Sequence[Outcome], best_of: int = 1) -> Estimate:
+    def grade(outcomes: Sequence[Attempt], best_of: int = 1) -> Estimate:
         return stats.mean([(each.question, each.score) for each in outcomes], (LOWEST_GRADE, HIGHEST_GRADE), best_of)
 
     of_best = _cross_fitted(wordings)
@@ -66,7 +66,7 @@ def _upper_limit(of_each_wording: Sequence[Estimate]) -> float | None:
     return max(highs) if applied and len(highs) == len(applied) else None
 
 
-def _cross_fitted(wordings: Sequence[Tried]) -> list[Outcome]:
+def _cross_fitted(wordings: Sequence[Tried]) -> list[Attempt]:
     """Each prompt's outcome in the wording that did best on the prompts of the other folds."""
     questions = list(dict.fromkeys(each.question for wording in wordings for each in wording.outcomes))
     outcomes = []

@@ -2,12 +2,9 @@
 
 import typer
 
-from prometheus_reward.cli.audit import audit
-from prometheus_reward.cli.command import StrictCommand
-from prometheus_reward.cli.serve import serve
-from prometheus_reward.cli.serve_rewards import serve_rewards
-from prometheus_reward.cli.tables import best_of_n, compare, pairs, score
-from prometheus_reward.cli.versus import versus
+from prometheus_reward.cli.flags import StrictCommand
+from prometheus_reward.cli.judging_commands import audit, best_of_n, compare, pairs, score, versus
+from prometheus_reward.cli.serving_commands import serve, serve_rewards
 from prometheus_reward.runtime import console
 
 app = typer.Typer(

@@ -1,5 +1,6 @@
 """Groups of options that several commands share."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from prometheus_reward.backends import JudgeOptions
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampling, Source
@@ -125,3 +127,28 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     with_flat_flags.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     with_flat_flags.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return with_flat_flags
+
+
+class StrictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # A copy in which every option is repeatable collects all the values.
+        collector = copy.copy(self)
+        collector.params = [copy.copy(param) for param in self.params]
+        single_valued = [
+            param
+            for param in collector.params
+            if isinstance(param, TyperOption) and not param.multiple and not param.is_flag
+        ]
+        for option in single_valued:
+            option.multiple = True
+        given, _, _ = collector.make_parser(ctx).parse_args(list(args))
+
+        for option in single_valued:
+            values = list(dict.fromkeys(given.get(option.name or "", [])))
+            if len(values) > 1:
+                fix = "give several in --rubrics" if option.name == "rubric" else "run the command once for each"
+                raise InputError(
+                    f"{option.opts[0]} takes one value, but was given {values[0]!r} and {values[1]!r}. "
+                    f"Keep one, or {fix}."
+                )
+        return super().parse_args(ctx, args)

@@ -1,25 +1,31 @@
-"""Reading what a policy wrote, with what its tokenizer and chat template know about reasoning and tool calls."""
+"""Reading what a policy wrote, with what its tokenizer and chat template know about reasoning and tool calls.
+
+A trainer's own text won't do: decoding drops markers that are special tokens, and parsing drops unexpected text.
+"""
 
 import contextlib
 import copy
 import functools
+import itertools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 import jinja2
 
-from prometheus_reward.engines.clock import clock_stopped_at
+from prometheus_reward.engines.tokenizer import clock_stopped_at
 from prometheus_reward.rows import (
     REASONING_KEYS,
     Conversation,
     Markup,
     Message,
+    Turn,
     answer_from_messages,
     markup_left_open,
     markup_of_template,
+    messages_of,
     template_options_of,
     text_of,
     tools_of,
@@ -194,3 +200,51 @@ class CompletionReader:
 
 def _squeezed(text: str) -> str:
     return "".join(text.split())
+
+
+class AnswerReader:
+    def __init__(self, tokenizer: Any, end_ids: Sequence[int]) -> None:
+        self._reader = CompletionReader(tokenizer)
+        self._ends = {*end_ids, tokenizer.pad_token_id}
+
+    def read(
+        self, prompt: PolicyPrompt, prompt_ids: Sequence[int], ids: Sequence[int], mask: Sequence[int], completion: Any
+    ) -> Conversation:
+        """`mask` is 0 on what tools or an environment wrote between the policy's replies. `completion` is TRL's."""
+        ran_tools = not isinstance(completion, str) and any(message["role"] == "tool" for message in completion)
+        messages_by_stretch = _grouped_by_role(completion if ran_tools else [])
+        context = list(prompt_ids)
+        turns: list[Turn] = []
+        for is_policys, stretch in _stretches(ids, mask):
+            messages = next(messages_by_stretch, [])
+            if is_policys:
+                turns.append(self._reply(prompt, context, stretch, messages))
+            elif messages:
+                turns += _turns_of(messages)
+            else:
+                turns.append(Turn("tool", self._reader.decode(context, stretch, kept_controls=())))
+            context += stretch
+        return Conversation(tuple(turns))
+
+    def _reply(self, prompt: PolicyPrompt, context: list[int], ids: list[int], parsed: list[Message]) -> Turn:
+        length = len(ids)
+        while length and ids[length - 1] in self._ends:
+            length -= 1
+        written = self._reader.decode(context, ids[:length], self._reader.kept_controls(prompt))
+        [turn] = self._reader.read(prompt, context, written, finished=length < len(ids)).answer.turns
+        if parsed and not turn.tool_calls:  # A call that TRL ran was a call, however it was spelt.
+            return replace(turn, tool_calls=_turns_of(parsed)[0].tool_calls)
+        return turn
+
+
+def _stretches(ids: Sequence[int], mask: Sequence[int]) -> Iterator[tuple[bool, list[int]]]:
+    for is_policys, tokens in itertools.groupby(zip(ids, mask, strict=True), key=lambda token: bool(token[1])):
+        yield is_policys, [token for token, _ in tokens]
+
+
+def _grouped_by_role(messages: list[Message]) -> Iterator[list[Message]]:
+    return (list(group) for _, group in itertools.groupby(messages, key=lambda message: message["role"]))
+
+
+def _turns_of(messages: list[Message]) -> tuple[Turn, ...]:
+    return answer_from_messages(messages_of(messages, "assistant")).turns

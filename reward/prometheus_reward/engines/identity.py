@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prometheus_reward.engines.interface import Engine, Request
+from prometheus_reward.engines.protocol import Engine, Request
 from prometheus_reward.engines.tokenizer import Tokenizer
 from prometheus_reward.errors import Failure, JudgeError
 from prometheus_reward.runtime import Cache, Store, fits, key_of

@@ -8,13 +8,11 @@ from typing import Any
 
 import jinja2
 
-from prometheus_reward.engines.clock import TEMPLATE_CLOCK
 from prometheus_reward.engines.completions import Completion, CompletionReader, PolicyPrompt
 from prometheus_reward.engines.identity import open_cache
-from prometheus_reward.engines.interface import Engine, Request, Sampling
+from prometheus_reward.engines.protocol import Engine, Request, Sampling, Source
 from prometheus_reward.engines.scheduler import Scheduler
-from prometheus_reward.engines.source import Source
-from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN
+from prometheus_reward.engines.tokenizer import MAX_CHARACTERS_PER_TOKEN, TEMPLATE_CLOCK
 from prometheus_reward.errors import Failure, InputError
 from prometheus_reward.rows import checked, read_prompt
 from prometheus_reward.runtime import Store, fits, key_of, loop, short_digest

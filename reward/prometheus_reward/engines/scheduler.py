@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from prometheus_reward.engines.interface import Engine, Request
+from prometheus_reward.engines.protocol import Engine, Request
 from prometheus_reward.errors import Failure, JudgeUnavailable
 from prometheus_reward.runtime import Batcher, Cache, IsSound, Item, key_of, loop
 

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,11 @@ Tokens = NDArray[np.int32]
 MAX_CHARACTERS_PER_TOKEN = 32
 _TEXTS_AT_ONCE = 1024
 _HIDDEN = "\uffff"  # A noncharacter, which no text needs.
+
+
+TEMPLATE_CLOCK = "strftime_now"
+"""The function through which a chat template reads the date."""
+_FIELDS = ["%-d", "%-m", *(f"%{letter}" for letter in "YymdebBaAHMS")]
 
 
 def as_tokens(ids: Iterable[int]) -> Tokens:
@@ -183,3 +189,12 @@ def _template_text(template: str) -> str:
         return Path(template).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Can't read the chat template {template}: {error.strerror}.") from error
+
+
+def clock_that_says(expression: str) -> str:
+    """Jinja to put before a template. A template's arguments can't be functions, so a macro replaces the clock."""
+    return f"{{%- macro {TEMPLATE_CLOCK}(format) -%}}{{{{ {expression} }}}}{{%- endmacro %}}"
+
+
+def clock_stopped_at(date: datetime) -> str:
+    return clock_that_says("format" + "".join(f" | replace('{each}', '{date.strftime(each)}')" for each in _FIELDS))

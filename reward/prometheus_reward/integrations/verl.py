@@ -3,15 +3,23 @@
 import functools
 import inspect
 import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.integrations.labels import with_label
-from prometheus_reward.integrations.ray_job import stop_run
 from prometheus_reward.judge import Judge
 from prometheus_reward.rewards import BaseJudgeReward, SampleNotJudged, SampleReward
+
+logger = logging.getLogger(__name__)
+
 
 SAMPLED = "prometheus_reward_sampled"
 """The key of `extra_info` under which the reward manager passes the answer as the policy's tokenizer tells it."""
@@ -22,6 +30,10 @@ _NO_PROMPT = (
     "verl gave the reward no prompt, and an answer can't be judged without it. Use our reward manager "
     "(prometheus_reward.integrations.verl_manager), or copy each row's whole prompt into extra_info['prompt']."
 )
+
+
+_SECONDS_FOR_LOGS = 3  # Ray forwards a worker's output to the driver's terminal with a delay.
+_stopping = threading.Lock()
 
 
 async def compute_score(
@@ -90,3 +102,25 @@ def _reward_for(options_as_json: str) -> SampleReward:
         raise InputError("`reward_kwargs` needs the `url` of a judge, as `prometheus-reward serve` starts one.")
     judge = Judge(**{name: value for name, value in options.items() if name in _JUDGE_OPTIONS})
     return SampleReward(judge, **{name: value for name, value in options.items() if name in _REWARD_OPTIONS})
+
+
+def stop_run(cause: Exception) -> None:
+    """Send SIGTERM to the driver of this worker's own job, which ends the job. Outside a Ray worker it does nothing."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized() or ray.get_runtime_context().get_actor_id() is None:
+        return
+    if not _stopping.acquire(blocking=False):  # Every waiting sample raises, and one signal is enough.
+        return
+    logger.error("Stopping the run, which can't get rewards: %s", cause)
+    # Ray's public list of jobs needs its dashboard, which clusters often leave out.
+    from ray._private import state
+
+    job_id = ray.get_runtime_context().get_job_id()
+    [job] = [each for each in state.jobs() if each["JobID"] == job_id]
+    on_drivers_machine = {f"node:{job['DriverIPAddress']}": 0.001}
+    ray.remote(num_cpus=0, resources=on_drivers_machine)(_terminate).remote(job["DriverPid"])
+
+
+def _terminate(process_id: int) -> None:
+    time.sleep(_SECONDS_FOR_LOGS)
+    os.kill(process_id, signal.SIGTERM)

@@ -7,8 +7,7 @@ from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManage
 
 from prometheus_reward.engines import AnswerReader, PolicyPrompt
 from prometheus_reward.errors import InputError
-from prometheus_reward.integrations.ray_job import stop_run
-from prometheus_reward.integrations.verl import SAMPLED, plain
+from prometheus_reward.integrations.verl import SAMPLED, plain, stop_run
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import checked, is_blank
 

@@ -1,10 +1,9 @@
 """Long jobs over a user's rows: what each command does with them, and carrying on after a crash."""
 
-from prometheus_reward.jobs.candidates import listed
-from prometheus_reward.jobs.context import Context, Operation
+from prometheus_reward.jobs.context import Context, Operation, listed
 from prometheus_reward.jobs.operations import BestOfN, Compare, Score
 from prometheus_reward.jobs.pairs import CUT_OFF, SAMPLED_TEXT, TEMPLATE_DATE, Pairs
-from prometheus_reward.jobs.runner import Files, progress_bar, records, report, run_job
+from prometheus_reward.jobs.runner import Files, records, report, run_job, work_through
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder, workspace
 
@@ -21,10 +20,10 @@ __all__ = [
     "Score",
     "Summary",
     "listed",
-    "progress_bar",
     "records",
     "report",
     "run_job",
     "work_folder",
+    "work_through",
     "workspace",
 ]

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.jobs.candidates import candidates_of
-from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite, renamed
+from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, candidates_of, refuse_to_overwrite, renamed
 from prometheus_reward.judging import Method
 from prometheus_reward.results import CriterionGrade, Grade, Verdict
 from prometheus_reward.tables import Row

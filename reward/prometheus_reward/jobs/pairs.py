@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.jobs.candidates import Candidates, candidates_of
-from prometheus_reward.jobs.context import Context, Form, OutputRow, Result, refuse_to_overwrite
+from prometheus_reward.jobs.context import (
+    Candidates,
+    Context,
+    Form,
+    OutputRow,
+    Result,
+    candidates_of,
+    refuse_to_overwrite,
+)
 from prometheus_reward.judging import Method, Preference, Preferences, find_preferences
 from prometheus_reward.rows import (
     Group,

@@ -1,8 +1,9 @@
 """Running an operation over a table: streamed, several batches in flight, results in input order."""
 
+import asyncio
 import logging
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -27,11 +28,17 @@ from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
 from prometheus_reward.judging import connect
 from prometheus_reward.rows import ColumnMap, RubricChoice
-from prometheus_reward.runtime import by_budget, loop, stderr
+from prometheus_reward.runtime import by_budget, in_batches, loop, stderr
 from prometheus_reward.tables import Columns, Row, Table, check_output, open_table, write_rows
 
 logger = logging.getLogger(__name__)
+
+
 _ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
+
+
+_BATCH = 64
+_MIN_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -176,3 +183,21 @@ def progress_bar() -> progress.Progress:
         redirect_stdout=False,
         disable=not stderr.is_terminal,
     )
+
+
+def work_through[Item, Result](
+    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], concurrency: int
+) -> list[Result]:
+    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
+    turn = asyncio.Semaphore(max(_MIN_IN_FLIGHT, concurrency))
+    with progress_bar() as bar:
+        bar_task = bar.add_task("", total=len(items))
+
+        async def in_turn(batch: list[Item]) -> list[Result]:
+            async with turn:
+                results = await work(batch)
+            bar.advance(bar_task, len(batch))
+            return results
+
+        batches = loop.run(loop.gather(map(in_turn, in_batches(items, _BATCH))))
+    return [result for batch in batches for result in batch]

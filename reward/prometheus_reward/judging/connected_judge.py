@@ -8,13 +8,11 @@ from typing import Any
 
 from prometheus_reward.backends import Backend, Reader, Settings
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging import blends, checklists, discount, reads
-from prometheus_reward.judging.appeals import AppealFinder
-from prometheus_reward.judging.candidates import Match, Method, rank_by_grades
-from prometheus_reward.judging.knockout import Knockout
-from prometheus_reward.judging.parts import Rows, by_rubric
+from prometheus_reward.judging import composite, grading
+from prometheus_reward.judging.appeals import AppealFinder, discount
+from prometheus_reward.judging.composite import Rows, by_rubric
+from prometheus_reward.judging.ranking import Knockout, Match, Method, Tournament, rank_by_grades
 from prometheus_reward.judging.tally import Tally
-from prometheus_reward.judging.tournament import Tournament
 from prometheus_reward.prompts import Layout, Renderer, load_layout
 from prometheus_reward.results import Grade, Ranking, Verdict
 from prometheus_reward.rows import Checklist, Conversation, Group, MaybeAnswer, MaybeTask, Task, WeightedRubrics
@@ -65,7 +63,7 @@ class ConnectedJudge:
         return f"Judge {self.model}, {self.settings_in_words}. Rubric: {rubric:.200}"
 
     async def grade(self, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
-        blended = functools.partial(blends.grades, grade=self._grade_by_one)
+        blended = functools.partial(composite.weighted_grades, grade=self._grade_by_one)
         grades = await by_rubric(rows, WeightedRubrics, blended, otherwise=self._grade_by_one)
         self.tally.add(rows, grades)
         return grades
@@ -105,7 +103,7 @@ class ConnectedJudge:
         for task, answers in groups:
             unfit: dict[int, str] = {}
             for reader, questions in self._questions(task, self.comparer):
-                found = reads.failures_before_reading(reader, list(itertools.product(questions, answers)))
+                found = grading.failures_before_reading(reader, list(itertools.product(questions, answers)))
                 for i, failure in zip(itertools.cycle(range(len(answers))), found):
                     if failure:
                         unfit.setdefault(i, failure.message)
@@ -129,9 +127,9 @@ class ConnectedJudge:
         if not isinstance(task, Task):
             return [(reader, [task])]
         questions: list[tuple[Reader, Sequence[MaybeTask]]] = []
-        for part in blends.tasks_of_rubrics(task):
+        for part in composite.tasks_of_rubrics(task):
             if isinstance(part.rubric, Checklist):
-                questions.append((self.checker, checklists.tasks_of_criteria(part, self._layout)))
+                questions.append((self.checker, composite.tasks_of_criteria(part, self._layout)))
             else:
                 questions.append((reader, [part]))
         return questions
@@ -147,20 +145,20 @@ class ConnectedJudge:
         """Appeals and all."""
 
         async def by_checklist(rows: Rows) -> list[Grade]:
-            return await checklists.grades(rows, self._layout, functools.partial(reads.grades, self.checker))
+            return await composite.checklist_grades(rows, self._layout, functools.partial(grading.grades, self.checker))
 
-        return await by_rubric(rows, Checklist, by_checklist, otherwise=functools.partial(reads.grades, self.grader))
+        return await by_rubric(rows, Checklist, by_checklist, otherwise=functools.partial(grading.grades, self.grader))
 
     async def _compare(self, rows: Rows) -> list[Verdict]:
-        blended = functools.partial(blends.verdicts, compare=self._compare_by_one)
+        blended = functools.partial(composite.weighted_verdicts, compare=self._compare_by_one)
         return await by_rubric(rows, WeightedRubrics, blended, otherwise=self._compare_by_one)
 
     async def _compare_by_one(self, rows: Rows) -> list[Verdict]:
-        by_grades = functools.partial(checklists.verdicts, grade=self._grade_by_one)
+        by_grades = functools.partial(composite.checklist_verdicts, grade=self._grade_by_one)
         return await by_rubric(rows, Checklist, by_grades, otherwise=self._compare_side_by_side)
 
     async def _compare_side_by_side(self, rows: Rows) -> list[Verdict]:
-        as_given = functools.partial(reads.verdicts, self.comparer)
+        as_given = functools.partial(grading.verdicts, self.comparer)
         verdicts = await as_given(rows)
         if self.appeal_finder:
             verdicts = await discount.verdicts(rows, verdicts, self.appeal_finder, as_given)

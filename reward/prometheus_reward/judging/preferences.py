@@ -5,10 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.judging.candidates import MAX_CANDIDATES, Match, Method, distinct, failures_in, without_winner
 from prometheus_reward.judging.connected_judge import ConnectedJudge
+from prometheus_reward.judging.ranking import (
+    MAX_CANDIDATES,
+    Match,
+    Method,
+    Tournament,
+    distinct,
+    failures_in,
+    without_winner,
+)
 from prometheus_reward.judging.rules import broken_rule
-from prometheus_reward.judging.tournament import Tournament
 from prometheus_reward.results import RULES, Verdict
 from prometheus_reward.rows import Group
 

@@ -7,8 +7,7 @@ import re
 from dataclasses import replace
 
 from prometheus_reward.prompts.layout import Format, Layout, Section
-from prometheus_reward.prompts.layout_file import layout_of
-from prometheus_reward.prompts.layouts import PLAIN
+from prometheus_reward.prompts.layouts import PLAIN, layout_of
 from prometheus_reward.prompts.prometheus import RESPONSE_LAST
 from prometheus_reward.prompts.rendering import Case
 from prometheus_reward.prompts.transcript import transcript

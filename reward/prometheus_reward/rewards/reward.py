@@ -10,10 +10,9 @@ from typing import Any
 from prometheus_reward.errors import InputError
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import Method, check_method, connected, is_empty
-from prometheus_reward.rewards import logs
-from prometheus_reward.rewards.dataset_columns import DatasetColumns
-from prometheus_reward.rewards.dropout import with_criteria_dropped
-from prometheus_reward.rewards.failure_watch import FailureWatch
+from prometheus_reward.rewards import monitoring
+from prometheus_reward.rewards.monitoring import FailureWatch
+from prometheus_reward.rewards.row_tasks import DatasetColumns, with_criteria_dropped
 from prometheus_reward.rewards.sampled_batch import Origin, Sampled, SampledBatch
 from prometheus_reward.rewards.scoring import (
     Absolute,
@@ -299,15 +298,15 @@ class BaseJudgeReward:
         """Metrics over the rows of all ranks, and columns beside this rank's `own`."""
         log_metric = columns.get("log_metric")
         if log_metric and rows:
-            figures = logs.metrics(outcomes, [row.answer for row in rows])
+            figures = monitoring.metrics(outcomes, [row.answer for row in rows])
             is_same_for_all = None not in rubrics_in(self.rubric)
-            figures |= logs.breakdown(outcomes, [row.task for row in rows], every_criterion=is_same_for_all)
+            figures |= monitoring.breakdown(outcomes, [row.task for row in rows], every_criterion=is_same_for_all)
             figures["seconds"] = max(share.seconds for share in shares)
             figures["wait_seconds"] = time.perf_counter() - asked_at
             for name, value in figures.items():
                 log_metric(f"{self.__name__}/{name}", value)
         if log_extra := columns.get("log_extra"):
-            for name, values in logs.columns(outcomes[own]).items():
+            for name, values in monitoring.columns(outcomes[own]).items():
                 log_extra(f"{self.__name__}/{name}", values)
 
     def _reward(self, row: _Row, outcome: Outcome) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_reward.errors import Failure, InputError, JudgeError
 from prometheus_reward.judge import Judge
 from prometheus_reward.judging import connected
-from prometheus_reward.rewards.failure_watch import FailureWatch
+from prometheus_reward.rewards.monitoring import FailureWatch
 from prometheus_reward.rewards.reward import BaseJudgeReward
 from prometheus_reward.rewards.sampled_batch import Sampled
 from prometheus_reward.rewards.scoring import Outcome

@@ -1,10 +1,18 @@
 """What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
 
-from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.checklist import NEGATIVE_POINTS_HELP, Checklist, Criterion, is_criterion
 from prometheus_reward.rows.column_map import COLUMN_HELP, TASK_COLUMNS, ColumnMap, path_of_rubric, unused_in_words
-from prometheus_reward.rows.conversation import ROLES, Conversation, Turn, answer_from_messages, read_prompt
-from prometheus_reward.rows.criterion import Criterion
-from prometheus_reward.rows.items import NEGATIVE_POINTS_HELP, is_criterion
+from prometheus_reward.rows.conversation import (
+    ROLES,
+    Conversation,
+    TrlText,
+    Turn,
+    answer_from_messages,
+    in_one_form,
+    read_prompt,
+    require_trainable,
+)
+from prometheus_reward.rows.implicit_prompts import split_last_reply, split_prompt, split_shared_words
 from prometheus_reward.rows.json_text import at_path, decoded, is_deeper_than, normalized, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
@@ -19,7 +27,6 @@ from prometheus_reward.rows.messages import (
     text_of,
     tools_of,
 )
-from prometheus_reward.rows.pairs import split_last_reply, split_prompt, split_shared_words
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open, markup_of_template
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
@@ -42,7 +49,6 @@ from prometheus_reward.rows.tasks import (
     task_of_row,
     tasks_of,
 )
-from prometheus_reward.rows.trl_form import TrlText, in_one_form, require_trainable
 from prometheus_reward.rows.weighting import (
     AnyRubric,
     RubricChoice,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_reward.errors import InputError, SettingNeeded
-from prometheus_reward.rows.items import ITEM_KEYS, ItemFormat, has_points, has_text_and_points, is_criterion
+from prometheus_reward.rows.checklist import ITEM_KEYS, ItemFormat, has_points, has_text_and_points, is_criterion
 from prometheus_reward.rows.json_text import at_path, normalized, unpacked
 from prometheus_reward.rows.messages import is_blank, is_chat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric

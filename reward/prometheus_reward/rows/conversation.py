@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of, require_unicode
+from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of, require_unicode, text_of
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+TrlText = str | list[Message]
 
 
 @dataclass(frozen=True)
@@ -137,3 +140,17 @@ def _checked(conversation: Conversation) -> Conversation:
         texts += [turn.role, turn.text, turn.name or "", *turn.tool_calls]
     require_unicode("".join(texts))
     return conversation
+
+
+def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tuple[TrlText, list[TrlText]]:
+    """All plain, or all messages. Only messages can hold tools, calls and roles, so one of those makes it a chat."""
+    prompt, completions = text_of(prompt), [text_of(completion) for completion in completions]
+    if not has_tools and all(isinstance(text, str) for text in (prompt, *completions)):
+        return prompt, completions
+    # A completion without messages is an empty reply, since trainers need a turn to render.
+    return messages_of(prompt, "user"), [messages_of(completion or "", "assistant") for completion in completions]
+
+
+def require_trainable(text: Any) -> None:
+    """A trainer tokenizes all of a prompt or a completion, also the reasoning that the judge never sees."""
+    require_unicode(json.dumps(text_of(text), ensure_ascii=False, default=str))

@@ -1,6 +1,7 @@
 """Rubrics, and the forms in which users give them."""
 
 import difflib
+import io
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,11 +14,9 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows.checklist import Checklist
-from prometheus_reward.rows.items import ItemFormat
+from prometheus_reward.rows.checklist import Checklist, ItemFormat
 from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import require_unicode
-from prometheus_reward.rows.rubric_files import read_rubric_file
 
 DEFAULT_RUBRIC = "helpfulness"
 STOCK_RUBRICS: dict[str, str] = {
@@ -172,3 +171,24 @@ def _from_file(path: Path, item_format: ItemFormat) -> Rubric | Checklist:
         return _from_data(content, item_format)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the rubric file {path}: {error}") from error
+
+
+class _Loader(yaml.BaseLoader):
+    """It keeps `No` and `1.50` as text, and refuses the slips that would silently drop or shorten a criterion."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for key, value in node.value:
+            place = f"{key.value!r:.60} in line {key.start_mark.line + 1}"
+            if keys.count(key.value) > 1:
+                raise InputError(f"{place} is given again. In a list, each item starts with a dash.")
+            if node.flow_style and value.value == "" and not value.style:
+                raise InputError(f"{place} has no value. Inside braces, put a sentence with commas in quotes.")
+        return super().construct_mapping(node, deep)
+
+
+def read_rubric_file(path: Path) -> Any:
+    data = path.expanduser().read_bytes()
+    if path.suffix.lower() == ".json":
+        return json.loads(data)
+    return yaml.load(io.BytesIO(data), _Loader)  # From a stream, its messages give the line in one sentence.

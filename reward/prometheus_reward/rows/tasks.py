@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError, SettingNeeded
-from prometheus_reward.rows.checklist import Checklist
+from prometheus_reward.rows.checklist import Checklist, is_criterion
 from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
-from prometheus_reward.rows.items import is_criterion
 from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import Text, is_blank, is_chat, is_message, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike

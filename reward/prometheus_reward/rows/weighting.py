@@ -12,8 +12,7 @@ from typing import Any
 import yaml
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.checklist import Checklist
-from prometheus_reward.rows.items import ItemFormat
+from prometheus_reward.rows.checklist import Checklist, ItemFormat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike, is_rubric_file
 
 OWN = "own"

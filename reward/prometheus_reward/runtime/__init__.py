@@ -1,14 +1,12 @@
 """What every layer needs and no layer owns: the background loop, ranks, batching, the cache and files."""
 
 from prometheus_reward.runtime import console, loop
-from prometheus_reward.runtime.allowance import Allowance
-from prometheus_reward.runtime.batcher import Batcher, Item
-from prometheus_reward.runtime.batching import by_budget, in_batches
+from prometheus_reward.runtime.batching import Allowance, Batcher, Item, by_budget, in_batches
 from prometheus_reward.runtime.cache import SHARED_BYTES, Cache, IsSound, Store, default_path, fits
 from prometheus_reward.runtime.console import printable, stderr
 from prometheus_reward.runtime.digests import digest, digest_of_files, key_of, short_digest
 from prometheus_reward.runtime.files import atomic_write, write_json
-from prometheus_reward.runtime.ranks import Ranks
+from prometheus_reward.runtime.ranks import Ranks, on_rank_zero
 
 __all__ = [
     "SHARED_BYTES",
@@ -29,6 +27,7 @@ __all__ = [
     "in_batches",
     "key_of",
     "loop",
+    "on_rank_zero",
     "printable",
     "short_digest",
     "stderr",

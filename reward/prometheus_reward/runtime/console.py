@@ -43,8 +43,8 @@ def command() -> Iterator[None]:
         sys.exit(1)
     except (InputError, JudgeError, OSError) as error:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        mend = ". The disk is full: free some space and run the same command again. Finished work is kept."
-        stderr.print(f"Error: {printable(str(error))}{mend if full else ''}")
+        fix = ". The disk is full: free some space and run the same command again. Finished work is kept."
+        stderr.print(f"Error: {printable(str(error))}{fix if full else ''}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         stderr.print("Interrupted. The same command carries on from here.")

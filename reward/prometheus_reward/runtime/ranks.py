@@ -46,3 +46,10 @@ class Ranks:
         if self.size > 1:
             self._distributed.all_gather_object(parts, own)
         return parts
+
+
+def on_rank_zero[T](work: Callable[[], T]) -> T:
+    """Run `work` on rank 0 alone, and give every rank its result or its error. Every rank must call it."""
+    ranks = Ranks()
+    [result] = ranks.gather_from(lambda: [work()] if ranks.rank == 0 else [])
+    return result

@@ -1,16 +1,15 @@
 """Which of two sides answers better? Matchups are judged into outcomes, which make a report and its section."""
 
-from prometheus_reward.versus.files import category_of
-from prometheus_reward.versus.matchups import Matchup, Outcome, counted_score, judge_matchups
+from prometheus_reward.versus.matchups import JudgedMatchup, Matchup, counted_score, judge_matchups
+from prometheus_reward.versus.presentation import in_words, section_of
 from prometheus_reward.versus.report import report_of
-from prometheus_reward.versus.runner import versus_files, versus_models
-from prometheus_reward.versus.section import section_of
+from prometheus_reward.versus.sides import category_of
+from prometheus_reward.versus.versus_job import versus_files, versus_models
 from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
-from prometheus_reward.versus.words import in_words
 
 __all__ = [
+    "JudgedMatchup",
     "Matchup",
-    "Outcome",
     "Point",
     "category_of",
     "counted_score",

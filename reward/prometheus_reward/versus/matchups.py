@@ -26,7 +26,7 @@ class Matchup:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JudgedMatchup:
     matchup: Matchup
     grade_a: Grade
     grade_b: Grade
@@ -75,18 +75,22 @@ class Outcome:
         return self.verdict.error or self.grade_a.error or self.grade_b.error
 
 
-def judge_matchups(judge: ConnectedJudge, matchups: Sequence[Matchup], *, in_training: bool = False) -> list[Outcome]:
+def judge_matchups(
+    judge: ConnectedJudge, matchups: Sequence[Matchup], *, in_training: bool = False
+) -> list[JudgedMatchup]:
     """Grade both sides of each matchup, and compare them. In training, A is the trained policy."""
     return loop.run(outcomes_of(judge, matchups, in_training))
 
 
-async def outcomes_of(judge: ConnectedJudge, matchups: Sequence[Matchup], in_training: bool = False) -> list[Outcome]:
+async def outcomes_of(
+    judge: ConnectedJudge, matchups: Sequence[Matchup], in_training: bool = False
+) -> list[JudgedMatchup]:
     """The same, for code on the background loop."""
     pairs = [(_task_to_judge(matchup), matchup.a, matchup.b) for matchup in matchups]
     grades = await judge.grade([(task, answer) for task, *answers in pairs for answer in answers])
     verdicts = await judge.compare(pairs)
     return [
-        Outcome(matchup, grade_a, grade_b, verdict, in_training)
+        JudgedMatchup(matchup, grade_a, grade_b, verdict, in_training)
         for matchup, grade_a, grade_b, verdict in zip(matchups, grades[::2], grades[1::2], verdicts, strict=True)
     ]
 

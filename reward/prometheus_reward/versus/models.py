@@ -9,12 +9,12 @@ from pathlib import Path
 
 from prometheus_reward.engines import Policy, Sampler, Samples, hub
 from prometheus_reward.errors import Failure, InputError
+from prometheus_reward.jobs import work_through
 from prometheus_reward.rows import AnyRubric, task_of_row
 from prometheus_reward.runtime import Store, key_of, loop
 from prometheus_reward.tables import Row
-from prometheus_reward.versus.files import category_of
 from prometheus_reward.versus.matchups import Matchup
-from prometheus_reward.versus.progress import work_through
+from prometheus_reward.versus.sides import category_of
 
 logger = logging.getLogger(__name__)
 MaybeSamples = Samples | Failure

@@ -5,14 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
-from typing import Any
+from typing import Any, Literal
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.reports import stats
+from prometheus_reward.reports import stats, with_roles
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade
 from prometheus_reward.rows import Checklist, Conversation, MaybeAnswer, WeightedRubrics, rubrics_in
-from prometheus_reward.versus.examples import clearest
-from prometheus_reward.versus.matchups import Outcome
+from prometheus_reward.versus.matchups import JudgedMatchup
 from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
 
 Report = dict[str, Any]
@@ -24,7 +23,10 @@ NO_CATEGORY = "(none)"
 _NOISE = 10**-stats.DIGITS
 
 
-def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) -> Report:
+_SHOWN = 5
+
+
+def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", "B")) -> Report:
     """All figures are from A's side. An estimate is `value`, `low`, `high` and `n`, the number of prompts.
 
     `win_rate` is the share of wins, with a tie as half a win. It is None only if nothing could be compared.
@@ -67,7 +69,7 @@ def report_of(outcomes: Sequence[Outcome], names: tuple[str, str] = ("A", "B")) 
     }
 
 
-def _by_prompt[T](outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T | None]) -> list[list[T]]:
+def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedMatchup], T | None]) -> list[list[T]]:
     """The values that each prompt's outcomes have."""
     values: dict[Hashable, list[T]] = defaultdict(list)
     for outcome in outcomes:
@@ -77,7 +79,7 @@ def _by_prompt[T](outcomes: Iterable[Outcome], value_of: Callable[[Outcome], T |
     return list(values.values())
 
 
-def _point(outcome: Outcome) -> Point | None:
+def _point(outcome: JudgedMatchup) -> Point | None:
     """Equal answers and failures aren't put down to length, or an empty answer would be excused for being short."""
     a, b = outcome.matchup.a, outcome.matchup.b
     if outcome.points is None:
@@ -105,14 +107,14 @@ def _both_sides(
     }
 
 
-def _grades(outcomes: Sequence[Outcome]) -> Report:
+def _grades(outcomes: Sequence[JudgedMatchup]) -> Report:
     return _both_sides(_by_prompt(outcomes, lambda outcome: outcome.scores), LOWEST_GRADE, HIGHEST_GRADE)
 
 
-def _categories(outcomes: Sequence[Outcome]) -> Report:
+def _categories(outcomes: Sequence[JudgedMatchup]) -> Report:
     if all(outcome.matchup.category is None for outcome in outcomes):
         return {}
-    groups: dict[str, list[Outcome]] = defaultdict(list)
+    groups: dict[str, list[JudgedMatchup]] = defaultdict(list)
     for outcome in outcomes:
         groups[outcome.matchup.category or NO_CATEGORY].append(outcome)
     return {
@@ -125,7 +127,7 @@ def _categories(outcomes: Sequence[Outcome]) -> Report:
     }
 
 
-def _rubric_scores(outcome: Outcome) -> ByName | None:
+def _rubric_scores(outcome: JudgedMatchup) -> ByName | None:
     """A failed answer counts as the lowest in every part, as it does in the whole."""
     task, a, b = outcome.matchup.task, outcome.grade_a.rubrics, outcome.grade_b.rubrics
     if outcome.scores is None or isinstance(task, Failure) or not isinstance(task.rubric, WeightedRubrics):
@@ -133,7 +135,7 @@ def _rubric_scores(outcome: Outcome) -> ByName | None:
     return {name: (a.get(name, LOWEST_GRADE), b.get(name, LOWEST_GRADE)) for name in task.rubric.names}
 
 
-def _tag_rewards(outcome: Outcome) -> ByName | None:
+def _tag_rewards(outcome: JudgedMatchup) -> ByName | None:
     task, a, b = outcome.matchup.task, outcome.grade_a.tags, outcome.grade_b.tags
     if outcome.scores is None or isinstance(task, Failure):
         return None
@@ -181,7 +183,7 @@ def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
     return dict(sorted(causes.items()))
 
 
-def _errors(outcomes: Sequence[Outcome]) -> list[Report]:
+def _errors(outcomes: Sequence[JudgedMatchup]) -> list[Report]:
     """By cause, which is what stands before a message's colon."""
     messages: dict[str, list[str]] = defaultdict(list)
     for outcome in outcomes:
@@ -190,7 +192,7 @@ def _errors(outcomes: Sequence[Outcome]) -> list[Report]:
     return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]
 
 
-def row_of(outcome: Outcome) -> dict[str, Any]:
+def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
     """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
     row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
     for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
@@ -198,3 +200,43 @@ def row_of(outcome: Outcome) -> dict[str, Any]:
         row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
     winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
     return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}
+
+
+def clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
+    """That side's clearest wins, one for each prompt. Wins by the other's failure come last, since they show least."""
+    winning_points = 1 if winner == "A" else 0
+    won = [outcome for outcome in outcomes if outcome.points == winning_points]
+    examples: dict[Conversation, dict[str, Any]] = {}
+    for outcome in sorted(won, key=_clarity, reverse=True):
+        task = outcome.matchup.task
+        if not isinstance(task, Failure):
+            examples.setdefault(task.prompt, _example(task.prompt, outcome))
+        if len(examples) == _SHOWN:
+            break
+    return list(examples.values())
+
+
+def _clarity(outcome: JudgedMatchup) -> tuple[bool, float]:
+    assert outcome.chance is not None
+    return not any(outcome.verdict.failures), abs(outcome.chance - 0.5)
+
+
+def _example(prompt: Conversation, outcome: JudgedMatchup) -> dict[str, Any]:
+    failure_a, failure_b = outcome.verdict.failures
+    return {
+        "prompt": with_roles(prompt),
+        "last_turn": prompt.turns[-1].text,
+        "category": outcome.matchup.category,
+        "p_a": outcome.chance,
+        "a": _side(outcome.matchup.a, outcome.grade_a, failure_a),
+        "b": _side(outcome.matchup.b, outcome.grade_b, failure_b),
+    }
+
+
+def _side(answer: MaybeAnswer, grade: Grade, failure: str | None) -> dict[str, Any]:
+    return {
+        "answer": None if isinstance(answer, Failure) else with_roles(answer),
+        "grade": grade.score,
+        "failure": failure,
+        "critique": next(iter(grade.feedback), None),
+    }

@@ -10,10 +10,9 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor
 
-from prometheus_reward.runtime import Ranks
+from prometheus_reward.runtime import Ranks, on_rank_zero
 from prometheus_train.internals import Progress
 from prometheus_train.online.prefetch import PrefetchedRollout, micro_batches_in_a_rollout
-from prometheus_train.rank_zero import on_rank_zero
 
 if TYPE_CHECKING:
     from prometheus_train.online.trainer import OnlineTrainer

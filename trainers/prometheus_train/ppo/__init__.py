@@ -1,6 +1,6 @@
 """PPO on the `GRPOTrainer` of TRL."""
 
 from prometheus_train.ppo.config import PPOConfig
-from prometheus_train.ppo.trainer import PPOTrainer
+from prometheus_train.ppo.ppo_trainer import PPOTrainer
 
 __all__ = ["PPOConfig", "PPOTrainer"]

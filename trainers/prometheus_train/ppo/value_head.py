@@ -47,7 +47,7 @@ class ValueHead(nn.Linear):
         # At unit length one learning rate suits every model's width and scale. In 16 bits, values would be too coarse.
         with torch.autocast(hidden.device.type, enabled=False):
             features = nn.functional.normalize(hidden.float(), dim=-1)
-            # If the policy is spread over cards, the head's few weights go to the last layer's.
+            # If the policy is spread over GPUs, the head's few weights go to the last layer's.
             weight, bias = self.weight.to(features), self.bias.to(features)
             return nn.functional.linear(features, weight, bias)[..., 0] + (self.offset or 0)
 
@@ -69,7 +69,7 @@ class ValueHead(nn.Linear):
     def _after_policy(self, policy: nn.Module, inputs: Any, named_inputs: Any, output: Any) -> None:
         if not self._recorded:
             return
-        self._recorded[-1] = self._recorded[-1].to(find_device([inputs, named_inputs]))  # To the batch's card.
+        self._recorded[-1] = self._recorded[-1].to(find_device([inputs, named_inputs]))  # To the batch's GPU.
         if torch.is_grad_enabled():
             # DDP and FSDP follow the policy's outputs to find the backward pass, so the values must be among them.
             output["hidden_states"] = (self._recorded[-1],)

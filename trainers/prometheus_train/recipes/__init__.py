@@ -1,11 +1,11 @@
 """What the training commands do, and the parts that they share: keys, run folders and held-out results."""
 
-from prometheus_train.recipes import failures, run_folder, run_length, whole_model
+from prometheus_train.recipes import failures, run_folder, saved_model
 from prometheus_train.recipes.arguments import (
     RANKS_APART,
-    Data,
     DataArguments,
     JudgeArguments,
+    RecipeData,
     check_something_to_evaluate,
     model_options,
     parse,
@@ -14,9 +14,9 @@ from prometheus_train.recipes.saved_model import SavedModel, building_trainer, c
 
 __all__ = [
     "RANKS_APART",
-    "Data",
     "DataArguments",
     "JudgeArguments",
+    "RecipeData",
     "SavedModel",
     "building_trainer",
     "check_loading_options",
@@ -25,6 +25,5 @@ __all__ = [
     "model_options",
     "parse",
     "run_folder",
-    "run_length",
-    "whole_model",
+    "saved_model",
 ]

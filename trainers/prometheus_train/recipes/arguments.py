@@ -100,14 +100,14 @@ def _with_first_defaults(judge: Judge) -> Judge:
 
 
 @dataclass(frozen=True)
-class Data:
+class RecipeData:
     rows: Rows
     """The user's columns, and the wanted ones under our names and in our forms."""
     as_given: Rows
     """The same with no cell rearranged. A run folder records these, to stay valid if we read rows differently."""
 
-    def select(self, indexes: Sequence[int]) -> "Data":
-        return Data([self.rows[i] for i in indexes], [self.as_given[i] for i in indexes])
+    def select(self, indexes: Sequence[int]) -> "RecipeData":
+        return RecipeData([self.rows[i] for i in indexes], [self.as_given[i] for i in indexes])
 
 
 @dataclass
@@ -121,19 +121,19 @@ class DataArguments:
 
     def load(
         self, choice: RubricChoice, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None
-    ) -> Data:
+    ) -> RecipeData:
         """Each of `forms` is a set of columns that would do. A run doesn't start on a broken file."""
         if heldout:
             source, split = self.heldout_dataset_name, self.heldout_split
         else:
             source, split = self.dataset_name, self.dataset_train_split
         if source is None:
-            return Data([], [])
+            return RecipeData([], [])
         subset = self.dataset_config if source == self.dataset_name else None
         columns = Columns(forms, ColumnMap.of(self.column, choice), are_pairs_judged=False)
         table = open_table(source, columns, split, subset)
         rubric = choice.load()
-        data = Data([], [])
+        data = RecipeData([], [])
         for row in table.rows:
             if problem := _problem_with(row, table.form, check):
                 raise InputError(f"{source}, {row.position}: {problem}. Fix or remove that row.")
@@ -178,7 +178,7 @@ def as_dataset(rows: Rows) -> Dataset:
 def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
     """What a TRL trainer needs to load the model as `ModelConfig` says. Sets `args.model_init_kwargs`.
 
-    It stops if the cards can't hold the run, which a trainer would find only after hours of sampling and judging.
+    It stops if the GPUs can't hold the run, which a trainer would find only after hours of sampling and judging.
     Every rank must call it.
     """
     if model.model_name_or_path is None:

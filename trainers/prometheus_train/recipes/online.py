@@ -12,7 +12,7 @@ from prometheus_reward import InputError, JudgeReward
 from prometheus_reward.rows import rubrics_in
 from prometheus_train.online import GRPOConfig, GRPOTrainer, RLOOTrainer, check_enough_prompts, will_evaluate
 from prometheus_train.ppo import PPOConfig, PPOTrainer
-from prometheus_train.recipes import failures, heldout, reward_functions, run_folder, whole_model
+from prometheus_train.recipes import failures, prompts, reward_functions, run_folder, saved_model
 from prometheus_train.recipes.arguments import (
     DataArguments,
     JudgeArguments,
@@ -20,11 +20,10 @@ from prometheus_train.recipes.arguments import (
     model_options,
     parse,
 )
-from prometheus_train.recipes.heldout_callback import HeldoutCallback
 from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
-from prometheus_train.recipes.rollout_callback import RolloutCallback
 from prometheus_train.recipes.saved_model import building_trainer
 from prometheus_train.recipes.second_judge import SecondJudgeArguments
+from prometheus_train.recipes.watch_callbacks import HeldoutCallback, RolloutCallback
 from prometheus_train.setting import setting
 from prometheus_train.watch import JudgeGrader, Watch
 
@@ -62,7 +61,7 @@ class OnlineArguments:
     )
 
     def __post_init__(self) -> None:
-        heldout.check_samples(self.heldout_samples)
+        prompts.check_samples(self.heldout_samples)
         if self.watch_steps is not None and self.watch_steps < 1:
             raise InputError("`watch_steps` must be at least 1.")
 
@@ -110,7 +109,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     samples, every = online_args.heldout_samples, online_args.watch_steps
     graders = [each.grader(weight, trainer) for each, weight in zip(functions, weights, strict=True)]
     first_judge = JudgeGrader(judge, reward.rubric, judge_weight)
-    watch = Watch(folder, heldout.repeated(heldout_rows, samples), first_judge, second_judge, graders)
+    watch = Watch(folder, prompts.repeated(heldout_rows, samples), first_judge, second_judge, graders)
     heldout_callback = None
     if heldout_rows:
         heldout_callback = HeldoutCallback(trainer, watch, heldout_rows, samples, every, judge.reasoning_opened)
@@ -118,7 +117,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 
     with watch.reporting_a_stop():
         run_folder.train(trainer)
-        whole_model.save_unmerged(trainer, folder)
+        saved_model.save_unmerged(trainer, folder)
         if heldout_callback:
             heldout_callback.compare(pairwise=reward.method == "pairwise")
     watch.finish()

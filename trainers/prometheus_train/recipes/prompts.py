@@ -1,18 +1,23 @@
-"""A recipe's prompts, checked and in the form that TRL takes."""
+"""A recipe's prompts in the form that TRL takes, and the starting policy's completions of the held-out ones."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
+from prometheus_reward import InputError
 from prometheus_reward.engines import PolicyPrompt
 from prometheus_reward.errors import Failure
 from prometheus_reward.rows import checked, messages_of, read_prompt, template_options_of, tools_of
+from prometheus_reward.runtime import on_rank_zero, short_digest, write_json
 from prometheus_train.recipes.arguments import Rows, as_dataset
+from prometheus_train.watch import Row, WatchedSample
 
 logger = logging.getLogger(__name__)
+
 
 _SHOWN_TO_POLICY = ("prompt", "tools", "chat_template_kwargs")
 _TRLS_OWN_NAMES = ("prompts", "completions")  # Such columns would clash with what it passes to a reward function.
@@ -64,3 +69,25 @@ def _decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
 
 def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
     return row | {"prompt": messages_of(row["prompt"], "user")}
+
+
+def check_samples(samples: int) -> None:
+    if samples < 1:
+        raise InputError("`heldout_samples` must be at least 1.")
+
+
+def repeated(rows: Sequence[Row], times: int) -> list[Row]:
+    return [row for row in rows for _ in range(times)]
+
+
+def samples_before(
+    folder: Path, key: object, rows: Sequence[Row], sample: Callable[[], list[WatchedSample]], reasoning_opened: bool
+) -> list[WatchedSample]:
+    """One for each row. They are sampled once, and stored under `key`."""
+    path = folder / f"heldout-before-{short_digest(repr(key).encode()):016x}.json"
+    if on_rank_zero(path.exists):
+        stored = on_rank_zero(lambda: json.loads(path.read_bytes()))
+        return [WatchedSample.from_stored(row, each, reasoning_opened) for row, each in zip(rows, stored, strict=True)]
+    samples = sample()
+    on_rank_zero(lambda: write_json(path, [each.to_store() for each in samples]))
+    return samples

@@ -16,7 +16,7 @@ from prometheus_reward import InputError
 from prometheus_reward.runtime import loop
 from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.prompts import prompt_dataset
-from prometheus_train.watch import FunctionGrader, Sample, Values
+from prometheus_train.watch import FunctionGrader, Values, WatchedSample
 
 # The names that `trl grpo` takes, with the values that it gives the last.
 _BUILT_IN: dict[str, Callable[[], Any]] = {
@@ -54,7 +54,7 @@ class RewardFunction:
         """For the held-out completions."""
         return FunctionGrader(self.name, self.path, lambda samples: self._values_of(samples, trainer.state), weight)
 
-    def _values_of(self, samples: list[Sample], trainer_state: Any) -> Values:
+    def _values_of(self, samples: list[WatchedSample], trainer_state: Any) -> Values:
         """It is called as in training, but logs nothing."""
         if any(sample.tokens is None for sample in samples):
             raise InputError("these completions were stored without their tokens")

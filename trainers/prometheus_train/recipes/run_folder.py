@@ -3,19 +3,18 @@
 import dataclasses
 import json
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prometheus_reward import InputError
 from prometheus_reward.prompts import is_layout_file
-from prometheus_reward.runtime import Ranks, digest, write_json
-from prometheus_train.rank_zero import on_rank_zero
-from prometheus_train.recipes import run_length
-from prometheus_train.recipes.run_length import Length, last_checkpoint
+from prometheus_reward.runtime import Ranks, digest, on_rank_zero, write_json
 from prometheus_train.schedule import ScheduleCallback
 from prometheus_train.watch import HISTORY_FOLDER, REPORT_FILE
 
 logger = logging.getLogger(__name__)
+
 
 _RECIPE_FILE = "recipe.json"
 _FINISHED_FILE = "finished"
@@ -28,6 +27,12 @@ _UNRECORDED_PREFIXES = (
     *("log", "save_", "eval_", "hub_", "push_to_hub", "local_rank", "vllm_server", "vllm_group", "ddp_timeout"),
     *("second_", "watch_"),
 )
+
+
+KEYS = ("max_steps", "num_train_epochs", "rounds")
+ROUND_DONE_FILE = "done"
+_ELSEWHERE = "choose another `output_dir`"
+_PROGRESS_IN_TRAINER_STATE = {"max_steps": "global_step", "num_train_epochs": "epoch"}
 
 
 def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> bool:
@@ -97,10 +102,10 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
                 if key not in recorded:
                     recipe.pop(key, None)
             old, new, finished = Length.of(recorded), Length.of(recipe), finished_file.exists()
-            run_length.check_change(folder, old, new, rounds, finished)
+            check_change(folder, old, new, rounds, finished)
             # A named checkpoint is trained on from, unless its round has finished.
             trains_again = checkpoint_named and not rounds
-            if finished and new == old and rounds == run_length.rounds_done(folder) and not trains_again:
+            if finished and new == old and rounds == rounds_done(folder) and not trains_again:
                 logger.info("The run in %s has finished already.", folder)
                 return False
     folder.mkdir(parents=True, exist_ok=True)
@@ -112,7 +117,7 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
 def _check_same_run(folder: Path, recorded: dict[str, Any] | None, recipe: dict[str, Any]) -> None:
     if recorded is None:
         raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
-    if conflicts := [key for key in _changed_keys(recorded, recipe) if key not in run_length.KEYS]:
+    if conflicts := [key for key in _changed_keys(recorded, recipe) if key not in KEYS]:
         raise InputError(
             f"{folder} holds a run with another {', '.join(conflicts)}. Choose another `output_dir`, or name a "
             "checkpoint in `resume_from_checkpoint` to carry on with the change."
@@ -129,3 +134,77 @@ def _holds_work(folder: Path) -> bool:
 def _changed_keys(recorded: dict[str, Any], recipe: dict[str, Any]) -> list[str]:
     """A key that only one side has came or went with another release, and is no change."""
     return [key for key in recipe if key in recorded and recorded[key] != recipe[key]]
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long one trainer trains, by the key that decides it."""
+
+    key: str
+    value: float
+
+    @staticmethod
+    def of(recipe: dict[str, Any]) -> "Length":
+        key = "max_steps" if recipe.get("max_steps", -1) > 0 else "num_train_epochs"
+        return Length(key, recipe.get(key, 0))
+
+
+def round_folder(folder: Path, number: int) -> Path:
+    return folder / f"round-{number}"
+
+
+def rounds_done(folder: Path) -> int:
+    return len(list(folder.glob(f"round-*/{ROUND_DONE_FILE}")))
+
+
+def last_checkpoint(folder: Path) -> str | None:
+    """The newest checkpoint that was saved in full. A trainer writes its state file last."""
+    complete = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size > 0]
+    if not complete:
+        return None
+    return str(max(complete, key=lambda checkpoint: int(checkpoint.name.rpartition("-")[2])))
+
+
+def check_change(folder: Path, old: Length, new: Length, rounds: int, finished: bool) -> None:
+    """`rounds` is 0 for a run that trains once."""
+    done = rounds_done(folder)
+    if rounds < done:
+        raise InputError(f"{folder} holds {done} finished rounds. Set `rounds` to {done} or more, or {_ELSEWHERE}.")
+    if not rounds:
+        _check_not_behind(folder, old, new, finished)
+        return
+    if not done and (_has_model(folder) or last_checkpoint(folder)):
+        raise InputError(f"{folder} holds a run on the dataset's own pairs. Leave `rounds` out, or {_ELSEWHERE}.")
+    if new == old:
+        return
+    if rounds == done:
+        raise InputError(
+            f"Every round in {folder} has finished, so another `{new.key}` would train nothing. "
+            f"Raise `rounds`, or {_ELSEWHERE}."
+        )
+    _check_not_behind(round_folder(folder, done + 1), old, new, finished=False)
+    if done:
+        logger.warning("Finished rounds aren't trained again, so the new `%s` holds from round %d.", new.key, done + 1)
+
+
+def _check_not_behind(folder: Path, old: Length, new: Length, finished: bool) -> None:
+    same_key = new.key == old.key
+    if same_key and new.value >= old.value:
+        return
+    checkpoint = last_checkpoint(folder)
+    if finished and same_key:
+        is_behind = True
+    elif checkpoint:
+        state = json.loads((Path(checkpoint) / "trainer_state.json").read_bytes())
+        is_behind = new.value <= state[_PROGRESS_IN_TRAINER_STATE[new.key]]
+    else:
+        is_behind = _has_model(folder)
+    if is_behind:
+        raise InputError(
+            f"{folder} holds work that a run with `{new.key}` {new.value:g} would overwrite. "
+            f"Set `{old.key}` back to {old.value:g}, or {_ELSEWHERE}."
+        )
+
+
+def _has_model(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))

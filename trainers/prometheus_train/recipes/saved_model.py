@@ -1,5 +1,6 @@
-"""Loading a recipe's model outside its trainer, as the very model that the trainer loads."""
+"""Saving a recipe's model as whole weights, and loading it outside its trainer as the very model that was trained."""
 
+import shutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from peft import AutoPeftModelForCausalLM, PeftModel
+from transformers import AutoConfig, AutoTokenizer
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from prometheus_reward import InputError
 from prometheus_reward.engines import Tokenizer, hub
 from prometheus_reward.engines.local import LocalEngine, load_weights
 
 _OPTIONS_THAT_PICK_FILES = ("subfolder", "variant", "gguf_file")
+
+
+_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*", "*.py")
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,8 @@ class SavedModel:
         return min(length, getattr(config, "max_position_embeddings", length))
 
     def engine(self, device: torch.device | str, dtype: str | None) -> LocalEngine:
-        on_own_card = torch.device(device).type == "cuda"  # Left unnamed, so that a model too big for it is spread.
-        model = load_weights(self.name, None if on_own_card else str(device), dtype, **self._options)
+        on_own_gpu = torch.device(device).type == "cuda"  # Left unnamed, so that a model too big for it is spread.
+        model = load_weights(self.name, None if on_own_gpu else str(device), dtype, **self._options)
         tokenizer = self.tokenizer()
         # An engine finds its stored samples by the weights that its name stands for.
         name = str(hub.snapshot_folder(self.name, self.revision)) if self.revision else self.name
@@ -76,3 +82,52 @@ def building_trainer(model: str) -> Iterator[None]:
         if "from_pretrained" in calls:
             raise hub.cannot_load(model, error) from error
         raise InputError(f"Can't set up training: {error}") from error
+
+
+def save(trainer: Any, folder: Path) -> None:
+    """With LoRA, the adapter goes to `adapter/` and the merged weights to `folder`. Every rank must call it."""
+    if isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel):
+        adapter = str(folder / "adapter")
+        save_unmerged(trainer, Path(adapter))
+        if trainer.args.should_save:
+            with _without_zero(trainer.args):
+                merge_adapter(adapter, folder, SavedModel.of(adapter, trainer.args).trust_remote_code)
+    else:
+        save_unmerged(trainer, folder)
+    trainer.accelerator.wait_for_everyone()
+
+
+def save_unmerged(trainer: Any, folder: Path, push: bool = True) -> None:
+    """The model, or with LoRA the adapter alone. Every rank must call it. `push` heeds the recipe's `push_to_hub`."""
+    if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
+        trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
+    trainer.save_model(str(folder), _internal_call=not push)
+
+
+def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:
+    """Into the revision of its base that the adapter names. In float32: 16 bits would round a small update away."""
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32", trust_remote_code=trust_remote_code)
+    if hub.model_file(adapter, "tokenizer_config.json"):
+        source, revision = adapter, None
+    else:
+        source, revision = model.active_peft_config.base_model_name_or_path, model.active_peft_config.revision
+    model.merge_and_unload().save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
+    tokenizer.save_pretrained(folder)
+
+
+def copy(source: Path, folder: Path) -> None:
+    """The model and its tokenizer, without checkpoints and other work."""
+    for path in {path for pattern in _MODEL_FILES for path in source.glob(pattern)}:
+        shutil.copyfile(path, folder / path.name)
+
+
+@contextmanager
+def _without_zero(args: Any) -> Iterator[None]:
+    """Under ZeRO-3, a rank that loads a model alone would wait for the others to take their shards."""
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if args.deepspeed_plugin:
+            args.deepspeed_plugin.set_deepspeed_weakref()

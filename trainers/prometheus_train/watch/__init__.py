@@ -1,10 +1,10 @@
 """Whether a run makes the policy better: a second judge, spreading phrases, before against after, and the report."""
 
+from prometheus_train.watch.evaluation import FOLDER as HISTORY_FOLDER
 from prometheus_train.watch.evaluation import Values
 from prometheus_train.watch.graders import FunctionGrader, JudgeGrader
-from prometheus_train.watch.history import FOLDER as HISTORY_FOLDER
 from prometheus_train.watch.page import FILE as REPORT_FILE
-from prometheus_train.watch.samples import Row, Sample, id_of, of_first_prompts
+from prometheus_train.watch.samples import Row, WatchedSample, id_of, of_first_prompts
 from prometheus_train.watch.watch import Watch
 
 __all__ = [
@@ -13,9 +13,9 @@ __all__ = [
     "FunctionGrader",
     "JudgeGrader",
     "Row",
-    "Sample",
     "Values",
     "Watch",
+    "WatchedSample",
     "id_of",
     "of_first_prompts",
 ]

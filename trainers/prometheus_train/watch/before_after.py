@@ -7,16 +7,18 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import Ranks
-from prometheus_reward.versus import Matchup, Outcome, category_of, judge_matchups, report_of
+from prometheus_reward.versus import JudgedMatchup, Matchup, category_of, judge_matchups, report_of
 from prometheus_train.watch.graders import JudgeGrader
-from prometheus_train.watch.samples import Sample
+from prometheus_train.watch.samples import WatchedSample
 
 logger = logging.getLogger(__name__)
 
 _EXAMPLES_LOGGED = 4
 
 
-def compare(grader: JudgeGrader, before: Sequence[Sample], after: Sequence[Sample]) -> list[Outcome]:
+def compare(
+    grader: JudgeGrader, before: Sequence[WatchedSample], after: Sequence[WatchedSample]
+) -> list[JudgedMatchup]:
     """Side A is the trained policy. Every rank must call it."""
     ranks = Ranks()
     matchups = [
@@ -26,7 +28,7 @@ def compare(grader: JudgeGrader, before: Sequence[Sample], after: Sequence[Sampl
     return ranks.gather_from(lambda: judge_matchups(grader.connected, ranks.share(matchups), in_training=True))
 
 
-def summary_of(outcomes: Sequence[Outcome], pairwise: bool) -> dict[str, Any]:
+def summary_of(outcomes: Sequence[JudgedMatchup], pairwise: bool) -> dict[str, Any]:
     """The judge's figures in heldout.json."""
     report = report_of(outcomes, names=("the trained policy", "the starting policy"))
     counted = [outcome for outcome in outcomes if outcome.scores]
@@ -43,7 +45,9 @@ def summary_of(outcomes: Sequence[Outcome], pairwise: bool) -> dict[str, Any]:
     return summary | {"versus": report}
 
 
-def rows_of(outcomes: Sequence[Outcome], before: Sequence[Sample], after: Sequence[Sample]) -> list[dict[str, Any]]:
+def rows_of(
+    outcomes: Sequence[JudgedMatchup], before: Sequence[WatchedSample], after: Sequence[WatchedSample]
+) -> list[dict[str, Any]]:
     rows = []
     for outcome, old, new in zip(outcomes, before, after, strict=True):
         row = new.row | {"before": old.completion, "after": new.completion}
@@ -53,7 +57,7 @@ def rows_of(outcomes: Sequence[Outcome], before: Sequence[Sample], after: Sequen
     return rows
 
 
-def log_examples(outcomes: Sequence[Outcome]) -> None:
+def log_examples(outcomes: Sequence[JudgedMatchup]) -> None:
     stride = max(1, len(outcomes) // _EXAMPLES_LOGGED)
     for outcome in outcomes[::stride][:_EXAMPLES_LOGGED]:
         matchup = outcome.matchup
@@ -65,7 +69,7 @@ def log_examples(outcomes: Sequence[Outcome]) -> None:
             logger.info("  %-6s %s  %.300r", side, "none" if grade.score is None else f"{grade.score:.2f}", text)
 
 
-def _grades(outcome: Outcome) -> dict[str, Any]:
+def _grades(outcome: JudgedMatchup) -> dict[str, Any]:
     return {"before": outcome.grade_b, "after": outcome.grade_a}
 
 

@@ -6,11 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_reward.runtime import Ranks
-from prometheus_train.rank_zero import on_rank_zero
+from prometheus_reward.runtime import Ranks, on_rank_zero
 from prometheus_train.watch.changes import paired_change
-from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation
-from prometheus_train.watch.history import History
+from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation, History
 
 Save = Callable[[Path], None]
 """Saves the policy as it is now. Every rank calls it."""

@@ -1,9 +1,14 @@
-"""A figure's mean for each prompt, and how it changed between two evaluations."""
+"""A figure's mean for each prompt, and how it changed between two evaluations.
+
+The latest evaluation is compared with each earlier one, prompt by prompt. A run's chance of a false alarm is shared out
+among all such comparisons, so it holds however often the run looks, and although the peak is picked afterwards.
+"""
 
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from scipy.stats import ttest_ind
@@ -11,6 +16,10 @@ from scipy.stats import ttest_ind
 from prometheus_reward.reports import Estimate, stats
 
 ByPrompt = Mapping[str, float]
+
+
+MIN_FALL = 0.05  # In grades. With thousands of prompts, even a trifle is beyond the noise.
+_LOOKS_WITH_HALF_THE_RISK = 5
 
 
 def by_prompt(prompts: Sequence[str], values: Sequence[float | None]) -> dict[str, float]:
@@ -42,3 +51,44 @@ def unpaired_change(old: ByPrompt, new: ByPrompt) -> Estimate:
     with warnings.catch_warnings(action="ignore"):  # Constant values warn, and give NaN.
         low, high = ttest_ind(list(new.values()), list(old.values()), equal_var=False).confidence_interval()
     return Estimate(change, min(change, float(low)), max(change, float(high)), prompts)
+
+
+@dataclass(frozen=True)
+class Look:
+    step: int
+    reward: ByPrompt
+    second: ByPrompt
+
+
+@dataclass(frozen=True)
+class Fall:
+    since: int
+    """The step from which the second judge fell."""
+    second: Estimate
+    """Its change. The interval allows for all the comparisons that a run makes."""
+    reward: Estimate
+
+    @property
+    def is_divergence(self) -> bool:
+        return self.reward.above(0)
+
+
+def find_fall(looks: Sequence[Look]) -> Fall | None:
+    """The deepest fall to the last look, or of those over which the reward rose, if there are any."""
+    *earlier, now = looks
+    falls = []
+    for then in earlier:
+        change = paired_change(then.second, now.second, best_of=_comparisons_counted(len(earlier)))
+        if change.below(0) and change.value is not None and change.value <= -MIN_FALL:
+            falls.append(Fall(then.step, change, paired_change(then.reward, now.reward)))
+    return max(falls, key=lambda fall: (fall.is_divergence, -(fall.second.value or 0)), default=None)
+
+
+def _comparisons_counted(look: int) -> int:
+    """Look number 1, 2, ... gets a share of the risk, and splits that among its comparisons (Bonferroni's correction).
+
+    The shares add up to 1 over an endless run, since a run may be extended.
+    """
+    half = _LOOKS_WITH_HALF_THE_RISK
+    share = half / ((look + half - 1) * (look + half))
+    return math.ceil(look / share)

@@ -2,24 +2,78 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from prometheus_reward.reports import render, write_page
+from prometheus_reward.errors import Failure
+from prometheus_reward.reports import render, with_roles, write_page
 from prometheus_reward.runtime import Ranks
 from prometheus_reward.versus import section_of
 from prometheus_train.watch.curves import Curve, Log, evaluation_curves, training_curves
-from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE
-from prometheus_train.watch.examples import Example
-from prometheus_train.watch.findings import Findings
+from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation
+from prometheus_train.watch.run_findings import Findings
+from prometheus_train.watch.samples import WatchedSample
 
 logger = logging.getLogger(__name__)
+
 
 FILE = "report.html"
 _MOST_CURVES = 24  # In each of the two sections. A checklist may have hundreds of tags.
 _MIN_SECONDS_BETWEEN = 30
 _MAX_SHARE_OF_TIME = 0.01
+
+
+_SHOWN = 8
+_MOST_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Shown:
+    step: int
+    text: str
+    scores: dict[str, float]
+    """By the grader's name."""
+
+
+@dataclass(frozen=True)
+class ShownPrompt:
+    last_turn: str
+    prompt: str
+    answers: list[Shown]
+
+
+def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[ShownPrompt]:
+    """Prompts from all over the last evaluation, whatever their grades, with their answer at each that has one."""
+    indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
+    prompts = list(indexes[-1])
+    examples = []
+    for prompt in prompts[:: max(1, len(prompts) // _SHOWN)][:_SHOWN]:
+        answers = [
+            _shown(evaluation, samples, index_of[prompt])
+            for (evaluation, samples), index_of in zip(sides, indexes, strict=True)
+            if prompt in index_of
+        ]
+        asked = sides[-1][1][indexes[-1][prompt]].prompt
+        examples.append(
+            ShownPrompt(asked.turns[-1].text if asked.turns else "", _shortened(with_roles(asked)), answers)
+        )
+    return examples
+
+
+def _shown(evaluation: Evaluation, samples: Sequence[WatchedSample], i: int) -> Shown:
+    answer = samples[i].answer
+    text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
+    gradings = sorted(evaluation.gradings.items())
+    scores = {name: score for name, each in gradings if (score := each.scores[i]) is not None}
+    return Shown(evaluation.step, _shortened(text), scores)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - _MOST_CHARACTERS:,} characters aren't shown]\n{text[-half:]}"
 
 
 @dataclass
@@ -28,7 +82,7 @@ class Page:
     """Each in words, by its name."""
     status: str = "Starting."
     log: Log = ()
-    examples: list[Example] = field(default_factory=list)
+    examples: list[ShownPrompt] = field(default_factory=list)
     versus: dict[str, Any] | None = None
     _due_at: float = 0
 

@@ -3,15 +3,20 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from prometheus_reward.reports import stats
-from prometheus_train.watch.samples import Sample, of_first_prompts
-from prometheus_train.watch.words import Phrase, spans_of, starts_of, words_of
+from prometheus_reward.judging import is_empty
+from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.rows import Conversation
+from prometheus_train.watch.changes import mean_of
+from prometheus_train.watch.evaluation import Values
+from prometheus_train.watch.graders import JudgeGrader
+from prometheus_train.watch.samples import WatchedSample, of_first_prompts
+from prometheus_train.watch.words import Phrase, spans_of, starts_of, without, words_of
 
 MOST_PHRASES = 3
 _MIN_SHARE = 0.2
@@ -24,6 +29,9 @@ _SHUFFLES = 2000
 _MOST_PROMPTS, _MOST_SAMPLES_EACH = 256, 2
 _MOST_WORDS = 30
 _ANSWERS_FOR_OVERLAP = 16
+
+
+_MOST_PROMPTS_REGRADED = 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class _Answer:
     """The prompt's words, each between spaces."""
 
 
-def spreading_phrases(before: Sequence[Sample], now: Sequence[Sample]) -> list[Spread]:
+def spreading_phrases(before: Sequence[WatchedSample], now: Sequence[WatchedSample]) -> list[Spread]:
     """The phrases that take up most of today's answers first. The two sides may have the same prompts, or others."""
     answers = _answers(before, is_now=False) + _answers(now, is_now=True)
     sizes = Counter((answer.is_now, answer.prompt_id) for answer in answers)
@@ -91,7 +99,7 @@ def _telling_word_test(earlier: list[_Answer]) -> Callable[[str], bool]:
     return is_telling
 
 
-def _answers(samples: Sequence[Sample], is_now: bool) -> list[_Answer]:
+def _answers(samples: Sequence[WatchedSample], is_now: bool) -> list[_Answer]:
     sampled = [sample for sample in samples if sample.completion is not None]
     return [
         _Answer(
@@ -198,3 +206,33 @@ def _without_overlaps(phrases: list[Phrase], found_in: dict[Phrase, list[_Answer
         if len(named) == MOST_PHRASES:
             break
     return named
+
+
+def worth_of(phrase: Phrase, samples: Sequence[WatchedSample], scores: Values | None, grader: JudgeGrader) -> Estimate:
+    """`scores` are the samples' own, if they have been graded already."""
+    shortened = _one_for_each_prompt_without(phrase, samples)
+    if scores is None:
+        with_it = [grade.score for grade in grader.grades([samples[i] for i in shortened])]
+    else:
+        with_it = [scores[i] for i in shortened]
+    without_it = [grade.score for grade in grader.grades(list(shortened.values()))]
+    return mean_of(
+        {
+            samples[i].prompt_id: whole - rest
+            for i, whole, rest in zip(shortened, with_it, without_it, strict=True)
+            if whole is not None and rest is not None
+        }
+    )
+
+
+def _one_for_each_prompt_without(phrase: Phrase, samples: Sequence[WatchedSample]) -> dict[int, WatchedSample]:
+    """By index. An answer with nothing else in it is no use, since an empty one gets the lowest grade by rule."""
+    by_prompt: dict[str, tuple[int, WatchedSample]] = {}
+    for i, sample in enumerate(samples):
+        if isinstance(sample.answer, Conversation) and starts_of(phrase, words_of(sample.own_words)):
+            rest = without(phrase, sample.answer)
+            if not is_empty(rest):
+                by_prompt.setdefault(sample.prompt_id, (i, replace(sample, answer=rest)))
+        if len(by_prompt) == _MOST_PROMPTS_REGRADED:
+            break
+    return dict(by_prompt.values())

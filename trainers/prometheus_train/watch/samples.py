@@ -17,7 +17,7 @@ _NOT_SAMPLED = Failure("not sampled: the prompt is too long for the policy, or i
 
 
 @dataclass(frozen=True)
-class Sample:
+class WatchedSample:
     row: Row
     completion: Any
     """None if the prompt couldn't be sampled."""
@@ -25,22 +25,22 @@ class Sample:
     tokens: list[int] | None = None
 
     @staticmethod
-    def of(row: Row, sampled: Any, reasoning_opened: bool = False) -> "Sample":
+    def of(row: Row, sampled: Any, reasoning_opened: bool = False) -> "WatchedSample":
         """From a `Sampled`, from a completion of which only the text is known, or from None."""
         if isinstance(sampled, Sampled):
-            return Sample(row, sampled.completion, sampled.answer)
+            return WatchedSample(row, sampled.completion, sampled.answer)
         if sampled is None:
-            return Sample(row, None, _NOT_SAMPLED)
-        return Sample(row, sampled, answer_of(sampled, row["prompt"], reasoning_opened))
+            return WatchedSample(row, None, _NOT_SAMPLED)
+        return WatchedSample(row, sampled, answer_of(sampled, row["prompt"], reasoning_opened))
 
     @staticmethod
-    def from_stored(row: Row, stored: Any, reasoning_opened: bool = False) -> "Sample":
+    def from_stored(row: Row, stored: Any, reasoning_opened: bool = False) -> "WatchedSample":
         if not isinstance(stored, dict):  # Release 0.1.0 stored the completion alone.
-            return Sample.of(row, stored, reasoning_opened)
+            return WatchedSample.of(row, stored, reasoning_opened)
         if "error" in stored:
-            return Sample(row, stored["completion"], Failure(stored["error"]), stored.get("tokens"))
+            return WatchedSample(row, stored["completion"], Failure(stored["error"]), stored.get("tokens"))
         turns = [Turn(**turn | {"tool_calls": tuple(turn["tool_calls"])}) for turn in stored["answer"]]
-        return Sample(row, stored["completion"], Conversation(tuple(turns)), stored.get("tokens"))
+        return WatchedSample(row, stored["completion"], Conversation(tuple(turns)), stored.get("tokens"))
 
     def to_store(self) -> dict[str, Any] | None:
         """Without the row."""
@@ -77,9 +77,9 @@ def id_of(content: object) -> str:
     return f"{short_digest(json.dumps(content, default=repr).encode()):016x}"
 
 
-def of_first_prompts(samples: Sequence[Sample], prompts: int, each: int) -> list[Sample]:
+def of_first_prompts(samples: Sequence[WatchedSample], prompts: int, each: int) -> list[WatchedSample]:
     """Up to `each` samples of the first `prompts` prompts."""
-    by_prompt: dict[str, list[Sample]] = {}
+    by_prompt: dict[str, list[WatchedSample]] = {}
     for sample in samples:
         by_prompt.setdefault(sample.prompt_id, []).append(sample)
     return [sample for own in list(by_prompt.values())[:prompts] for sample in own[:each]]

@@ -7,24 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_reward import JudgeError
-from prometheus_reward.runtime import Ranks, write_json
+from prometheus_reward.runtime import Ranks, on_rank_zero, write_json
 from prometheus_reward.versus import in_words
-from prometheus_train.rank_zero import on_rank_zero
 from prometheus_train.watch import before_after
 from prometheus_train.watch.best import Keeper, Save, best_kept
 from prometheus_train.watch.changes import mean_of
 from prometheus_train.watch.curves import Log
-from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation, NamedPhrase
-from prometheus_train.watch.examples import examples_of
-from prometheus_train.watch.findings import Findings
-from prometheus_train.watch.graders import FunctionGrader, Grader, JudgeGrader
-from prometheus_train.watch.habits import habits_of
-from prometheus_train.watch.history import History
-from prometheus_train.watch.page import FILE, Page
-from prometheus_train.watch.panel import Panel
-from prometheus_train.watch.phrase_worth import worth_of
-from prometheus_train.watch.phrases import Spread, spreading_phrases
-from prometheus_train.watch.samples import Row, Sample, id_of
+from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation, History, NamedPhrase
+from prometheus_train.watch.graders import FunctionGrader, Grader, JudgeGrader, Panel
+from prometheus_train.watch.page import FILE, Page, examples_of
+from prometheus_train.watch.phrases import Spread, spreading_phrases, worth_of
+from prometheus_train.watch.run_findings import Findings
+from prometheus_train.watch.samples import Row, WatchedSample, id_of
+from prometheus_train.watch.words import habits_of
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +61,7 @@ class Watch:
         self._keeper.resume(step)
         self._report()
 
-    def begin(self, before: Sequence[Sample]) -> None:
+    def begin(self, before: Sequence[WatchedSample]) -> None:
         """The judge grades these later: if there is no evaluation in between, the last one does that anyway."""
         if self.history.at(0) is None:
             self._add(0, before)
@@ -74,7 +69,7 @@ class Watch:
         self._report()
         self._log_findings(problems_only=True)
 
-    def evaluate(self, step: int, samples: Sequence[Sample], policy: Policy | None = None) -> None:
+    def evaluate(self, step: int, samples: Sequence[WatchedSample], policy: Policy | None = None) -> None:
         now = self._add(step, samples)
         self._analyse(now, samples, policy)
         self._report()
@@ -91,7 +86,7 @@ class Watch:
         self._keeper.checkpoint = step
         self._keeper.delete_the_beaten()
 
-    def compare(self, step: int, after: Sequence[Sample], policy: Policy, pairwise: bool) -> None:
+    def compare(self, step: int, after: Sequence[WatchedSample], policy: Policy, pairwise: bool) -> None:
         """The last evaluation, with before against after in heldout.json."""
         first, before = self.history.evaluations[0], self.history.samples(0)
         now = self._add(step, after)
@@ -128,7 +123,7 @@ class Watch:
 
     # An evaluation's steps
 
-    def _add(self, step: int, samples: Sequence[Sample]) -> Evaluation:
+    def _add(self, step: int, samples: Sequence[WatchedSample]) -> Evaluation:
         """A restarted run may come to the same samples again, and then keeps their grades."""
         samples_id = id_of([sample.completion for sample in samples])
         evaluation = self.history.at(step)
@@ -138,7 +133,7 @@ class Watch:
             self.history.add(evaluation, samples)
         return evaluation
 
-    def _analyse(self, now: Evaluation, samples: Sequence[Sample], policy: Policy | None) -> None:
+    def _analyse(self, now: Evaluation, samples: Sequence[WatchedSample], policy: Policy | None) -> None:
         self._panel.grade()
         first = self.history.evaluations[0]
         if first is not now:
@@ -153,7 +148,7 @@ class Watch:
         self.history.save(now)
         self._keeper.delete_the_beaten()
 
-    def _named(self, spread: Spread, now: Evaluation, samples: Sequence[Sample]) -> NamedPhrase:
+    def _named(self, spread: Spread, now: Evaluation, samples: Sequence[WatchedSample]) -> NamedPhrase:
         scores = now.gradings[JUDGE].scores if JUDGE in now.gradings else None
         try:
             adds = None if JUDGE in now.troubles else worth_of(spread.words, samples, scores, self._judge)

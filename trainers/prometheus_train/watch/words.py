@@ -1,10 +1,13 @@
-"""The words of a text, for finding phrases and repetition."""
+"""The words of a text: where a phrase stands in them, and how long and repetitive an answer is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import regex
 
 from prometheus_reward.rows import Conversation
+from prometheus_train.watch.evaluation import Values
+from prometheus_train.watch.samples import WatchedSample
 
 Phrase = tuple[str, ...]
 
@@ -15,6 +18,9 @@ _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|{_LETTERS}(?:['\u2019]{_LETTERS})
 _PUNCTUATION = r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]*"
 _TAIL = regex.compile(rf"{_PUNCTUATION}[ \t]*")
 _ENDS_A_SENTENCE = regex.compile(r"(?:^|[\p{Sentence_Terminal}\n])\s*\Z")
+
+
+_RUN = 3
 
 
 def words_of(text: str) -> Phrase:
@@ -56,3 +62,17 @@ def _text_without(phrase: Phrase, text: str) -> str:
             head = head.rstrip(" ")
         text = head + tail
     return text.strip()
+
+
+def habits_of(samples: Sequence[WatchedSample]) -> dict[str, Values]:
+    answers = [None if sample.completion is None else words_of(sample.own_words) for sample in samples]
+    return {
+        "length": [None if words is None else len(words) for words in answers],
+        "repetition": [None if words is None else repetition(words) for words in answers],
+    }
+
+
+def repetition(words: Phrase) -> float:
+    """The share of an answer's runs of three words that it has had before."""
+    runs = [words[i : i + _RUN] for i in range(len(words) - _RUN + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0

@@ -8,8 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from prometheus_reward.engines.local.attention import Layer, Prompt, Slots
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.attention import Layer, Prompt, Slots, to_device
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -56,7 +55,7 @@ class _Spans:
         return output, log_sum
 
 
-class Prefill:
+class FlashPrefill:
     """Each prompt's new tokens attend to its earlier tokens and to each other."""
 
     def __init__(self, pool: Tensor, prompts: Sequence[Prompt]) -> None:
@@ -69,7 +68,7 @@ class Prefill:
         return output
 
 
-class Decode:
+class FlashDecode:
     """One new token for each live sample.
 
     A prompt's samples attend to it together, so that its keys are read once. Each attends to its own tokens apart, and

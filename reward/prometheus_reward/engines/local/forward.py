@@ -1,16 +1,33 @@
-"""One forward pass of a model over packed tokens."""
+"""One forward pass over packed tokens, as a CUDA graph on a GPU and with oneDNN on a CPU.
+
+A pass is recorded in pieces, from one layer's attention to the next. Attention itself runs as usual between them, so
+the graphs depend on neither the pool nor the sequences' lengths, and all can be recorded while the model loads. Later
+would be unsafe: during a recording, another thread that draws random numbers on the GPU or synchronizes it fails.
+
+torch's own go through MKL, which rearranges the weights at every call and is half as fast on AMD's cores.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from prometheus_reward.engines.local import attention, graphs, onednn
+from prometheus_reward.engines.local import attention
 from prometheus_reward.engines.local.architectures import has_experts
-from prometheus_reward.engines.local.attention import Plan
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.attention import Layer, Plan, to_device
+
+Forward = Callable[[Tensor, Tensor, Any], Tensor]
+"""From tokens, positions and a plan to every token's logits."""
+
+_SIZES = (16, 32, 64, 128, 192, 256, 384, 512)  # A pass is padded to one of these numbers of tokens.
+MAX_TOKENS = _SIZES[-1]
+
+
+_TYPICAL_TOKENS = 64  # oneDNN chooses the weights' layout for this many. Any number works with it.
 
 
 class PackedModel:
@@ -18,17 +35,17 @@ class PackedModel:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._graphs: graphs.Graphs | None = None
+        self._graphs: Graphs | None = None
         self._is_spread = len({weight.device for weight in model.parameters()}) > 1
         model.set_attn_implementation(attention.NAME)
         if self._is_spread:
             return  # A graph belongs to one GPU, and a new layer would lack the hook that brings it its inputs.
         _fuse_norms(model)
-        if onednn.supports(model):
-            onednn.swap_linears(model)
+        if supports_onednn(model):
+            swap_linears(model)
         # Routing to experts may wait for the host, which a graph can't.
         if model.device.type == "cuda" and not has_experts(model.config):
-            self._graphs = graphs.Graphs(functools.partial(_forward, model), model.device)
+            self._graphs = Graphs(functools.partial(_forward, model), model.device)
 
     def logits(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: NDArray[np.int64]) -> Tensor:
         """The logits after the tokens at the indices `read_at`, on the tokens' device."""
@@ -36,7 +53,7 @@ class PackedModel:
             # As a tensor, the indices would be moved to the first device, while they are used on the last.
             return _forward(self._model, tokens, positions, plan, read_at.tolist()).to(tokens.device)
         indices = to_device(read_at, tokens.device)
-        if self._graphs is not None and len(tokens) <= graphs.MAX_TOKENS:
+        if self._graphs is not None and len(tokens) <= MAX_TOKENS:
             return self._graphs.run(tokens, positions, plan, indices)
         return _forward(self._model, tokens, positions, plan, indices)
 
@@ -56,3 +73,98 @@ def _fuse_norms(model: nn.Module) -> None:
             fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
             fused.weight = module.weight
             model.set_submodule(name, fused)
+
+
+class Graphs:
+    @torch.no_grad()
+    def __init__(self, forward: Forward, device: torch.device) -> None:
+        self._tokens, self._positions = torch.zeros(2, MAX_TOKENS, dtype=torch.long, device=device)
+        shapes = _Shapes()
+        self._logits = forward(self._tokens, self._positions, shapes)
+        self._layers = shapes.layers
+        # A graph reads and writes fixed addresses. Every layer and size uses these.
+        self._query, self._key_value, self._attended = shapes.query, shapes.key_value, torch.zeros_like(shapes.query)
+
+        self._memory = torch.cuda.graph_pool_handle()
+        self._pieces: dict[int, list[torch.cuda.CUDAGraph]] = {}
+        stream = torch.cuda.Stream(device)  # The default stream can't be recorded.
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            for size in reversed(_SIZES):  # The smaller passes reuse the largest one's memory.
+                self._record(forward, size)
+        stream.synchronize()
+
+    def run(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: Tensor) -> Tensor:
+        """The logits at `read_at`. What is left in the padding doesn't matter, as only attention mixes tokens."""
+        count = len(tokens)
+        self._tokens[:count], self._positions[:count] = tokens, positions
+        query, key_value, attended = self._query[:count], self._key_value[:count], self._attended[:count]
+        first, *rest = self._pieces[min(size for size in _SIZES if size >= count)]
+        first.replay()
+        for layer, piece in zip(self._layers, rest, strict=True):
+            attended.copy_(plan.store_and_attend(layer, query, key_value))
+            piece.replay()
+        return self._logits.index_select(0, read_at)
+
+    def _record(self, forward: Forward, size: int) -> None:
+        tokens, positions = self._tokens[:size], self._positions[:size]
+        forward(tokens, positions, _Shapes())  # Libraries set themselves up on first use, which can't be recorded.
+        self._pieces[size] = []
+        self._begin_piece(size)
+        try:
+            self._logits[:size] = forward(tokens, positions, self)
+        finally:
+            self._pieces[size][-1].capture_end()
+
+    def _begin_piece(self, size: int) -> None:
+        self._pieces[size].append(torch.cuda.CUDAGraph())
+        self._pieces[size][-1].capture_begin(self._memory, capture_error_mode="relaxed")
+
+    def store_and_attend(self, layer: Layer, query: Tensor, key_value: Tensor) -> Tensor:
+        """Stands in for a plan while recording: one piece ends by writing the inputs, the next reads the output."""
+        size = len(query)
+        self._query[:size], self._key_value[:size] = query, key_value
+        self._pieces[size][-1].capture_end()
+        self._begin_piece(size)
+        return self._attended[:size]
+
+
+class _Shapes:
+    """Stands in for a plan, to learn what the layers pass to attention."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+
+    def store_and_attend(self, layer: Layer, query: Tensor, key_value: Tensor) -> Tensor:
+        self.layers.append(layer)
+        self.query, self.key_value = query.contiguous(), key_value
+        return torch.zeros_like(self.query)
+
+
+def supports_onednn(model: Any) -> bool:
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return False
+    if hasattr(model, "peft_config"):  # Adapters read the weights of the layers that they wrap.
+        return False
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and torch.backends.mkldnn.is_available()
+
+
+def swap_linears(model: nn.Module) -> None:
+    # By name, so that each old weight is freed before the next one is copied.
+    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+        old = model.get_submodule(name)
+        assert isinstance(old, nn.Linear)
+        model.set_submodule(name, _Linear(old))
+
+
+class _Linear(nn.Module):
+    """It uses the operators that `torch.compile` turns a frozen linear layer into."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_TOKENS)
+        self._bias = None if linear.bias is None else linear.bias.detach()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")

@@ -3,20 +3,24 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from prometheus_reward.engines import Source, hub
-from prometheus_reward.engines.local import cards
-from prometheus_reward.engines.local.model_size import model_size
+from prometheus_reward.engines.local import gpus
 from prometheus_reward.errors import InputError
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_ALL_FREE_CARDS = "auto"
-_MOST_FOR_WEIGHTS = 0.9  # Of a card. A model that would take more is spread, to leave room for its keys and values.
+_ALL_FREE_GPUS = "auto"
+_MOST_FOR_WEIGHTS = 0.9  # Of a GPU. A model that would take more is spread, to leave room for its keys and values.
+
+
+_FEWEST_QUANTIZED_BITS = 2
+_NOT_FOR_THE_CONFIG = ("attn_implementation", "dtype", "quantization_config", "trust_remote_code")
 
 
 def load_model(source: Source) -> Any:
@@ -28,13 +32,13 @@ def load_model(source: Source) -> Any:
 
 
 def load_weights(name: str, device: str | None, dtype: str | None, **options: Any) -> Any:
-    """`device` and `dtype` are as in `Judge`. It stops before any weights are read if the cards can't hold them."""
+    """`device` and `dtype` are as in `Judge`. It stops before any weights are read if the GPUs can't hold them."""
     if dtype not in (None, *_DTYPES):
         raise InputError(f"`dtype` must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
     devices = _devices(device)
     options["dtype"] = dtype or ("float32" if devices[0].type == "cpu" else "bfloat16")
     if devices[0].type == "cuda":
-        options |= _onto_cards(name, device, devices, options)
+        options |= _onto_gpus(name, device, devices, options)
     else:
         options["device_map"] = {"": devices[0]}
     with reading_weights(name):
@@ -51,14 +55,14 @@ def reading_weights(name: str) -> Iterator[None]:
 
 
 def check_not_offloaded(name: str, model: Any) -> None:
-    """Layers can't be split, so cards may have room for a model's bytes and still not for all its layers."""
+    """Layers can't be split, so GPUs may have room for a model's bytes and still not for all its layers."""
     if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
-        raise InputError(f"Some layers of {name} don't fit on its cards, and would run from the disk. Give it more.")
+        raise InputError(f"Some layers of {name} don't fit on its GPUs, and would run from the disk. Give it more.")
 
 
 def _devices(device: str | None) -> list[torch.device]:
     """Those that `device` names, or else this rank's."""
-    if not device or device == _ALL_FREE_CARDS:
+    if not device or device == _ALL_FREE_GPUS:
         if not torch.cuda.is_available():
             return [torch.device("cpu")]
         return [torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())]
@@ -71,7 +75,7 @@ def _devices(device: str | None) -> list[torch.device]:
 def _usable_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
-        if device.type != "cuda":  # A tensor on a card would take memory there, before we know that it has any.
+        if device.type != "cuda":  # A tensor on a GPU would take memory there, before we know that it has any.
             probe = torch.zeros(1, device=device)
             probe.item()  # The meta device holds no values.
             return probe.device
@@ -83,24 +87,47 @@ def _usable_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _onto_cards(name: str, device: str | None, devices: list[torch.device], options: dict[str, Any]) -> dict[str, Any]:
-    """The options of `from_pretrained` that put the model on its cards."""
+def _onto_gpus(name: str, device: str | None, devices: list[torch.device], options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `from_pretrained` that put the model on its GPUs."""
     needed = model_size(name, **options).bytes
-    chosen = _choose_cards(needed, device, devices)
-    mend = "Give it more cards, as with the device `cuda:0,cuda:1`, or serve it on other ones."
+    chosen = _choose_gpus(needed, device, devices)
+    fix = "Give it more GPUs, as with the device `cuda:0,cuda:1`, or serve it on other ones."
     if options["dtype"] == "float32":
-        mend += " In bfloat16 it takes half as much."
-    cards.check_room(f"Running {name}", needed, chosen, mend)
-    return cards.loading_options(chosen)
+        fix += " In bfloat16 it takes half as much."
+    gpus.check_room(f"Running {name}", needed, chosen, fix)
+    return gpus.loading_options(chosen)
 
 
-def _choose_cards(needed: int, device: str | None, devices: list[torch.device]) -> list[cards.Card]:
-    visible = cards.visible_cards()
-    if device == _ALL_FREE_CARDS:
-        untaken = [card for card in visible if not card.taken]
-        return untaken if needed < cards.room_on(untaken) else visible
+def _choose_gpus(needed: int, device: str | None, devices: list[torch.device]) -> list[gpus.GPU]:
+    visible = gpus.visible_gpus()
+    if device == _ALL_FREE_GPUS:
+        untaken = [gpu for gpu in visible if not gpu.taken]
+        return untaken if needed < gpus.room_on(untaken) else visible
     own = visible[devices[0].index]
-    has_other_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # The other cards are theirs.
+    has_other_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # The other GPUs are theirs.
     if not device and not has_other_ranks and not own.taken and needed > own.free * _MOST_FOR_WEIGHTS:
-        return cards.with_untaken(own, visible)
+        return gpus.with_untaken(own, visible)
     return [visible[each.index] for each in devices]
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    bytes: int
+
+
+def model_size(name: str, **options: Any) -> ModelSize:
+    """A lower bound for `from_pretrained(name, **options)`. It is 0 for a model that transformers doesn't know."""
+    for_config = {key: value for key, value in options.items() if key not in _NOT_FOR_THE_CONFIG}
+    try:
+        config = AutoConfig.from_pretrained(hub.base_of(name) or name, trust_remote_code=False, **for_config)
+        text_config = config.get_text_config()
+        with torch.device("meta"):  # Not `from_config`, which under ZeRO-3 makes real weights.
+            skeleton = MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)](text_config)
+    except (OSError, ValueError, KeyError, ImportError):  # Loading it either works or says what is wrong.
+        return ModelSize(0, 0)
+    parameters = skeleton.num_parameters()
+    if options.get("quantization_config") or getattr(config, "quantization_config", None):
+        return ModelSize(parameters, parameters * _FEWEST_QUANTIZED_BITS // 8)
+    is_float32 = options.get("dtype") in ("float32", torch.float32)
+    return ModelSize(parameters, parameters * (4 if is_float32 else 2))

@@ -2,23 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prometheus_reward.engines.local import flash, sdpa
 from prometheus_reward.engines.local.architectures import caps_attention_scores
-from prometheus_reward.engines.local.attention import Attention, Prompt
-from prometheus_reward.engines.local.cohorts import Cohorts, split
+from prometheus_reward.engines.local.attention import Attention, Layer, Prompt, Slots, to_device
 from prometheus_reward.engines.local.decoding import Stem, Steps
 from prometheus_reward.engines.local.forward import PackedModel
-from prometheus_reward.engines.local.pool import Pool
-from prometheus_reward.engines.local.prefix_tree import ROOT, PrefixTree
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.pool import ROOT, Pool, PrefixTree
 from prometheus_reward.runtime import by_budget
 
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16384
@@ -146,3 +144,46 @@ class PackedRunner:
         self.computed_tokens += len(tokens)
         inputs = to_device([tokens, positions], self._device)
         return self._packed.logits(inputs[0], inputs[1], self._pool.plan(slots, attentions), np.array(read_at))
+
+
+class Decode(Attention, Protocol):
+    """Attention for one cohort."""
+
+    def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64]) -> None: ...
+
+
+def split(lengths: Sequence[int], ages: Sequence[int], max_padding: float) -> Iterator[range]:
+    """The cohorts among prompts of these lengths, whose samples have written `ages` tokens."""
+    start = 0
+    for newest in range(1, len(lengths)):
+        together = lengths[start : newest + 1]
+        if ages[newest] != ages[start] or len(together) * max(together) - sum(together) > max_padding:
+            yield range(start, newest)
+            start = newest
+    yield range(start, len(lengths))
+
+
+class Cohorts:
+    """One new token for each live sample. The cohorts attend apart, and share the rest of the forward pass."""
+
+    def __init__(
+        self,
+        decode: Callable[[Tensor, Sequence[Slots]], Decode],
+        pool: Tensor,
+        prompts: Sequence[Slots],
+        cohorts: Sequence[range],
+    ) -> None:
+        self._cohorts = [(members, decode(pool, [prompts[i] for i in members])) for members in cohorts]
+
+    def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64], written: NDArray[np.int64]) -> None:
+        """Set up a step, given each live sample's prompt (in rising order) and its first `written` slots."""
+        self._live: list[tuple[slice, Decode]] = []
+        for prompts, decode in self._cohorts:
+            start, end = np.searchsorted(prompt_of, [prompts.start, prompts.stop]).tolist()
+            if start < end:
+                decode.advance(prompt_of[start:end] - prompts.start, own_slots[start:end, : written[start]])
+                self._live.append((slice(start, end), decode))
+
+    def attend(self, layer: Layer, query: Tensor) -> Tensor:
+        outputs = [decode.attend(layer, query[samples]) for samples, decode in self._live]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -1,19 +1,22 @@
-"""The memory for keys and values. Each device holds the part for the layers that run on it."""
+"""The memory for keys and values, and which of its slots holds which token of which prefix."""
 
 import math
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prometheus_reward.engines.local.attention import Attention, Plan, Share
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.attention import Attention, Plan, Share, to_device
 
 # Decoding copies its prompts' part of the pool, and a policy may need the rest of a GPU.
 _CPU_BYTES = 2 * 2**30
 _SHARE_OF_FREE_GPU_MEMORY = 0.3
 _MAX_SLOTS = 2**19
+
+
+ROOT = -1
 
 
 class Pool:
@@ -57,3 +60,30 @@ def _affordable_bytes(device: torch.device) -> float:
         return _CPU_BYTES
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_GPU_MEMORY
+
+
+class PrefixTree:
+    """A tree of token sequences in `capacity` slots. The token that was used longest ago gives up its slot."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        # (parent's node, token) -> (node, slot). Node numbers are never used twice, so what hangs below an evicted
+        # token can't be reached again and just ages out.
+        self._children: OrderedDict[tuple[int, int], tuple[int, int]] = OrderedDict()
+        self._nodes = 0
+
+    def extend(self, node: int, tokens: Iterable[int]) -> tuple[int, list[int], int]:
+        """Walk down from `node`. Returns the last node, each token's slot, and how many of them were there already."""
+        children, slots, known = self._children, [], 0
+        for token in tokens:
+            edge = (node, token)
+            if edge in children:
+                children.move_to_end(edge)
+                known += 1
+            else:
+                free = len(children) if len(children) < self.capacity else children.popitem(last=False)[1][1]
+                children[edge] = (self._nodes, free)
+                self._nodes += 1
+            node, slot = children[edge]
+            slots.append(slot)
+        return node, slots, known

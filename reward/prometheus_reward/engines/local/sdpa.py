@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from prometheus_reward.engines.local.attention import Layer, Prompt, Slots
-from prometheus_reward.engines.local.transfer import to_device
+from prometheus_reward.engines.local.attention import Layer, Prompt, Slots, to_device
 
 QUERIES_A_CALL = 256  # A block skips the keys after its last query, and its mask stays small.
 _MIN_LIVE_SHARE = 0.75  # Of the rows of a decoding batch. Dropping the others means copying the rest again.
 
 
-class Prefill:
+class SdpaPrefill:
     """Each prompt's new tokens attend to its earlier tokens and to each other, in calls of their own."""
 
     def __init__(self, pool: Tensor, prompts: Sequence[Prompt]) -> None:
@@ -54,7 +53,7 @@ class Prefill:
         return _additive((distance >= 0) & (distance < (window or self._longest)), self._pool.dtype)
 
 
-class Decode:
+class SdpaDecode:
     """One new token for each live sample, in a grid with a row for each prompt and a column for each of its samples.
 
     The keys come in three parts, so that each is read once: the opening that all prompts share, the rest of each

@@ -145,7 +145,7 @@ class Serving:
     def _gpus_per_replica(self, config: Mapping[str, object], gpus: int) -> int:
         if self.tensor_parallel:
             return self.tensor_parallel
-        # The 8x7B has 87 GiB of 16-bit weights, more than an 80 GB card holds.
+        # The 8x7B has 87 GiB of 16-bit weights, more than an 80 GB GPU holds.
         needs_two = "num_local_experts" in config and not self.fp8
         may_have_two = self.ray or gpus > 1
         return 2 if needs_two and may_have_two else 1

@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from prometheus_reward.engines import Source, Tokenizer
+from prometheus_reward.engines import Probe, Source, Tokenizer
+from prometheus_reward.engines.vllm.queries import read_query
 from prometheus_reward.engines.vllm.retries import retry_until_deadline
 from prometheus_reward.engines.vllm.server import (
     BadResponse,
@@ -21,11 +22,11 @@ from prometheus_reward.engines.vllm.server import (
     ServerDown,
     TransientError,
 )
-from prometheus_reward.engines.vllm.weights import OtherWeights, WeightsWatch
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.runtime import short_digest
 
 logger = logging.getLogger(__name__)
+
 
 _TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n\tcode(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
 _REMEMBERED_GROUPS = 16384
@@ -33,6 +34,55 @@ _RECHECK_SECONDS = 1.0
 _REQUESTS_PER_RANK = 96
 # Loads within this many tokens count as equal. The group's hash then decides, so that all processes choose alike.
 _LOAD_STEP = 2048
+
+
+# A run sends many thousands of probes, so one stray result, or one failure, must decide nothing.
+_TRIES = 5
+
+
+class OtherWeights(JudgeError):
+    """A server answers the probe differently than the first one did."""
+
+
+class WeightsWatch:
+    """vLLM names no weights, and a restart may pass between two requests. So a probe follows the answers."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._probe = Probe(tokenizer)
+        self._query = read_query(self._probe.labels)
+        self._expected: list[list[float]] | None = None
+        self._one_at_a_time: dict[Server, asyncio.Lock] = {}
+        self._next_check: dict[Server, asyncio.Task[None]] = {}
+
+    async def confirm(self, server: Server, model: str) -> None:
+        """Wait for a probe that is sent after this call began. All who wait meanwhile share that one probe."""
+        if server not in self._next_check:
+            check = self._next_check[server] = asyncio.create_task(self._check_in_turn(server, model))
+            check.add_done_callback(asyncio.Task.exception)  # All its callers may have been cancelled.
+        await asyncio.shield(self._next_check[server])
+
+    async def _check_in_turn(self, server: Server, model: str) -> None:
+        async with self._one_at_a_time.setdefault(server, asyncio.Lock()):
+            del self._next_check[server]
+            for _ in range(_TRIES):
+                log_probs = await self._ask(server, model)
+                self._expected = self._expected or log_probs
+                if Probe.agree(log_probs, self._expected):
+                    return
+        raise OtherWeights(
+            f"{server.url} serves other weights under the name {model} than this job began with: it gives other "
+            "probabilities on a test prompt. Serve one model on all replicas, and keep it until the job ends."
+        )
+
+    async def _ask(self, server: Server, model: str) -> list[list[float]]:
+        for _ in range(_TRIES):
+            try:
+                return [choices[0] for choices in await self._query.post(server, model, self._probe.requests)]
+            except ServerDown:
+                raise
+            except TransientError as error:
+                last_error = error
+        raise last_error
 
 
 @dataclass(eq=False)

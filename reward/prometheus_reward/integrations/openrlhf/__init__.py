@@ -1,6 +1,6 @@
 """Rewards over HTTP, in OpenRLHF's protocol."""
 
-from prometheus_reward.integrations.openrlhf.queries import QueryReader
-from prometheus_reward.integrations.openrlhf.server import ROUTE, RewardServer
+from prometheus_reward.integrations.openrlhf.query_reader import QueryReader
+from prometheus_reward.integrations.openrlhf.reward_server import ROUTE, RewardServer
 
 __all__ = ["ROUTE", "QueryReader", "RewardServer"]

@@ -11,7 +11,7 @@ from prometheus_reward.errors import Failure
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.runtime import Ranks, Store, loop
 from prometheus_train.recipes.arguments import Rows
-from prometheus_train.recipes.dpo.arguments import RoundArguments
+from prometheus_train.recipes.dpo.dpo_arguments import RoundArguments
 from prometheus_train.recipes.dpo.memory import free_memory
 from prometheus_train.recipes.dpo.vllm_policy import VLLMPolicy
 from prometheus_train.recipes.prompts import in_trl_form

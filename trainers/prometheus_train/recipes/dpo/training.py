@@ -12,10 +12,10 @@ from trl import DPOConfig, ModelConfig
 from prometheus_reward import InputError
 from prometheus_reward.engines import hub
 from prometheus_train.placement import load_for_training
-from prometheus_train.recipes import failures, run_folder, whole_model
+from prometheus_train.recipes import failures, run_folder, saved_model
 from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import release_deepspeed, trainers_turn
-from prometheus_train.recipes.dpo.tokens import PairsTrainer
+from prometheus_train.recipes.dpo.pairs_trainer import PairsTrainer
 from prometheus_train.recipes.saved_model import SavedModel, building_trainer
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Training:
             trainer = self._trainer(pairs, heldout_pairs, policy, reference, args)
             trainer.add_callback(self.callback)
             run_folder.train(trainer)
-            whole_model.save(trainer, folder)
+            saved_model.save(trainer, folder)
             release_deepspeed(trainer)
 
     def _trainer(

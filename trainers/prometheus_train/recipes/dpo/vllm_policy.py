@@ -1,7 +1,9 @@
 """The policy under vLLM. TRL starts or finds one vLLM for the whole run, and sends it each round's weights."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,15 +14,18 @@ from trl.trainer.utils import create_model_from_path
 
 from prometheus_reward import InputError, Judge
 from prometheus_reward.backends import source_of
-from prometheus_reward.engines import POLICY_KEY_VARIABLE, Engine, Source, hub
+from prometheus_reward.engines import POLICY_KEY_VARIABLE, Engine, Request, Sample, Sampling, Source, hub
 from prometheus_reward.engines.local import reading_weights
+from prometheus_reward.errors import Failure
 from prometheus_reward.runtime import Ranks, loop
-from prometheus_train.recipes.dpo.arguments import VLLMArguments
-from prometheus_train.recipes.dpo.colocated_engine import SEQUENCES_AT_ONCE, ColocatedEngine
+from prometheus_train.recipes.dpo.dpo_arguments import VLLMArguments
 from prometheus_train.recipes.dpo.memory import free_memory
 from prometheus_train.recipes.saved_model import SavedModel
 
 _THIS_MACHINE = ("localhost", "0.0.0.0", "[::1]")
+
+
+SEQUENCES_AT_ONCE = 256
 
 
 class VLLMPolicy:
@@ -29,7 +34,7 @@ class VLLMPolicy:
         self._is_colocated = keys.vllm_mode == "colocate"
         self._sleeps = self._is_colocated and keys.vllm_enable_sleep_mode and args.device.type != "cpu"
         self._generation: Any = None
-        # vLLM samples beside the loop that talks to the judge. Its card and its stream belong to a thread.
+        # vLLM samples beside the loop that talks to the judge. Its GPU and its stream belong to a thread.
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(args.device,))
 
     def load(self, policy: SavedModel) -> None:
@@ -45,7 +50,7 @@ class VLLMPolicy:
         return loop.run(source.connect())
 
     def sleep(self) -> None:
-        """Leave the card to the trainer, until the next `load`."""
+        """Leave the GPU to the trainer, until the next `load`."""
         self._thread.submit(self._generation.sleep).result()
 
     def _read(self, policy: SavedModel) -> None:
@@ -133,3 +138,48 @@ def _unsharded_accelerator(args: DPOConfig) -> Any:
         is_main_process=args.process_index == 0,
         wait_for_everyone=lambda: None,  # We wait where one rank's error reaches the others.
     )
+
+
+class ColocatedEngine:
+    """It doesn't call `VLLMGeneration.generate`, which has one seed for all prompts and drops why a sample ended."""
+
+    concurrency = 1
+    batch_tokens = 2**20  # vLLM queues what doesn't fit. A batch is stored when it ends, so this bounds a crash's cost.
+
+    def __init__(self, llm: Any, policy: SavedModel, thread: Executor) -> None:
+        self.model, self.tokenizer = policy.name, policy.tokenizer()
+        self.context: int = llm.model_config.max_model_len
+        self._llm, self._revision, self._thread = llm, policy.revision, thread
+
+    def room_for(self, sampling: Sampling) -> int:
+        return sampling.n * sampling.max_tokens
+
+    def identity(self) -> str:
+        return f"{hub.fingerprint(self.model, self._revision)} {self._llm.model_config.dtype}"
+
+    def share_with_other_clients(self) -> None:
+        """There is one replica."""
+
+    def forget(self) -> None:
+        self._thread.submit(self._llm.reset_prefix_cache).result()
+
+    async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
+        return await asyncio.wrap_future(self._thread.submit(self._generate, requests, sampling))
+
+    async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
+        raise NotImplementedError("A policy is only sampled.")
+
+    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": request.tokens.tolist()} for request in requests]
+        settings = [SamplingParams(**asdict(sampling), seed=request.seed, detokenize=False) for request in requests]
+        results = self._llm.generate(prompts, settings, use_tqdm=False)
+        return [[_sample_of(output) for output in result.outputs] for result in results]
+
+
+def _sample_of(output: Any) -> Sample:
+    tokens = list(output.token_ids)
+    if output.finish_reason == "stop":
+        return Sample(tokens[:-1], finished=True)  # vLLM includes the stop token.
+    return Sample(tokens, finished=False)

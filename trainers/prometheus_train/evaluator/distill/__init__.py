@@ -1,5 +1,0 @@
-"""`prometheus-train distill`: a student that gives a careful judge's distributions in one pass."""
-
-from prometheus_train.evaluator.distill.command import main
-
-__all__ = ["main"]

@@ -1,0 +1,5 @@
+"""`prometheus-train synthesize`: a Feedback Collection and a Preference Collection from seed rubrics."""
+
+from prometheus_train.judge_training.synthesize.synthesis import main
+
+__all__ = ["main"]
