@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes DIR/verl and DIR/openrlhf, the environments of tests/test_frameworks.py, which takes DIR in
+# Makes DIR/verl and DIR/openrlhf, the environments of tests/reward/integrations/test_frameworks.py, which takes DIR in
 # PROMETHEUS_REWARD_FRAMEWORKS. Each has a CPU's worth of its framework: enough for the code that asks for a reward.
 set -euo pipefail
 folder=$(realpath -m "${1:?Usage: scripts/framework-envs.sh DIR}")

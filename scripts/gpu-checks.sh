@@ -38,7 +38,7 @@ step machine python -c '
 import torch, transformers
 names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
 print(f"torch {torch.__version__}, transformers {transformers.__version__}, GPUs: {names}")'
-step tests python -m pytest -q tests/test_local_engine.py -k "$tests"
+step tests python -m pytest -q tests/reward/engines/test_local_engine.py -k "$tests"
 step one-pass benchmark judge --load mt-bench,rl-8-long --rows $one_pass_rows --methods 0-response-last,0-published
 step critiques benchmark judge --load mt-bench --rows $critique_rows --critique-tokens $critique_tokens \
   --methods peer-1,1-published,3-published

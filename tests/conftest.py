@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 from dataclasses import dataclass
@@ -61,12 +60,3 @@ def run(capfd, monkeypatch):
         return Ran(status, *capfd.readouterr())
 
     return run
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def read_rows(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]

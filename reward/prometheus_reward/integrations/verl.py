@@ -16,6 +16,7 @@ from typing import Any
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.integrations.labels import with_label
 from prometheus_reward.judge import Judge
+from prometheus_reward.private_names import ray_jobs
 from prometheus_reward.rewards import BaseJudgeReward, SampleNotJudged, SampleReward
 
 logger = logging.getLogger(__name__)
@@ -112,11 +113,8 @@ def stop_run(cause: Exception) -> None:
     if not _stopping.acquire(blocking=False):  # Every waiting sample raises, and one signal is enough.
         return
     logger.error("Stopping the run, which can't get rewards: %s", cause)
-    # Ray's public list of jobs needs its dashboard, which clusters often leave out.
-    from ray._private import state
-
     job_id = ray.get_runtime_context().get_job_id()
-    [job] = [each for each in state.jobs() if each["JobID"] == job_id]
+    [job] = [each for each in ray_jobs() if each["JobID"] == job_id]
     on_drivers_machine = {f"node:{job['DriverIPAddress']}": 0.001}
     ray.remote(num_cpus=0, resources=on_drivers_machine)(_terminate).remote(job["DriverPid"])
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from prometheus_reward.engines.local.attention import Layer, Prompt, Slots, to_device
+from prometheus_reward.private_names import flash_attention
 
 
 def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -36,8 +37,7 @@ class _Spans:
     ) -> tuple[Tensor, Tensor]:
         """The output, and the log of each softmax's denominator as [heads, queries]."""
         keys, values = key_value.unbind(1)
-        # The operator under `torch.nn.attention.varlen`, whose own arguments lack `seqused_k` in torch 2.11.
-        output, log_sum, *_ = torch.ops.aten._flash_attention_forward.default(
+        output, log_sum, *_ = flash_attention(
             query,
             keys,
             values,

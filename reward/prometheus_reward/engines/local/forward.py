@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from prometheus_reward.engines.local import attention
 from prometheus_reward.engines.local.architectures import has_experts
 from prometheus_reward.engines.local.attention import Layer, Plan, to_device
+from prometheus_reward.private_names import onednn_linear
 
 Forward = Callable[[Tensor, Tensor, Any], Tensor]
 """From tokens, positions and a plan to every token's logits."""
@@ -159,12 +160,12 @@ def swap_linears(model: nn.Module) -> None:
 
 
 class _Linear(nn.Module):
-    """It uses the operators that `torch.compile` turns a frozen linear layer into."""
+    """A frozen linear layer on oneDNN."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _TYPICAL_TOKENS)
-        self._bias = None if linear.bias is None else linear.bias.detach()
+        bias = None if linear.bias is None else linear.bias.detach()
+        self._linear = onednn_linear(linear.weight.detach(), bias, _TYPICAL_TOKENS)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+        return self._linear(inputs)
