@@ -1,12 +1,4 @@
-"""`prometheus-train`. Each command reads TRL's config conventions: `--config FILE` and `--any_key VALUE`.
-
-A gloo thread frees a collective's tensors after the caller has moved on, and needs the GIL for it. If Python has begun
-to tear itself down by then, it kills the thread inside a C++ destructor, and the process dies of SIGABRT.
-
-`destroy_process_group` doesn't prevent that: the threads live as long as anything refers to the group, as DDP models
-and some of torch's own default arguments do. So a gloo rank skips the teardown. It waits for no other rank, and
-therefore can't hang if one has failed.
-"""
+"""The `prometheus-train` program. Its commands take settings as TRL's do: `--config FILE` and `--any_key VALUE`."""
 
 import argparse
 import atexit
@@ -34,7 +26,7 @@ _COMMANDS = {
 
 
 def program() -> None:
-    """The entry point. Unlike `main`, it must be the last thing that the process does."""
+    """Run a command as the last thing that the process does. To run one within a longer program, call `main`."""
     with exit_cleanly():
         main()
 
@@ -54,7 +46,15 @@ def main() -> None:
 
 @contextmanager
 def exit_cleanly() -> Iterator[None]:
-    """Put it around a whole program: how the block ends settles the exit status, whatever follows."""
+    """Wrap a whole program, so that how the block ends decides the exit status of a rank that uses gloo.
+
+    A gloo thread frees a collective's tensors after the caller has moved on, and needs the GIL for it. If Python has
+    begun to tear itself down by then, it kills the thread inside a C++ destructor, and the process dies of SIGABRT.
+
+    `destroy_process_group` doesn't prevent that: the threads live as long as anything refers to the group, as DDP
+    models and some of torch's own default arguments do. So a gloo rank skips the teardown. It waits for no other rank,
+    and therefore can't hang if one has failed.
+    """
     try:
         yield
     except SystemExit as stop:

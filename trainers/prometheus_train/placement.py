@@ -1,4 +1,4 @@
-"""Which devices the policy and its reference load onto."""
+"""Loading the policy and its reference onto the right devices, after a check that they fit."""
 
 import copy
 import inspect
@@ -28,7 +28,7 @@ _NEED_LOADING_ON_EACH_RANK = ("trust_remote_code", "use_kernels", "quantization_
 
 
 class Placement(Trainer):
-    """A mixin for TRL's trainers. It checks that the GPUs have room, and loads models with `load_for_training`."""
+    """A mixin for TRL's trainers that checks the GPUs' free memory, and loads models with `load_for_training`."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         trl_class = next(each for each in type(self).__mro__ if each.__module__.startswith("trl."))
@@ -46,7 +46,7 @@ class Placement(Trainer):
 
 
 def load_for_training(name: str, args: Any, **options: Any) -> Any:
-    """TRL's `create_model_from_path`, without a whole copy in host memory for each rank. Every rank must call it."""
+    """Load a model as TRL does, but without a whole copy in host memory for each rank. Every rank must call it."""
     options["dtype"] = loading_dtype(args, options.get("dtype", "float32"))
     if sharding.fsdp_broadcasts_weights(args):
         return _load_on_rank_zero(name, args, options | {"device_map": None})
@@ -65,7 +65,7 @@ def load_for_training(name: str, args: Any, **options: Any) -> Any:
 
 
 def check_room_to_train(given: dict[str, Any]) -> None:
-    """Stop before a policy loads onto GPUs that can't hold it. `given` has a TRL trainer's arguments, by name.
+    """Raise if the GPUs can't hold the run, before it loads. `given` has a TRL trainer's arguments, by name.
 
     Every rank must call it, and all pass or fail together.
     """
@@ -89,7 +89,7 @@ def check_room_to_train(given: dict[str, Any]) -> None:
 
 
 def _least_bytes_needed(given: dict[str, Any]) -> int:
-    """Count only what is certain, so that no run that fits is refused. A loaded or sharded policy counts as nothing."""
+    """Return a lower bound, so that no run that fits is refused. It is 0 for a policy that is loaded or sharded."""
     name, args, peft_config = given["model"], given["args"], given.get("peft_config")
     if not isinstance(name, str) or args.deepspeed_plugin or sharding.uses_fsdp(args) or args.parallelism_config:
         return 0
@@ -108,21 +108,22 @@ def _least_bytes_needed(given: dict[str, Any]) -> int:
 
 
 def _is_placed_by_user(options: dict[str, Any], args: Any) -> bool:
-    """Whether these options of `from_pretrained` say where the model goes. Under a launcher TRL ignores them."""
+    """Return whether options of `from_pretrained` say where the model goes. Under a launcher TRL ignores them."""
     return args.parallel_mode != ParallelMode.DISTRIBUTED and ("device_map" in options or "max_memory" in options)
 
 
 def _gpus_to_train_on(args: Any) -> list[gpus.GPU]:
-    """Return this rank's GPU, and without a launcher all others that aren't taken."""
+    """Return this rank's GPU and, without a launcher, all others that no other process has taken."""
     visible = gpus.visible_gpus()
     own = visible[args.device.index or 0]
     return [own] if args.parallel_mode == ParallelMode.DISTRIBUTED else gpus.with_untaken(own, visible)
 
 
 def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:
-    """The other ranks get a model whose weights are never written, and so take no memory, until FSDP fills its shards.
+    """Read the weights on rank 0 alone, and give the other ranks an empty model for FSDP to fill.
 
-    transformers would read all weights on those ranks too, and then replace them with as many zeros.
+    Its weights take no memory until they are written. transformers would read all weights on those ranks too, and then
+    replace them with as many zeros.
     """
 
     def load() -> Any:
@@ -135,22 +136,22 @@ def _load_on_rank_zero(name: str, args: Any, options: dict[str, Any]) -> Any:
 
     model = None
 
-    def load_and_describe() -> Any:
+    def load_and_make_skeleton() -> Any:
         nonlocal model
         model = load()
         return None if getattr(model, "is_quantized", False) else _with_empty_weights(model, "meta")
 
-    skeleton = on_rank_zero(load_and_describe)
+    skeleton = on_rank_zero(load_and_make_skeleton)
     if model is not None:
         return model
     if skeleton is None:
         return load()
-    # Not left on the meta device: accelerate before 1.16 tells an optimizer's weights apart by their addresses.
+    # The meta device won't do: accelerate before 1.16 tells an optimizer's weights apart by their addresses.
     return _with_empty_weights(skeleton, "cpu")
 
 
 def _with_empty_weights(model: nn.Module, device: str) -> nn.Module:
-    """A copy. Its buffers are whole, since FSDP doesn't send them all."""
+    """Return a copy with uninitialized weights. It keeps the buffers' values, since FSDP doesn't send them all."""
     empty = {
         id(weight): nn.Parameter(torch.empty_like(weight, device=device), weight.requires_grad)
         for weight in model.parameters()
@@ -159,9 +160,9 @@ def _with_empty_weights(model: nn.Module, device: str) -> nn.Module:
 
 
 def _move_output_layer(model: Any, device: torch.device) -> None:
-    """In a model that is spread over GPUs, to the GPU that the batches are on.
+    """If the model is spread over several GPUs, move its output layer to the GPU that the batches are on.
 
-    TRL computes log-probabilities on that layer's GPU and leaves them there, where they don't meet the advantages.
+    TRL computes log-probabilities on that layer's GPU and leaves them there, but needs them beside the advantages.
     """
     if not hasattr(model, "hf_device_map"):
         return
@@ -175,7 +176,7 @@ def _move_output_layer(model: Any, device: torch.device) -> None:
 
 
 def _default_args(trl_class: type, model: Any) -> Any:
-    """As TRL makes them."""
+    """Return the config that TRL makes for a trainer that is given none."""
     algorithm = trl_class.__name__.removesuffix("Trainer")
     name = model if isinstance(model, str) else model.config.name_or_path
     return getattr(trl, f"{algorithm}Config")(f"{name.split('/')[-1]}-{algorithm}")

@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 
 class ScheduleCallback(TrainerCallback):
-    """Takes a resumed run's first learning rate from its present schedule. For any `transformers.Trainer`.
+    """Makes any `transformers.Trainer` take a resumed run's first learning rate from the run's current schedule.
 
     A checkpoint restores the rate of the old schedule, which at the end of a finished run has decayed to 0.
     """

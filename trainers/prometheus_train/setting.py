@@ -1,4 +1,4 @@
-"""Declaring a recipe's key together with its documentation."""
+"""A dataclass field that declares a recipe's key together with its text for `--help`."""
 
 from dataclasses import field
 from typing import Any

@@ -1,4 +1,4 @@
-"""PPO on the `GRPOTrainer` of TRL."""
+"""PPO, built on TRL's `GRPOTrainer`."""
 
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.ppo_trainer import PPOTrainer

@@ -17,7 +17,7 @@ from prometheus_train.ppo.value_head import ValueHead
 
 
 class PPOTrainer(OnlineTrainer, trl.GRPOTrainer):
-    """Takes the arguments of `trl.GRPOTrainer`, with a `PPOConfig`."""
+    """Trains a policy with PPO. It takes the arguments of `trl.GRPOTrainer`, with a `PPOConfig` as `args`."""
 
     def __init__(self, model: Any, reward_funcs: Any = None, args: PPOConfig | None = None, *more: Any, **options: Any):
         if not isinstance(args, PPOConfig | None):
@@ -33,7 +33,7 @@ class PPOTrainer(OnlineTrainer, trl.GRPOTrainer):
     # The algorithm
 
     def run_old_policy(self, rollout: Rollout) -> Batch:
-        """Return each token's log-probability, and the value before it without the offset, which may be unknown yet."""
+        """Return each token's log-probability and the value before it, less the offset, which may not be set yet."""
         with self.value_head.recording() as recorded, overridden(self.value_head, offset=None):
             log_probs = self.policy_log_probs(rollout.rows, rollout.generated)
         return {"old_per_token_logps": log_probs, "old_values": torch.cat(recorded)[:, -log_probs.size(1) :]}
@@ -55,17 +55,17 @@ class PPOTrainer(OnlineTrainer, trl.GRPOTrainer):
         rewards = algorithm.cap_failures(rewards, old_values, mask, gamma, lam, excess)
         advantages, returns = algorithm.gae(rewards, old_values, mask, gamma, lam)
         if self.args.whiten_advantages:
-            advantages = algorithm.whiten(advantages, mask, self._total)
+            advantages = algorithm.whiten(advantages, mask, self._sum_over_ranks)
 
         self._record_mean("kl", kl, mask)
         self._record_mean("ppo/return", rewards.sum(1), mask.amax(1))
-        explained = algorithm.explained_variance(old_values, returns, mask, self._total)
+        explained = algorithm.explained_variance(old_values, returns, mask, self._sum_over_ranks)
         self.record_metric("ppo/explained_variance", explained)
         self.replace_logged_advantages(self.accelerator.gather(advantages.sum(1) / mask.sum(1).clamp(min=1)))
         return batch | {"advantages": advantages, "old_values": old_values, "returns": returns}
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        """TRL's clipped policy loss on our advantages, plus the clipped value loss from the same forward pass."""
+        """Return TRL's clipped policy loss on our advantages, plus the clipped value loss of the same forward pass."""
         length = inputs["completion_ids"].size(1)  # TRL trims its own tensors to each micro-batch, but not ours.
         inputs = inputs | {key: inputs[key][:, :length] for key in ("advantages", "old_values", "returns")}
         # TRL adds the KL to the loss, but PPO has it in the rewards already.
@@ -78,38 +78,37 @@ class PPOTrainer(OnlineTrainer, trl.GRPOTrainer):
         self._record_mean("ppo/value_loss", losses.detach(), mask.float())
         return policy_loss + self.args.vf_coef * (losses * mask).sum() / self._tokens_per_step(inputs)
 
-    # Its steps
+    # Helpers of the algorithm
 
     def _value_offset(self, scores: Tensor) -> float:
-        """The first rollout of training sets the offset to its mean score."""
+        """Return the value head's offset, which the first training rollout sets to its mean score."""
         if self.value_head.offset is None and self.model.training:
             self.value_head.offset = scores.nanmean().nan_to_num().item()
         return self.value_head.offset or 0.0
 
     def _excess(self, returns: Tensor, mask: Tensor, failed: Tensor) -> Tensor:
-        """Failures are held against the completions of all ranks, since advantages are compared across them."""
+        """Return what each failed completion must lose to come last on all ranks, since advantages span them all."""
         gather = self.accelerator.gather
         return self.own_share(excess_of_failures(gather(returns), failed, counted=gather(mask.any(1))))
 
     def _tokens_per_step(self, inputs: Batch) -> Tensor:
-        """The tokens that one rank has in an average optimizer step, by which TRL divides the policy loss too."""
+        """Return a rank's number of tokens in an average optimizer step, by which TRL divides the policy loss too."""
         tokens = inputs["num_items_in_batch"].clamp(min=1) / self.accelerator.num_processes
         if self.model.training:
             tokens = tokens * self.current_gradient_accumulation_steps / self.args.steps_per_generation
         return tokens
 
-    def _total(self, x: Tensor) -> Tensor:
-        """The sum over all ranks."""
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
         return self.accelerator.reduce(x, "sum")
 
     def _record_mean(self, name: str, values: Tensor, mask: Tensor) -> None:
-        mean, _ = algorithm.moments(values, mask, self._total)
+        mean, _ = algorithm.moments(values, mask, self._sum_over_ranks)
         self.record_metric(name, mean)
 
     # The value head inside TRL's trainer
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """Moves the head into a parameter group of its own, for its own learning rate."""
+        """Create the optimizer, with the value head in a parameter group that has its own learning rate."""
         if self.optimizer is not None:
             return self.optimizer
         optimizer = super().create_optimizer(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A value head on the policy's own trunk."""
+"""PPO's value function: a linear layer on the policy's last hidden states."""
 
 import json
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ from prometheus_reward import InputError
 from prometheus_train.internals import leave_out_when_saving
 
 NAME = "value_head"
-FILE = f"{NAME}.safetensors"
+_FILE = f"{NAME}.safetensors"
 
 
 class ValueHead(nn.Linear):
-    """A submodule of the policy, so that DDP, FSDP and DeepSpeed treat it like any other.
+    """A value function that is a submodule of the policy, so that DDP, FSDP and DeepSpeed treat it like any other.
 
     Hooks run it inside the policy's forward pass, which is where sharded weights are whole.
     """
@@ -32,7 +32,7 @@ class ValueHead(nn.Linear):
         trained = next(parameter for parameter in policy.parameters() if parameter.requires_grad)
         super().__init__(model.config.get_text_config().hidden_size, 1, device=trained.device, dtype=trained.dtype)
         self.offset: float | None = None
-        """Added to every value. The trainer sets it to the first mean score, which the weights then needn't fit."""
+        """A constant added to every value. It is the first mean score, which the weights then needn't learn."""
         self._recorded: list[Tensor] | None = None
         model.add_module(NAME, self)
         leave_out_when_saving(model, f"{NAME}.weight", f"{NAME}.bias")
@@ -53,7 +53,7 @@ class ValueHead(nn.Linear):
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
-        """Collects, for each forward pass of the policy, the value before each token but the first."""
+        """Yield a list to which each forward pass of the policy adds the value before every token but the first."""
         outer = self._recorded
         values: list[Tensor] = []
         self._recorded = values
@@ -69,32 +69,32 @@ class ValueHead(nn.Linear):
     def _after_policy(self, policy: nn.Module, inputs: Any, named_inputs: Any, output: Any) -> None:
         if not self._recorded:
             return
-        self._recorded[-1] = self._recorded[-1].to(find_device([inputs, named_inputs]))  # To the batch's GPU.
+        self._recorded[-1] = self._recorded[-1].to(find_device([inputs, named_inputs]))  # This is the batch's GPU.
         if torch.is_grad_enabled():
             # DDP and FSDP follow the policy's outputs to find the backward pass, so the values must be among them.
             output["hidden_states"] = (self._recorded[-1],)
 
     def save(self, folder: Path, write: bool) -> None:
-        """Every rank must call it, since shards are gathered."""
+        """Gather the weights, and save them with the offset if `write` is set. Every rank must call it."""
         weights = {}
         for name, parameter in self.named_parameters():
             unsharded = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
             weights[name] = unsharded.detach().cpu()
         if write:
-            save_file(weights, folder / FILE, metadata={"offset": json.dumps(self.offset)})
+            save_file(weights, folder / _FILE, metadata={"offset": json.dumps(self.offset)})
 
     @torch.no_grad()
     def load(self, folder: Path, weights: bool) -> None:
         """Restore the offset, and the weights too if `weights` is set."""
-        if not (folder / FILE).exists():
+        if not (folder / _FILE).exists():
             raise InputError(
-                f"{folder} has no {FILE}, so it is no PPO checkpoint. To start from it, pass it as the model."
+                f"{folder} has no {_FILE}, so it is no PPO checkpoint. To start from it, pass it as the model."
             )
-        with safe_open(folder / FILE, "pt") as file:
+        with safe_open(folder / _FILE, "pt") as file:
             self.offset = json.loads(file.metadata()["offset"])
         if not weights:
             return
-        for name, tensor in load_file(folder / FILE).items():
+        for name, tensor in load_file(folder / _FILE).items():
             parameter = self.get_parameter(name)
             if isinstance(parameter, DTensor):
                 tensor = distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
