@@ -326,3 +326,8 @@ def keys_that_take_lists(parser: argparse.ArgumentParser) -> set[str]:
 
 def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    """Return the hash that `datasets` keeps of a dataset's content. Run folders of `sft` have recorded it."""
+    return dataset._fingerprint

@@ -1,1 +1,1 @@
-"""Building a judge: synthesize data, fine-tune, merge, distil."""
+"""The commands that build a judge: synthesize its data, fine-tune experts, merge them, and distil the result."""

@@ -37,7 +37,7 @@ class Example:
 
     @property
     def label(self) -> str:
-        """The value as the collections write it."""
+        """The grade or the winner, as the published collections write it."""
         format_ = PUBLISHED.format(self.kind)
         return format_.labels[format_.values.index(self.value)]
 
@@ -57,7 +57,7 @@ def feedback_row(example: Example) -> Row:
 
 
 def preference_row(a: Example, b: Example, critique: str) -> Row:
-    """The comparison of two graded answers to one task, which the higher grade wins."""
+    """Return a row that compares two graded answers to one task. The higher grade wins."""
     comparison = Example(a.task, a.answers + b.answers, critique, value=float(a.value > b.value))
     return _common_columns(comparison) | {
         "orig_preference": comparison.label,
@@ -97,7 +97,7 @@ def example_of(row: Mapping[str, Any], kind: Kind) -> Example | Failure:
 
 
 def _common_columns(example: Example) -> Row:
-    """Of an example whose prompt, reference and answers are one turn each."""
+    """Return the columns that both collections have. The prompt, reference and answers must be one turn each."""
     task = example.task
     return {
         "instruction": published_prompt(example.kind, task, example.answers),

@@ -23,7 +23,8 @@ from prometheus_reward.runtime import default_path, write_json
 from prometheus_train.recipes import saved_model
 
 logger = logging.getLogger(__name__)
-METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")
+
+_METHODS = ("linear", "slerp", "task-arithmetic", "ties", "dare-ties", "dare-linear")
 # The other methods work on the experts' changes from their base.
 _METHODS_WITHOUT_BASE = ("linear", "slerp")
 _DEFAULT_DENSITY = 0.9
@@ -86,13 +87,13 @@ def _arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--method",
         type=lambda name: name.lower().replace("_", "-"),
-        choices=METHODS,
+        choices=_METHODS,
         help="default: dare-linear with --base, else linear",
     )
     parser.add_argument(
         "--alpha", type=float, nargs="+", help="the grading expert's weight (default 0.5); several with --sweep"
     )
-    parser.add_argument("--scale", type=float, help="of the summed change from the base (default 1)")
+    parser.add_argument("--scale", type=float, help="the factor on the summed change from the base (default 1)")
     parser.add_argument(
         "--density", type=float, default=_DEFAULT_DENSITY, help="the share of each change that TIES and DARE keep"
     )
@@ -115,7 +116,7 @@ def _arguments(argv: Sequence[str]) -> argparse.Namespace:
     if len(args.alpha) > 1 and not args.sweep:
         parser.error("choosing among several values of --alpha needs --sweep")
     if args.scale is None:
-        # For DARE too: it rescales what it keeps by itself, so that each change keeps its expected size.
+        # This suits DARE too: it rescales what it keeps by itself, so that each change keeps its expected size.
         args.scale = 1.0
     return args
 
@@ -152,7 +153,7 @@ def _merge(experts: list[str], args: argparse.Namespace, alpha: float, folder: P
 
 
 def _whole_weights(model: str, scratch: Path) -> str:
-    """Where mergekit finds the model. A LoRA adapter is first merged with its base into `scratch`."""
+    """Return a name under which mergekit finds the model. A LoRA adapter is first merged into `scratch`."""
     if hub.base_of(model) is None:
         return str(Path(model).resolve()) if Path(model).is_dir() else model
     if not scratch.exists():
@@ -177,7 +178,7 @@ def _check_alike(models: list[str]) -> None:
 
 
 def _shared_settings(direct: str, pairwise: str, will_judge: bool) -> Settings | None:
-    """For the merge's `judge.json`. A sweep needs them in any case, since the merge's folder can't tell its layout."""
+    """Return the settings for the merge's `judge.json`. A sweep always needs them: weights don't tell the layout."""
     if not (will_judge or model_defaults(direct) or model_defaults(pairwise)):
         return None
     first, second = default_settings(direct), default_settings(pairwise)
@@ -193,7 +194,7 @@ def _sweep(
     seed: int,
     folder: Path,
 ) -> tuple[float, dict[float, dict[str, float]]]:
-    """Leave the merge that agrees best with the labels in `folder`. Returns its alpha, and every alpha's agreement."""
+    """Leave the merge that agrees best with the labels in `folder`. Return its alpha, and every alpha's agreement."""
     draft = folder.with_name("draft")
     agreements: dict[float, dict[str, float]] = {}
     for alpha in alphas:
@@ -210,7 +211,7 @@ def _sweep(
 
 
 def _agreements(model: Path, datasets: dict[str, AuditData], seed: int) -> dict[str, float]:
-    """With each dataset's labels, from -1 to 1. Chance is 0, and a row that can't be judged counts as chance."""
+    """Return the agreement with each dataset's labels, from -1 to 1. Chance is 0, as is a row that can't be judged."""
     gc.collect()  # Free the previous alpha's weights.
     judge = connect(Judge(model, seed=seed, cache=default_path()))
     agreements = {}
@@ -227,7 +228,7 @@ def _pairs_with_a_winner(data: AuditData) -> list[Pair]:
 
 
 def _agreement_on_pairs(judge: ConnectedJudge, pairs: list[Pair]) -> float:
-    """The share that the judge gets right, less the share that it gets wrong."""
+    """Return the share of pairs that the judge gets right, less the share that it gets wrong."""
     leads_of_winners = [
         each.lead_of_a if each.pair.winner == "A" else -each.lead_of_a for each in evidence.compare(judge, pairs)
     ]
@@ -235,7 +236,7 @@ def _agreement_on_pairs(judge: ConnectedJudge, pairs: list[Pair]) -> float:
 
 
 def _agreement_on_grades(judge: ConnectedJudge, responses: list[Response], label: str) -> float:
-    """Spearman's correlation, times the share of the labelled responses that were judged."""
+    """Return Spearman's correlation with the labels, times the share of the labelled responses that were judged."""
     labelled = [response for response in responses if label in response.labels]
     graded = evidence.grade(judge, labelled)
     if not graded:

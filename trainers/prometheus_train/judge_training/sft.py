@@ -1,4 +1,4 @@
-"""`prometheus-train sft`: a grading expert, a comparing expert, or both at once."""
+"""`prometheus-train sft`: fine-tune a model to grade answers, to compare them, or to do both."""
 
 import logging
 from collections import Counter
@@ -19,12 +19,11 @@ from prometheus_reward.errors import Failure
 from prometheus_reward.prompts import Case, Kind
 from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables import Columns, open_table
+from prometheus_train.internals import dataset_fingerprint
 from prometheus_train.judge_training.feedback_collection import OPTIONAL_COLUMNS, Example, example_of, required_columns
 from prometheus_train.placement import Placement
 from prometheus_train.recipes import (
     SavedModel,
-    building_trainer,
-    check_loading_options,
     check_something_to_evaluate,
     failures,
     model_options,
@@ -35,7 +34,6 @@ from prometheus_train.recipes import (
 from prometheus_train.setting import setting
 
 logger = logging.getLogger(__name__)
-
 
 _NO_RUBRIC = Rubric("Is the response good?")
 _NO_LOSS = -100
@@ -51,15 +49,15 @@ class _Encoded(NamedTuple):
 class ExpertArguments:
     feedback_dataset: str | None = setting(None, "Graded rows, in the Feedback Collection's columns.")
     preference_dataset: str | None = setting(
-        None, "Pairs, in the Preference Collection's. With both, training is joint."
+        None, "Pairs, in the Preference Collection's columns. With both datasets, one model learns both."
     )
     dataset_train_split: str | None = setting(None, "The split, for hub datasets that have several.")
     heldout_feedback_dataset: str | None = setting(None, "Graded rows that are not trained on, to measure the loss.")
-    heldout_preference_dataset: str | None = setting(None, "The same for pairs.")
-    heldout_split: str | None = setting(None, "Their split.")
+    heldout_preference_dataset: str | None = setting(None, "Pairs that are not trained on, to measure the loss.")
+    heldout_split: str | None = setting(None, "The split of the held-out datasets.")
     max_failure_rate: float = failures.max_failure_rate_key("a dataset's rows")
     layout: str = setting("published", "The prompt to train on: a built-in layout or a layout file.")
-    max_feedback_tokens: int = setting(Settings.max_feedback_tokens, "The longest critique.")
+    max_feedback_tokens: int = setting(Settings.max_feedback_tokens, "The most tokens in a critique.")
     use_reference: bool = setting(True, "False leaves the reference answers out.")
     use_rubric: bool = setting(True, "False puts one generic question in place of every rubric.")
     use_critique: bool = setting(True, "False trains the verdict alone, for feedbacks=0.")
@@ -86,7 +84,7 @@ class ExpertArguments:
 
 
 class _ExpertTrainer(Placement, SFTTrainer):
-    """TRL's, on the GPUs that have room."""
+    """TRL's `SFTTrainer`, with its model loaded onto the GPUs that have enough free memory."""
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -94,7 +92,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         command, (ExpertArguments, ModelConfig, SFTConfig), argv, max_length=Settings.max_length
     )
     options = model_options(model_args, args)
-    check_loading_options(args)
+    saved_model.check_loading_options(args)
     has_heldout = bool(expert.sources(heldout=True))
     check_something_to_evaluate(args, has_heldout, "`heldout_feedback_dataset` or `heldout_preference_dataset`")
     start = SavedModel.of(options["model"], args)
@@ -103,11 +101,11 @@ def main(command: str, argv: Sequence[str]) -> None:
     dataset = encoded(expert, tokenizer, settings)
     heldout = encoded(expert, tokenizer, settings, heldout=True) if has_heldout else None
     folder = Path(args.output_dir)
-    if not run_folder.claim(folder, expert, model_args, args, content=dataset._fingerprint):
+    if not run_folder.claim(folder, expert, model_args, args, content=dataset_fingerprint(dataset)):
         return
 
     args.chat_template_path = None  # It is in the tokenizer already.
-    with building_trainer(start.name):
+    with saved_model.building_trainer(start.name):
         trainer = _ExpertTrainer(
             train_dataset=dataset, eval_dataset=heldout, processing_class=tokenizer.pretrained, **options
         )
@@ -122,7 +120,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 
 
 def encoded(expert: ExpertArguments, tokenizer: Tokenizer, settings: Settings, heldout: bool = False) -> Dataset:
-    """The very ids that `Judge` sends, followed by the critique and the verdict, which alone carry loss."""
+    """Return rows with the very ids that `Judge` sends, then the critique and the verdict, which alone carry loss."""
     sources = expert.sources(heldout)
     if not sources:
         raise InputError("Name a `feedback_dataset`, a `preference_dataset`, or both.")
@@ -177,7 +175,7 @@ def _encode(
 
 
 class DefaultsCallback(TrainerCallback):
-    """Without that file a checkpoint would be prompted as its base model is, and not as it was trained."""
+    """Writes `judge.json` into each checkpoint, so that it is prompted as it was trained and not as its base is."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""What the training commands do, and the parts that they share: keys, run folders and held-out results."""
+"""The commands that train a policy, and what all training commands share: keys, run folders and saved models."""
 
 from prometheus_train.recipes import failures, run_folder, saved_model
 from prometheus_train.recipes.arguments import (
@@ -10,7 +10,7 @@ from prometheus_train.recipes.arguments import (
     model_options,
     parse,
 )
-from prometheus_train.recipes.saved_model import SavedModel, building_trainer, check_loading_options
+from prometheus_train.recipes.saved_model import SavedModel
 
 __all__ = [
     "RANKS_APART",
@@ -18,8 +18,6 @@ __all__ = [
     "JudgeArguments",
     "RecipeData",
     "SavedModel",
-    "building_trainer",
-    "check_loading_options",
     "check_something_to_evaluate",
     "failures",
     "model_options",

@@ -39,14 +39,14 @@ logger = logging.getLogger(__name__)
 
 Rows = list[dict[str, Any]]
 RowCheck = Callable[[Mapping[str, Any]], str | None]
-"""Says what is wrong with a row's values, if anything is."""
+"""A function that returns what is wrong with a row's values, or None."""
 
 # A `ddp_timeout`, in seconds, for ranks that each judge a share of a whole dataset and may finish hours apart.
 RANKS_APART = 86400
 
 
 def recipe_key(option: str) -> str:
-    """Most of the judge's options get a prefix, since TRL has keys of the same names."""
+    """Return the recipe's key for an option of the judge. Most get a prefix, since TRL has keys of the same names."""
     if option in ("feedbacks", "layout", "discount_appeals", "reasoning_opened"):
         return option
     return "judge" if option == "model" else f"judge_{option}"
@@ -65,7 +65,7 @@ _OptionKeys: Any = make_dataclass(
 
 @dataclass
 class JudgeArguments(_OptionKeys):
-    """A key for each of the judge's options, and the rubric."""
+    """The keys that set up the judge: one for each of its options, and those that choose the rubric."""
 
     rubric: str | None = setting(
         None, "A name, text, or a rubric or checklist file. Default: each row's own, else helpfulness."
@@ -80,31 +80,19 @@ class JudgeArguments(_OptionKeys):
         return RubricChoice(self.rubric, self.rubrics, self.negative_points)
 
     def build(self, seed: int, folder: Path) -> Judge:
-        """The judge of the run in `folder`."""
+        """Return the judge for the run in `folder`, with the defaults of the release that began that run."""
         judge = Judge(seed=seed, **{each.name: getattr(self, recipe_key(each.name)) for each in JUDGE_OPTIONS})
         if run_folder.began_by(folder, "0.2.0"):
             judge = with_layout_assumed(judge)
-        return _with_first_defaults(judge) if run_folder.began_by(folder, "0.1.0") else judge
-
-
-def _with_first_defaults(judge: Judge) -> Judge:
-    """A run keeps the reward that it began with. Release 0.1.0 had no plain layout and discounted no appeals."""
-    if judge.discount_appeals is None:
-        logger.warning("This run began without the discount on appeals. To add it, set `discount_appeals: true`.")
-        judge = replace(judge, discount_appeals=False)
-    if judge.layout is None and (judge.url or judge.model):
-        defaults = judge.settings if judge.url else default_settings(str(judge.model), layout_if_unknown="plain")
-        if defaults.layout == "plain":
-            judge = replace(judge, layout="published")
-    return judge
+        return _with_defaults_of_0_1(judge) if run_folder.began_by(folder, "0.1.0") else judge
 
 
 @dataclass(frozen=True)
 class RecipeData:
     rows: Rows
-    """The user's columns, and the wanted ones under our names and in our forms."""
+    """The user's columns, plus the columns that the recipe needs, under our names and in our formats."""
     as_given: Rows
-    """The same with no cell rearranged. A run folder records these, to stay valid if we read rows differently."""
+    """The same rows with no cell converted. A run folder hashes these, to stay valid if our formats change."""
 
     def select(self, indexes: Sequence[int]) -> "RecipeData":
         return RecipeData([self.rows[i] for i in indexes], [self.as_given[i] for i in indexes])
@@ -117,12 +105,12 @@ class DataArguments:
     dataset_train_split: str | None = setting(None, "The split, where there are several.")
     column: list[str] | None = setting(None, COLUMN_HELP)
     heldout_dataset_name: str | None = setting(None, "Rows that are not trained on, to measure the result with.")
-    heldout_split: str | None = setting(None, "Their split.")
+    heldout_split: str | None = setting(None, "The split of the held-out dataset.")
 
     def load(
         self, choice: RubricChoice, *forms: Sequence[str], heldout: bool = False, check: RowCheck | None = None
     ) -> RecipeData:
-        """Each of `forms` is a set of columns that would do. A run doesn't start on a broken file."""
+        """Read the rows, and raise at the first bad one. Each of `forms` is a set of columns that is enough."""
         if heldout:
             source, split = self.heldout_dataset_name, self.heldout_split
         else:
@@ -138,7 +126,7 @@ class DataArguments:
             if problem := _problem_with(row, table.form, check):
                 raise InputError(f"{source}, {row.position}: {problem}. Fix or remove that row.")
             if "chosen" not in table.form:
-                task_of_row(row.values, rubric)  # If a checklist needs a setting, that shows now and not days later.
+                task_of_row(row.values, rubric)  # This raises at the start if a checklist needs a setting.
             data.rows.append(_for_trainers(row))
             cells = columns.with_nested_cells(row.given)
             found = columns.find(cells)
@@ -148,38 +136,33 @@ class DataArguments:
         return data
 
 
-def _for_trainers(row: Row) -> dict[str, Any]:
-    """The user's columns with ours over them, as plain data in which `task_of_row` finds the same task."""
-    loaded = isinstance(row.values.get("rubric"), Rubric | Checklist)
-    merged = row.given | {name: cell for name, cell in row.values.items() if not (loaded and name == "rubric")}
-    cells = task_cells(row.values)
-    if task_cells(merged) == cells:
-        return merged
-    if loaded:  # The signs of its points are settled by now.
-        cells["rubric"] = asdict(cells["rubric"]) | {"negative_points": "faults"}
-    return merged | {AS_READ: json.dumps(cells, default=str)}
-
-
-def _problem_with(row: Row, needed_columns: Sequence[str], check: RowCheck | None) -> str | None:
-    if row.error:
-        return row.error
-    for column in needed_columns:
-        if row.values.get(column) is None:
-            return f"it has no {column}"
-    return check(row.values) if check else None
-
-
-def as_dataset(rows: Rows) -> Dataset:
-    """With the columns of all rows. `Dataset.from_list` would keep only those of the first."""
-    columns = dict.fromkeys(column for row in rows for column in row)
-    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns}, on_mixed_types="use_json")
+def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults: Any) -> Any:
+    """Return an instance of each of `classes`. Flags override the `--config` file, and that overrides `defaults`."""
+    parser = _Parser(tuple(classes), prog=f"prometheus-train {command} [--config FILE]", allow_abbrev=False)
+    if not torch.accelerator.is_available():
+        defaults = {"use_cpu": True, "bf16": False} | defaults
+    if ModelConfig in classes:
+        defaults = {"dtype": None} | defaults  # TRL's default, float32, would look like the user's choice.
+    parser.set_defaults_with_config(**defaults)
+    words = [_as_installed(word) if word.startswith("--") else word for word in _with_config_as_two_words(argv)]
+    if words and words[-1] == "--config":
+        raise InputError("--config needs a YAML file.")
+    try:
+        parsed = parser.parse_args_and_config(words)
+    except (ValueError, OSError, yaml.YAMLError) as error:
+        # TRL adds advice on an argument of its parser, which no recipe can set.
+        raise InputError(str(error).partition(" Please remove them")[0]) from error
+    if ModelConfig in classes:
+        args = next(each for each in parsed if isinstance(each, TrainingArguments))
+        _choose_dtype(parsed[classes.index(ModelConfig)], args)
+    return parsed
 
 
 def model_options(model: ModelConfig, args: Any) -> dict[str, Any]:
-    """What a TRL trainer needs to load the model as `ModelConfig` says. Sets `args.model_init_kwargs`.
+    """Return a TRL trainer's arguments for loading the model that `model` describes, and set `args.model_init_kwargs`.
 
-    It stops if the GPUs can't hold the run, which a trainer would find only after hours of sampling and judging.
-    Every rank must call it.
+    It raises if the GPUs can't hold the run, which a trainer would find only after hours of sampling and judging. Every
+    rank must call it.
     """
     if model.model_name_or_path is None:
         raise InputError("Name the model to train in `model_name_or_path`.")
@@ -203,9 +186,48 @@ def check_something_to_evaluate(args: Any, has_heldout_rows: bool, keys: str = "
         raise InputError(f"`eval_strategy` and `eval_on_start` need rows to evaluate on. Name them in {keys}.")
 
 
+def as_dataset(rows: Rows) -> Dataset:
+    """Return a dataset with the columns of all rows. `Dataset.from_list` would keep only those of the first."""
+    columns = dict.fromkeys(column for row in rows for column in row)
+    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in columns}, on_mixed_types="use_json")
+
+
+def _with_defaults_of_0_1(judge: Judge) -> Judge:
+    """Keep the reward that a run began with: release 0.1.0 had no plain layout and discounted no appeals."""
+    if judge.discount_appeals is None:
+        logger.warning("This run began without the discount on appeals. To add it, set `discount_appeals: true`.")
+        judge = replace(judge, discount_appeals=False)
+    if judge.layout is None and (judge.url or judge.model):
+        defaults = judge.settings if judge.url else default_settings(str(judge.model), layout_if_unknown="plain")
+        if defaults.layout == "plain":
+            judge = replace(judge, layout="published")
+    return judge
+
+
+def _for_trainers(row: Row) -> dict[str, Any]:
+    """Return the user's columns updated with ours, as plain data in which `task_of_row` finds the same task."""
+    loaded = isinstance(row.values.get("rubric"), Rubric | Checklist)
+    merged = row.given | {name: cell for name, cell in row.values.items() if not (loaded and name == "rubric")}
+    cells = task_cells(row.values)
+    if task_cells(merged) == cells:
+        return merged
+    if loaded:  # Loading the rubric has settled the signs of its points.
+        cells["rubric"] = asdict(cells["rubric"]) | {"negative_points": "faults"}
+    return merged | {AS_READ: json.dumps(cells, default=str)}
+
+
+def _problem_with(row: Row, needed_columns: Sequence[str], check: RowCheck | None) -> str | None:
+    if row.error:
+        return row.error
+    for column in needed_columns:
+        if row.values.get(column) is None:
+            return f"it has no {column}"
+    return check(row.values) if check else None
+
+
 class _Parser(TrlParser):
     def set_defaults_with_config(self, **config: Any) -> list[str]:
-        """One value where a list is expected is a list of one, not of its characters."""
+        """Read a string where a list is expected as a list of that one string, not of its characters."""
         config = {_as_installed(key): value for key, value in config.items()}
         for key in keys_that_take_lists(self):
             if isinstance(config.get(key), str):
@@ -213,44 +235,22 @@ class _Parser(TrlParser):
         return super().set_defaults_with_config(**config)
 
 
-def parse(command: str, classes: Sequence[type], argv: Sequence[str], **defaults: Any) -> Any:
-    """An instance of each of `classes`. Flags override the `--config` file, and that overrides `defaults`."""
-    parser = _Parser(tuple(classes), prog=f"prometheus-train {command} [--config FILE]", allow_abbrev=False)
-    if not torch.accelerator.is_available():
-        defaults = {"use_cpu": True, "bf16": False} | defaults
-    if ModelConfig in classes:
-        defaults = {"dtype": None} | defaults  # To tell TRL's float32 from one that the recipe asks for.
-    parser.set_defaults_with_config(**defaults)
-    words = [_as_installed(word) if word.startswith("--") else word for word in _with_config_as_two_words(argv)]
-    if words and words[-1] == "--config":
-        raise InputError("--config needs a YAML file.")
-    try:
-        parsed = parser.parse_args_and_config(words)
-    except (ValueError, OSError, yaml.YAMLError) as error:
-        # TRL adds advice on an argument of its parser, which no recipe can set.
-        raise InputError(str(error).partition(" Please remove them")[0]) from error
-    if ModelConfig in classes:
-        args = next(each for each in parsed if isinstance(each, TrainingArguments))
-        _choose_dtype(parsed[classes.index(ModelConfig)], args)
-    return parsed
-
-
 def _choose_dtype(model: ModelConfig, args: Any) -> None:
-    """Unless the recipe names one. A run keeps the dtype that it began with."""
+    """Set the model's dtype, unless the recipe names one. A resumed run keeps the dtype that it began with."""
     if model.dtype is None:
         recorded = run_folder.recorded_recipe(Path(args.output_dir))
         model.dtype = recorded.get("dtype", default_dtype(args, get_peft_config(model)))
 
 
 def _as_installed(key: str) -> str:
-    """One recipe serves every transformers that we support. Those that vLLM allows have an older name for this key."""
+    """Return a key as the installed transformers names it. The versions that vLLM allows have an older name for one."""
     if hasattr(TrainingArguments, "activation_checkpointing"):
         return key
     return re.sub(r"^(-*)activation([-_]checkpointing)", r"\1gradient\2", key)
 
 
 def _with_config_as_two_words(argv: Sequence[str]) -> list[str]:
-    """TRL finds `--config FILE`, but not `--config=FILE`."""
+    """Split `--config=FILE`, since TRL finds only `--config FILE`."""
     words = []
     for word in argv:
         if word.startswith("--config="):

@@ -1,4 +1,4 @@
-"""Stopping a recipe in which most rows fail, since the rest would pass for the whole dataset."""
+"""Stopping a run in which too many rows fail, since the rest would be mistaken for the whole dataset."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,15 +7,13 @@ from typing import Any
 from prometheus_reward import JudgeError
 from prometheus_train.setting import setting
 
-DEFAULT_MAX_FAILURE_RATE = 0.5
-
 
 def max_failure_rate_key(rows: str) -> Any:
-    return setting(DEFAULT_MAX_FAILURE_RATE, f"The share of {rows} that may fail before the run stops.")
+    return setting(0.5, f"The share of {rows} that may fail before the run stops.")
 
 
 def stop_if_too_many(errors: Sequence[str], total: int, rows: str, max_failure_rate: float) -> None:
-    """`errors` has a message for each failed row of all ranks, and `rows` says what they are, as in "prompts"."""
+    """Raise if too many rows failed. `errors` has a message for each, from all ranks. `rows` is a noun: "prompts"."""
     if not errors or len(errors) <= max_failure_rate * total:
         return
     [(cause, count)] = Counter(error.partition(":")[0] for error in errors).most_common(1)

@@ -1,4 +1,4 @@
-"""`prometheus-train ppo`, `grpo` and `rloo`."""
+"""The commands `prometheus-train ppo`, `grpo` and `rloo`, which train a policy online on a judge's rewards."""
 
 import logging
 from collections.abc import Sequence
@@ -20,8 +20,6 @@ from prometheus_train.recipes.arguments import (
     model_options,
     parse,
 )
-from prometheus_train.recipes.prompts import problem_with_prompt, prompt_dataset
-from prometheus_train.recipes.saved_model import building_trainer
 from prometheus_train.recipes.second_judge import SecondJudgeArguments
 from prometheus_train.recipes.watch_callbacks import HeldoutCallback, RolloutCallback
 from prometheus_train.setting import setting
@@ -29,7 +27,7 @@ from prometheus_train.watch import JudgeGrader, Watch
 
 logger = logging.getLogger(__name__)
 
-# The trainer, its config, and the defaults that a judge's rewards call for (see each `_check_algorithm` for why).
+# Each command's trainer, its config, and the defaults that suit a judge's rewards (each `check_algorithm` says why).
 _ALGORITHMS: dict[str, tuple[Any, type, dict[str, Any]]] = {
     "ppo": (PPOTrainer, PPOConfig, {}),
     "grpo": (GRPOTrainer, GRPOConfig, {"scale_rewards": "batch"}),
@@ -42,7 +40,7 @@ class RewardArguments:
     """The keys that are arguments of `JudgeReward`."""
 
     criteria_dropout: float = setting(0.0, "The share of a checklist's criteria left out, drawn once for each group.")
-    method: str = setting("absolute", "absolute or pairwise.")
+    method: str = setting("absolute", "How the judge scores completions: absolute or pairwise.")
     baseline_column: str | None = setting(None, "The column with the completion to beat, for pairwise rewards.")
     length_penalty: float = setting(0.0, "What a completion of max_completion_length tokens loses.")
     missing_eos_penalty: float = setting(0.0, "What a completion loses if it doesn't end.")
@@ -57,7 +55,8 @@ class OnlineArguments:
     )
     heldout_samples: int = setting(1, "Completions for each held-out prompt.")
     watch_steps: int | None = setting(
-        None, "Steps between evaluations, without an eval_strategy. Default: up to ten, as the run's size affords."
+        None,
+        "Steps between evaluations, without an eval_strategy. Default: up to ten evaluations, fewer in a short run.",
     )
 
     def __post_init__(self) -> None:
@@ -73,10 +72,12 @@ def main(command: str, argv: Sequence[str]) -> None:
     data, judge_args, second_args, reward_args, online_args, model_args, args = settings
     functions = reward_functions.load_all(online_args.reward_funcs or [])
     judge_weight, *weights = reward_functions.weights_of(args.reward_weights, functions)
-    train = data.load(judge_args.rubric_choice, ["prompt"], check=problem_with_prompt)
-    held_out = data.load(judge_args.rubric_choice, ["prompt"], heldout=True, check=problem_with_prompt)
+    train = data.load(judge_args.rubric_choice, ["prompt"], check=prompts.problem_with_prompt)
+    held_out = data.load(judge_args.rubric_choice, ["prompt"], heldout=True, check=prompts.problem_with_prompt)
     train_rows, heldout_rows = train.rows, held_out.rows
-    _check_evaluation(args, online_args, bool(heldout_rows))
+    check_something_to_evaluate(args, bool(heldout_rows))
+    if online_args.watch_steps and args.eval_strategy != "no":
+        logger.warning("`watch_steps` has no effect, since `eval_strategy` says when to evaluate.")
     for function in functions:
         function.check_columns(train_rows, "the dataset")
         if will_evaluate(args):
@@ -89,20 +90,20 @@ def main(command: str, argv: Sequence[str]) -> None:
         rubrics=judge_args.rubrics,
         negative_points=judge_args.negative_points,
         length_limit=args.max_completion_length or 1024,
-        eos_token_id=[],  # Known only once the trainer has loaded the policy.
+        eos_token_id=[],  # It is set below, once the trainer has loaded the policy.
         **vars(reward_args),
     )
-    reward.columns = None  # They were read as the datasets were loaded.
+    reward.columns = None  # Loading the datasets has mapped their columns already.
     second_judge = second_args.build(judge, reward.rubric, args.seed, bool(heldout_rows))
     check_enough_prompts(len(train_rows), args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubrics_in(reward.rubric)]):
         return
 
-    with building_trainer(model_args.model_name_or_path):
+    with saved_model.building_trainer(model_args.model_name_or_path):
         trainer = trainer_class(
             reward_funcs=[reward, *(each.function for each in functions)],
-            train_dataset=prompt_dataset(train_rows),
-            eval_dataset=prompt_dataset(heldout_rows) if heldout_rows else None,
+            train_dataset=prompts.prompt_dataset(train_rows),
+            eval_dataset=prompts.prompt_dataset(heldout_rows) if heldout_rows else None,
             **model_options(model_args, args),
         )
     reward.eos_token_ids = set(trainer.eos_token_ids)
@@ -122,9 +123,3 @@ def main(command: str, argv: Sequence[str]) -> None:
             heldout_callback.compare(pairwise=reward.method == "pairwise")
     watch.finish()
     run_folder.finish(folder)
-
-
-def _check_evaluation(args: Any, online_args: OnlineArguments, has_heldout_rows: bool) -> None:
-    check_something_to_evaluate(args, has_heldout_rows)
-    if online_args.watch_steps and args.eval_strategy != "no":
-        logger.warning("`watch_steps` has no effect, since `eval_strategy` says when to evaluate.")

@@ -18,7 +18,6 @@ from prometheus_train.watch import Row, WatchedSample
 
 logger = logging.getLogger(__name__)
 
-
 _SHOWN_TO_POLICY = ("prompt", "tools", "chat_template_kwargs")
 _TRLS_OWN_NAMES = ("prompts", "completions")  # Such columns would clash with what it passes to a reward function.
 
@@ -35,7 +34,7 @@ def problem_with_prompt(row: Mapping[str, Any]) -> str | None:
 
 
 def in_trl_form(row: dict[str, Any]) -> dict[str, Any]:
-    """A plain prompt with tools or template options becomes a user's message, since only a template shows those."""
+    """Return a row as TRL takes it. Only a template shows tools or options, so a prompt with those becomes a chat."""
     shown = PolicyPrompt.of_row(row)
     if shown.tools or shown.template_options:
         return _as_chat(row)
@@ -43,7 +42,7 @@ def in_trl_form(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def all_in_one_form(rows: Rows) -> Rows:
-    """TRL's online trainers read a whole batch as they read its first prompt."""
+    """Return the rows as all chats or all plain text, since TRL reads a whole batch as it reads its first prompt."""
     rows = [in_trl_form(row) for row in rows]
     plain = sum(isinstance(row["prompt"], str) for row in rows)
     if plain in (0, len(rows)):
@@ -53,22 +52,12 @@ def all_in_one_form(rows: Rows) -> Rows:
 
 
 def prompt_dataset(rows: Rows) -> Dataset:
-    """What the policy sees is stored as JSON text, since Arrow would fill in, reorder and retype keys."""
+    """Return the rows as a dataset. What the policy sees is kept as JSON, or Arrow would add, move and retype keys."""
     stored = []
     for row in all_in_one_form(rows):
         as_json = {name: json.dumps(row[name], default=str) for name in _SHOWN_TO_POLICY if name in row}
         stored.append({name: value for name, value in row.items() if name not in _TRLS_OWN_NAMES} | as_json)
     return as_dataset(stored).with_transform(_decoded)
-
-
-def _decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    return batch | {
-        name: [json.loads(cell or "null") for cell in batch[name]] for name in _SHOWN_TO_POLICY if name in batch
-    }
-
-
-def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {"prompt": messages_of(row["prompt"], "user")}
 
 
 def check_samples(samples: int) -> None:
@@ -83,7 +72,7 @@ def repeated(rows: Sequence[Row], times: int) -> list[Row]:
 def samples_before(
     folder: Path, key: object, rows: Sequence[Row], sample: Callable[[], list[WatchedSample]], reasoning_opened: bool
 ) -> list[WatchedSample]:
-    """One for each row. They are sampled once, and stored under `key`."""
+    """Return the starting policy's sample for each row. They are sampled once, and stored under `key`."""
     path = folder / f"heldout-before-{short_digest(repr(key).encode()):016x}.json"
     if on_rank_zero(path.exists):
         stored = on_rank_zero(lambda: json.loads(path.read_bytes()))
@@ -91,3 +80,13 @@ def samples_before(
     samples = sample()
     on_rank_zero(lambda: write_json(path, [each.to_store() for each in samples]))
     return samples
+
+
+def _decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    return batch | {
+        name: [json.loads(cell or "null") for cell in batch[name]] for name in _SHOWN_TO_POLICY if name in batch
+    }
+
+
+def _as_chat(row: dict[str, Any]) -> dict[str, Any]:
+    return row | {"prompt": messages_of(row["prompt"], "user")}

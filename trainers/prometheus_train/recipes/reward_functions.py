@@ -18,7 +18,7 @@ from prometheus_train.recipes.arguments import Rows
 from prometheus_train.recipes.prompts import prompt_dataset
 from prometheus_train.watch import FunctionGrader, Values, WatchedSample
 
-# The names that `trl grpo` takes, with the values that it gives the last.
+# The built-in rewards that `trl grpo` takes by name. The last gets the same arguments as it does there.
 _BUILT_IN: dict[str, Callable[[], Any]] = {
     "accuracy_reward": lambda: trl_rewards.accuracy_reward,
     "reasoning_accuracy_reward": lambda: trl_rewards.reasoning_accuracy_reward,
@@ -36,7 +36,7 @@ class RewardFunction:
 
     @property
     def name(self) -> str:
-        """The one that TRL logs it under."""
+        """The name under which TRL logs this function's rewards."""
         return get_callable_name(self.function)
 
     def check_columns(self, rows: Rows, dataset: str) -> None:
@@ -51,11 +51,11 @@ class RewardFunction:
             ) from error
 
     def grader(self, weight: float, trainer: Any) -> FunctionGrader:
-        """For the held-out completions."""
+        """Return a grader that applies this function to the held-out completions."""
         return FunctionGrader(self.name, self.path, lambda samples: self._values_of(samples, trainer.state), weight)
 
     def _values_of(self, samples: list[WatchedSample], trainer_state: Any) -> Values:
-        """It is called as in training, but logs nothing."""
+        """Call the function with the arguments that it gets in training, but discard what it logs."""
         if any(sample.tokens is None for sample in samples):
             raise InputError("these completions were stored without their tokens")
         batch = prompt_dataset([sample.row for sample in samples])[:]
@@ -83,7 +83,7 @@ def load_all(paths: Sequence[str]) -> list[RewardFunction]:
 
 
 def weights_of(given: Sequence[float] | None, functions: Sequence[RewardFunction]) -> list[float]:
-    """The judge's comes first, as a reward model's does in TRL."""
+    """Return the weight of each reward. The judge's comes first, as a reward model's does in TRL."""
     names = ["the judge", *(function.name for function in functions)]
     if given is None:
         return [1.0] * len(names)
@@ -112,7 +112,7 @@ def _load(path: str) -> Any:
 
 
 def _import(source: str) -> Any:
-    """A file is imported from its own folder, so that it finds its neighbours, as it would if it were run."""
+    """Import a module or a file. A file's folder goes on `sys.path`, as if it were run, so it finds its neighbours."""
     if not source.endswith(".py"):
         return _import_from(Path.cwd(), source)
     file = Path(source).expanduser().resolve(strict=True)

@@ -1,4 +1,4 @@
-"""A run's output folder: started again, the same recipe carries on, and another recipe is kept out."""
+"""A run's output folder, in which the same recipe resumes or trains for longer, and another recipe is refused."""
 
 import dataclasses
 import json
@@ -15,10 +15,10 @@ from prometheus_train.watch import HISTORY_FOLDER, REPORT_FILE
 
 logger = logging.getLogger(__name__)
 
-
+ROUND_DONE_FILE = "done"
 _RECIPE_FILE = "recipe.json"
 _FINISHED_FILE = "finished"
-# For each release, a key that its recipes lack. A run that it began never gets that key, and so stays known as its own.
+# For each release, a key that its recipes lack. The key is never added to such a run, so its absence dates the run.
 _KEY_ADDED_AFTER = {"0.1.0": "discount_appeals", "0.2.0": "negative_points"}
 # Keys that begin like this may change between two starts of one run, and are not recorded.
 _UNRECORDED_PREFIXES = (
@@ -27,19 +27,17 @@ _UNRECORDED_PREFIXES = (
     *("log", "save_", "eval_", "hub_", "push_to_hub", "local_rank", "vllm_server", "vllm_group", "ddp_timeout"),
     *("second_", "watch_"),
 )
-
-
-KEYS = ("max_steps", "num_train_epochs", "rounds")
-ROUND_DONE_FILE = "done"
-_ELSEWHERE = "choose another `output_dir`"
+# These keys are recorded, and may change as far as `_check_new_length` allows.
+_LENGTH_KEYS = ("max_steps", "num_train_epochs", "rounds")
 _PROGRESS_IN_TRAINER_STATE = {"max_steps": "global_step", "num_train_epochs": "epoch"}
+_ELSEWHERE = "choose another `output_dir`"
 
 
 def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> bool:
-    """Record the recipe in `folder`, unless that holds the work of another. False if the run has finished already.
+    """Record the recipe in `folder`, and return whether there is work left. Raise if the folder holds another run.
 
     `settings` are the recipe's dataclasses. `content` is what its paths stand for, such as the rows and the rubric.
-    `rounds` is for a run that trains in rounds.
+    `rounds` is the number of rounds, or 0 for a run that trains once.
     """
     values = {key.name: getattr(group, key.name) for group in settings for key in dataclasses.fields(group) if key.init}
     checkpoint = values.get("resume_from_checkpoint")
@@ -52,7 +50,7 @@ def claim(folder: Path, *settings: Any, content: object, rounds: int = 0) -> boo
 
 
 def recorded_recipe(folder: Path) -> dict[str, Any]:
-    """The recipe of the work in `folder`. It is empty if there is none. Every rank must call it."""
+    """Return the recipe of the work in `folder`, or an empty dict if there is none. Every rank must call it."""
 
     def read() -> dict[str, Any]:
         recipe_file = folder / _RECIPE_FILE
@@ -62,7 +60,7 @@ def recorded_recipe(folder: Path) -> dict[str, Any]:
 
 
 def began_by(folder: Path, release: str) -> bool:
-    """Whether the folder holds work that this release or an earlier one judged."""
+    """Return whether the folder holds a run that `release` or an earlier one began."""
     recipe = recorded_recipe(folder)
     return bool(recipe) and _KEY_ADDED_AFTER[release] not in recipe
 
@@ -73,9 +71,25 @@ def finish(folder: Path) -> None:
 
 
 def train(trainer: Any) -> None:
-    """From the checkpoint that the recipe names, or else from the last one in the trainer's folder."""
+    """Train, resuming from the checkpoint that the recipe names, or else from the last in the trainer's folder."""
     trainer.add_callback(ScheduleCallback)
     trainer.train(trainer.args.resume_from_checkpoint or last_checkpoint(Path(trainer.args.output_dir)))
+
+
+def last_checkpoint(folder: Path) -> str | None:
+    """Return the newest checkpoint that was saved in full. A trainer writes its state file last."""
+    complete = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size > 0]
+    if not complete:
+        return None
+    return str(max(complete, key=lambda checkpoint: int(checkpoint.name.rpartition("-")[2])))
+
+
+def round_folder(folder: Path, number: int) -> Path:
+    return folder / f"round-{number}"
+
+
+def rounds_done(folder: Path) -> int:
+    return len(list(folder.glob(f"round-*/{ROUND_DONE_FILE}")))
 
 
 def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]:
@@ -87,7 +101,7 @@ def _recipe_to_record(values: dict[str, Any], content: object) -> dict[str, Any]
     recipe["dataset or rubric"] = digest(json.dumps(content, default=repr).encode()).hex()
     if is_layout_file(values.get("layout")):
         recipe["layout file"] = digest(Path(values["layout"]).expanduser().read_bytes()).hex()
-    # Through JSON and back, so that it compares equal to what an earlier start recorded.
+    # A round trip through JSON makes it compare equal to what an earlier start recorded.
     return json.loads(json.dumps(recipe, default=str))
 
 
@@ -101,9 +115,9 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
             for key in _KEY_ADDED_AFTER.values():
                 if key not in recorded:
                     recipe.pop(key, None)
-            old, new, finished = Length.of(recorded), Length.of(recipe), finished_file.exists()
-            check_change(folder, old, new, rounds, finished)
-            # A named checkpoint is trained on from, unless its round has finished.
+            old, new, finished = _Length.of(recorded), _Length.of(recipe), finished_file.exists()
+            _check_new_length(folder, old, new, rounds, finished)
+            # Training resumes from a named checkpoint even in a finished run, but a finished round stays as it is.
             trains_again = checkpoint_named and not rounds
             if finished and new == old and rounds == rounds_done(folder) and not trains_again:
                 logger.info("The run in %s has finished already.", folder)
@@ -117,56 +131,30 @@ def _claim(folder: Path, recipe: dict[str, Any], rounds: int, checkpoint_named: 
 def _check_same_run(folder: Path, recorded: dict[str, Any] | None, recipe: dict[str, Any]) -> None:
     if recorded is None:
         raise InputError(f"{folder} holds files that aren't from this run. Choose another `output_dir`.")
-    if conflicts := [key for key in _changed_keys(recorded, recipe) if key not in KEYS]:
+    # A key that only one side has was added or removed by another release, and is no change.
+    changed = [key for key in recipe if key in recorded and recorded[key] != recipe[key]]
+    if conflicts := [key for key in changed if key not in _LENGTH_KEYS]:
         raise InputError(
             f"{folder} holds a run with another {', '.join(conflicts)}. Choose another `output_dir`, or name a "
             "checkpoint in `resume_from_checkpoint` to carry on with the change."
         )
 
 
-def _holds_work(folder: Path) -> bool:
-    """Logs, recipes and a run's own report don't count: a launcher or a start that failed early may have left them."""
-    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    ours = (_RECIPE_FILE, REPORT_FILE, HISTORY_FOLDER) if (folder / _RECIPE_FILE).exists() else ()
-    return any(path.parts[0] not in ours and path.suffix not in (".log", ".yaml") for path in files)
-
-
-def _changed_keys(recorded: dict[str, Any], recipe: dict[str, Any]) -> list[str]:
-    """A key that only one side has came or went with another release, and is no change."""
-    return [key for key in recipe if key in recorded and recorded[key] != recipe[key]]
-
-
 @dataclass(frozen=True)
-class Length:
-    """How long one trainer trains, by the key that decides it."""
+class _Length:
+    """How long one trainer trains: `max_steps` or `num_train_epochs`, whichever decides it, and its value."""
 
     key: str
     value: float
 
     @staticmethod
-    def of(recipe: dict[str, Any]) -> "Length":
+    def of(recipe: dict[str, Any]) -> "_Length":
         key = "max_steps" if recipe.get("max_steps", -1) > 0 else "num_train_epochs"
-        return Length(key, recipe.get(key, 0))
+        return _Length(key, recipe.get(key, 0))
 
 
-def round_folder(folder: Path, number: int) -> Path:
-    return folder / f"round-{number}"
-
-
-def rounds_done(folder: Path) -> int:
-    return len(list(folder.glob(f"round-*/{ROUND_DONE_FILE}")))
-
-
-def last_checkpoint(folder: Path) -> str | None:
-    """The newest checkpoint that was saved in full. A trainer writes its state file last."""
-    complete = [state.parent for state in folder.glob("checkpoint-*/trainer_state.json") if state.stat().st_size > 0]
-    if not complete:
-        return None
-    return str(max(complete, key=lambda checkpoint: int(checkpoint.name.rpartition("-")[2])))
-
-
-def check_change(folder: Path, old: Length, new: Length, rounds: int, finished: bool) -> None:
-    """`rounds` is 0 for a run that trains once."""
+def _check_new_length(folder: Path, old: _Length, new: _Length, rounds: int, finished: bool) -> None:
+    """Raise if the new length or number of rounds doesn't fit the work done. `rounds` is 0 if a run trains once."""
     done = rounds_done(folder)
     if rounds < done:
         raise InputError(f"{folder} holds {done} finished rounds. Set `rounds` to {done} or more, or {_ELSEWHERE}.")
@@ -187,7 +175,8 @@ def check_change(folder: Path, old: Length, new: Length, rounds: int, finished: 
         logger.warning("Finished rounds aren't trained again, so the new `%s` holds from round %d.", new.key, done + 1)
 
 
-def _check_not_behind(folder: Path, old: Length, new: Length, finished: bool) -> None:
+def _check_not_behind(folder: Path, old: _Length, new: _Length, finished: bool) -> None:
+    """Raise if a run of the new length would overwrite work that has gone further."""
     same_key = new.key == old.key
     if same_key and new.value >= old.value:
         return
@@ -208,3 +197,10 @@ def _check_not_behind(folder: Path, old: Length, new: Length, finished: bool) ->
 
 def _has_model(folder: Path) -> bool:
     return any(folder.glob("*.safetensors"))
+
+
+def _holds_work(folder: Path) -> bool:
+    """Return whether the folder has more than the logs, recipes and report that a launcher or failed start leaves."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    ours = (_RECIPE_FILE, REPORT_FILE, HISTORY_FOLDER) if (folder / _RECIPE_FILE).exists() else ()
+    return any(path.parts[0] not in ours and path.suffix not in (".log", ".yaml") for path in files)

@@ -1,4 +1,4 @@
-"""Saving a recipe's model as whole weights, and loading it outside its trainer as the very model that was trained."""
+"""Saving a trained model as whole weights, and loading the very same model outside its trainer."""
 
 import shutil
 import traceback
@@ -18,8 +18,6 @@ from prometheus_reward.engines import Tokenizer, hub
 from prometheus_reward.engines.local import LocalEngine, load_weights
 
 _OPTIONS_THAT_PICK_FILES = ("subfolder", "variant", "gguf_file")
-
-
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*", "*.py")
 
 
@@ -32,7 +30,7 @@ class SavedModel:
 
     @staticmethod
     def of(name: str | Path, args: Any) -> "SavedModel":
-        """The recipe's starting model, or one that the run has saved. `args` has been through `model_options`."""
+        """Return the starting model or a saved one, with the loading options that `model_options` put in `args`."""
         loading = args.model_init_kwargs
         revision = None if Path(name).is_dir() else loading["revision"]
         trusted = loading.get("trust_remote_code", getattr(args, "trust_remote_code", False))
@@ -42,16 +40,16 @@ class SavedModel:
         return Tokenizer(self.name, chat_template, revision=self.revision, trust_remote_code=self.trust_remote_code)
 
     def within_context(self, length: int) -> int:
-        """`length`, or the model's context length if that is less."""
+        """Return `length`, or the model's context length if that is less."""
         with hub.loading(self.name):
             config = AutoConfig.from_pretrained(self.name, **self._options).get_text_config()
         return min(length, getattr(config, "max_position_embeddings", length))
 
     def engine(self, device: torch.device | str, dtype: str | None) -> LocalEngine:
-        on_own_gpu = torch.device(device).type == "cuda"  # Left unnamed, so that a model too big for it is spread.
+        on_own_gpu = torch.device(device).type == "cuda"  # With no GPU named, a model too big for one is spread.
         model = load_weights(self.name, None if on_own_gpu else str(device), dtype, **self._options)
         tokenizer = self.tokenizer()
-        # An engine finds its stored samples by the weights that its name stands for.
+        # Stored samples are keyed by the weights behind the engine's name, so the name must pin the revision.
         name = str(hub.snapshot_folder(self.name, self.revision)) if self.revision else self.name
         return LocalEngine(name, model, tokenizer)
 
@@ -61,7 +59,7 @@ class SavedModel:
 
 
 def check_loading_options(args: Any) -> None:
-    """For recipes that load the model again, to sample it or to merge an adapter into it."""
+    """Refuse options that would be lost when a recipe loads the model again, to sample it or to merge an adapter."""
     for option in _OPTIONS_THAT_PICK_FILES:
         if args.model_init_kwargs.get(option):
             raise InputError(
@@ -72,7 +70,7 @@ def check_loading_options(args: Any) -> None:
 
 @contextmanager
 def building_trainer(model: str) -> Iterator[None]:
-    """A trainer loads its model among many other steps. Each failure becomes one message with its own cause."""
+    """Turn an error in building a trainer into one message, which tells a model that won't load from other causes."""
     try:
         yield
     except InputError:
@@ -85,7 +83,7 @@ def building_trainer(model: str) -> Iterator[None]:
 
 
 def save(trainer: Any, folder: Path) -> None:
-    """With LoRA, the adapter goes to `adapter/` and the merged weights to `folder`. Every rank must call it."""
+    """Save whole weights in `folder`. With LoRA, keep the adapter in `adapter/` too. Every rank must call it."""
     if isinstance(trainer.accelerator.unwrap_model(trainer.model), PeftModel):
         adapter = str(folder / "adapter")
         save_unmerged(trainer, Path(adapter))
@@ -98,14 +96,14 @@ def save(trainer: Any, folder: Path) -> None:
 
 
 def save_unmerged(trainer: Any, folder: Path, push: bool = True) -> None:
-    """The model, or with LoRA the adapter alone. Every rank must call it. `push` heeds the recipe's `push_to_hub`."""
+    """Save the model, or only its LoRA adapter. `push=False` overrides `push_to_hub`. Every rank must call it."""
     if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
         trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
     trainer.save_model(str(folder), _internal_call=not push)
 
 
 def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:
-    """Into the revision of its base that the adapter names. In float32: 16 bits would round a small update away."""
+    """Merge an adapter into the base revision that it names, in float32: 16 bits would round a small update away."""
     model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype="float32", trust_remote_code=trust_remote_code)
     if hub.model_file(adapter, "tokenizer_config.json"):
         source, revision = adapter, None
@@ -117,14 +115,14 @@ def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -
 
 
 def copy(source: Path, folder: Path) -> None:
-    """The model and its tokenizer, without checkpoints and other work."""
+    """Copy a model and its tokenizer, without checkpoints and other files of the run."""
     for path in {path for pattern in _MODEL_FILES for path in source.glob(pattern)}:
         shutil.copyfile(path, folder / path.name)
 
 
 @contextmanager
 def _without_zero(args: Any) -> Iterator[None]:
-    """Under ZeRO-3, a rank that loads a model alone would wait for the others to take their shards."""
+    """Turn off ZeRO-3's sharded loading, under which a rank that loads a model alone would wait for the others."""
     unset_hf_deepspeed_config()
     try:
         yield

@@ -1,4 +1,4 @@
-"""The keys of the second judge, which never gives reward. They may change between two starts of a run."""
+"""The keys of the second judge, which checks a run and gives no reward. They may change when a run resumes."""
 
 from dataclasses import dataclass, fields, make_dataclass
 from typing import Any
@@ -9,17 +9,17 @@ from prometheus_train.recipes.arguments import JUDGE_OPTIONS, recipe_key
 from prometheus_train.setting import setting
 from prometheus_train.watch import JudgeGrader
 
-# Both judges get the same answers, whose reasoning is gone already.
+# Both judges get the same answers, from which the reasoning has been removed already.
 _OPTIONS = [option for option in JUDGE_OPTIONS if option.name != "reasoning_opened"]
-_WAYS_OF_ASKING = ("feedbacks", "layout", "discount_appeals")  # These need no model of their own.
-_OWN_DEFAULTS = {"deadline": 60.0}  # Training waits meanwhile, and the next evaluation tries again anyway.
+_PROMPTING_OPTIONS = ("feedbacks", "layout", "discount_appeals")  # These can be applied to the reward's own model.
+_OWN_DEFAULTS = {"deadline": 60.0}  # It is short, since training waits and the next evaluation tries again.
 _OptionKeys: Any = make_dataclass(
     "_OptionKeys",
     [
         (
             f"second_{recipe_key(option.name)}",
             option.metadata["flag_type"],
-            setting(_OWN_DEFAULTS.get(option.name, option.default), f"As {recipe_key(option.name)}, for the second."),
+            setting(_OWN_DEFAULTS.get(option.name, option.default), f"The second judge's {recipe_key(option.name)}."),
         )
         for option in _OPTIONS
     ],
@@ -29,12 +29,12 @@ _OptionKeys: Any = make_dataclass(
 @dataclass
 class SecondJudgeArguments(_OptionKeys):
     second_rubric: str | None = setting(
-        None, "What the second judge grades by. Default: the reward's rubric. Alone, it is for the reward's judge."
+        None, "The second judge's rubric (default: the reward's). With no second model, the reward's judge uses it."
     )
-    second_rubrics: str | None = setting(None, "As rubrics, for the second.")
+    second_rubrics: str | None = setting(None, "The second judge's rubrics, with their weights.")
 
     def build(self, judge: Judge, rubric: AnyRubric | None, seed: int, has_heldout_rows: bool) -> JudgeGrader | None:
-        """`judge` and `rubric` are the reward's. Nothing is loaded yet."""
+        """Return the second judge, not yet loaded, or None if no key is set. `judge` and `rubric` are the reward's."""
         given = [key.name for key in fields(self) if getattr(self, key.name) != key.default]
         if not given:
             return None
@@ -44,7 +44,7 @@ class SecondJudgeArguments(_OptionKeys):
             choice = RubricChoice(self.second_rubric, self.second_rubrics)
             rubric = choice.load() if choice.name else rubric
             options = {each.name: getattr(self, f"second_{recipe_key(each.name)}") for each in _OPTIONS}
-            own = Judge(seed=seed, **options)  # It checks their values.
+            own = Judge(seed=seed, **options)  # This checks the options' values.
         except InputError as error:
             raise InputError(f"In the second judge's keys: {error}") from error
         if own.model or own.url:
@@ -52,5 +52,5 @@ class SecondJudgeArguments(_OptionKeys):
         for key in given:
             if key.startswith("second_judge_"):
                 raise InputError(f"`{key}` needs a model. Name it in `second_judge` or `second_judge_url`.")
-        settings = {name: options[name] for name in _WAYS_OF_ASKING if options[name] is not None}
+        settings = {name: options[name] for name in _PROMPTING_OPTIONS if options[name] is not None}
         return JudgeGrader(judge, rubric, other_settings=settings)

@@ -1,4 +1,4 @@
-"""`prometheus-train distill`: a student that gives a careful judge's distributions in one pass."""
+"""`prometheus-train distill`: train a student to give a slower judge's label probabilities in one forward pass."""
 
 from prometheus_train.judge_training.distill.distillation import main
 

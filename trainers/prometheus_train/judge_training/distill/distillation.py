@@ -1,4 +1,4 @@
-"""A distillation from start to end."""
+"""A distillation from start to end: the teacher judges rollouts, the student trains on that, and both are tested."""
 
 import gc
 import logging
@@ -29,8 +29,6 @@ from prometheus_train.recipes import (
     DataArguments,
     JudgeArguments,
     SavedModel,
-    building_trainer,
-    check_loading_options,
     failures,
     model_options,
     parse,
@@ -47,8 +45,8 @@ class DistillArguments:
     policy: str | None = setting(None, "Sample the rollouts from this model. Without it, they are in the dataset.")
     policy_url: list[str] | None = setting(None, "vLLM servers with the policy.")
     num_generations: int = setting(8, "Samples for each prompt.")
-    max_completion_length: int = setting(1024, "The longest sample.")
-    temperature: float = setting(1.0, "Of the samples.")
+    max_completion_length: int = setting(1024, "The most tokens in a sample.")
+    temperature: float = setting(1.0, "The temperature for sampling.")
     pairs_per_prompt: int = setting(2, "Comparisons to teach for each prompt.")
     cheats_per_prompt: int = setting(4, "Non-answers and no-quality changes to teach for each prompt.")
     heldout_kinds: list[str] | None = setting(
@@ -68,7 +66,7 @@ class DistillArguments:
                 raise InputError(f"Unknown kind {kind!r}. The kinds are: {', '.join(kinds)}.")
 
     def rollout_policy(self, dtype: str | None) -> Policy | None:
-        """None if the rollouts are in the dataset."""
+        """Return the policy to sample rollouts from, or None if they are in the dataset."""
         if not (self.policy or self.policy_url):
             return None
         source = Source(self.policy, tuple(self.policy_url or ()), dtype=dtype, key_variable=POLICY_KEY_VARIABLE)
@@ -82,7 +80,7 @@ class StudentConfig(TrainingArguments):
 
     per_device_train_batch_size: int = setting(1, "One pack at a time. Use gradient_accumulation_steps for more.")
     remove_unused_columns: bool = setting(False, "The packs have no columns.")
-    model_init_kwargs: dict[str, Any] | str | None = setting(None, "For loading the student.")
+    model_init_kwargs: dict[str, Any] | str | None = setting(None, "Options of from_pretrained for the student.")
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -90,7 +88,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     recipe = parse(command, classes, argv, ddp_timeout=RANKS_APART)
     data, judge_args, distill, model_args, args = recipe
     options = model_options(model_args, args)
-    check_loading_options(args)
+    saved_model.check_loading_options(args)
     start = SavedModel.of(options["model"], args)
     folder = Path(args.output_dir)
     ranks = Ranks()
@@ -105,7 +103,6 @@ def main(command: str, argv: Sequence[str]) -> None:
     forms = [["prompt"]] if policy else [["prompt", "completions"], ["prompt", "completion"]]
     rows, heldout_rows = data.load(choice, *forms), data.load(choice, *forms, heldout=True)
     train, test = policy_answers.split(rows, heldout_rows, distill.heldout_share, args.seed)
-    train_rows, test_rows = train.rows, test.rows
     if not run_folder.claim(folder, *recipe, content=[train.as_given, test.as_given, rubric]):
         return
 
@@ -113,17 +110,17 @@ def main(command: str, argv: Sequence[str]) -> None:
     with closing(Store(folder / f"teacher-{ranks.rank}.sqlite")) as store:
         teacher = connect(judge_args.build(args.seed, folder), store)
         max_length = start.within_context(teacher.settings.max_length)
-        # The discount is on until the exam shows that the student has no need of it.
+        # The discount on appeals stays on unless the exam shows that the student doesn't need it.
         student_settings = replace(
             teacher.settings, feedbacks=0, layout=STUDENT_LAYOUT, max_length=max_length, discount_appeals=True
         )
 
-        # Each rank prepares the lessons for its share of the prompts, and the first holds the exam.
+        # Each rank prepares the lessons for its share of the prompts, and rank 0 runs the exam.
         sampler = loop.run(Sampler.open(policy, args.seed, store)) if policy else None
-        own_rows = [row for group in ranks.share(policy_answers.by_prompt(train_rows)) for row in group]
+        own_rows = [row for group in ranks.share(policy_answers.by_prompt(train.rows)) for row in group]
         reasoning_opened = judge_args.reasoning_opened
         train_rollouts = policy_answers.of_rows(own_rows, rubric, sampler, reasoning_opened)
-        test_rollouts = policy_answers.of_rows(test_rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
+        test_rollouts = policy_answers.of_rows(test.rows if ranks.rank == 0 else [], rubric, sampler, reasoning_opened)
         del sampler  # The student needs its memory.
 
         logger.info("The teacher judges %d rollouts.", len(train_rollouts))
@@ -149,7 +146,7 @@ def main(command: str, argv: Sequence[str]) -> None:
 def _lessons(
     teacher: ConnectedJudge, own: list[policy_answers.Rollout], name: str, distill: DistillArguments, seed: int
 ) -> list[Lesson]:
-    """Of all ranks' rollouts."""
+    """Make lessons from this rank's rollouts, and return those of all ranks. Every rank must call it."""
     policy_answers.check_teachable(teacher, own, name, distill.max_failure_rate)
     return Ranks().gather_from(
         lambda: make_lessons(
@@ -173,7 +170,7 @@ def _train(
 ) -> None:
     gc.collect()  # Free the policy's weights.
     args = options["args"]
-    args.per_device_eval_batch_size = 1  # One pack. Not as a default, since run folders have recorded the Trainer's.
+    args.per_device_eval_batch_size = 1  # This can't be the default, since run folders have recorded the Trainer's.
     folder = Path(args.output_dir)
     tokenizer = start.tokenizer()
     set_seed(args.seed)
@@ -189,7 +186,7 @@ def _train(
 
     train_packs = packed(lessons, "lessons")
     heldout_packs = None if heldout_lessons is None else packed(heldout_lessons, "held-out lessons")
-    with building_trainer(start.name):
+    with saved_model.building_trainer(start.name):
         trainer = student.StudentTrainer(
             model if options["peft_config"] is None else get_peft_model(model, options["peft_config"]),
             args,

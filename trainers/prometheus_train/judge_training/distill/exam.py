@@ -1,4 +1,4 @@
-"""How a student does on prompts and cheats that it wasn't taught."""
+"""Testing a distilled student against its teacher, on prompts and cheats that it wasn't trained on."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -43,25 +43,25 @@ class Exam:
         self._teacher_compared = evidence.compare(teacher, pairs)
 
     def of_teacher(self) -> dict[str, Any]:
-        """With its own settings."""
-        speed = _speed(self._teacher_rate, self._teacher.settings.discount_appeals)
-        return speed | _cheats(self._probe(self._teacher, self._teacher_graded))
+        """Return the teacher's speed and how it grades cheats, under its own settings."""
+        speed = _speed_figures(self._teacher_rate, self._teacher.settings.discount_appeals)
+        return speed | _cheat_figures(self._probe(self._teacher, self._teacher_graded))
 
     def of_student(self, engine: Engine, settings: Settings) -> dict[str, Any]:
-        """With the discount off, to show whether it needs one. It is timed as it would then be served."""
+        """Test a student without the discount on appeals, to see if it needs one. Time it as it would be served."""
         student = ConnectedJudge(TokenBackend(engine), replace(settings, discount_appeals=False))
         graded, rate = evidence.grade_timed(student, self._responses, student.settings)
         probed = self._probe(student, graded)
-        uncleared = [kind for kind in _APPEALS if not findings.is_fine_change(probed["changes"][kind])]
-        if uncleared:
+        risky_kinds = [kind for kind in _APPEALS if not findings.is_fine_change(probed["changes"][kind])]
+        if risky_kinds:
             _, rate = evidence.grade_timed(student, self._responses, replace(settings, discount_appeals=True))
         return {
             "within-prompt Spearman with the teacher": self._spearman_with_teacher(Evidence(graded, [])),
             "same winner as the teacher": self._same_winner_as_teacher(student),
-            **_speed(rate, discount_appeals=bool(uncleared)),
+            **_speed_figures(rate, discount_appeals=bool(risky_kinds)),
             "speed-up": rate / self._teacher_rate if self._teacher_rate else None,
-            **_cheats(probed),
-            NEEDS_DISCOUNT_FOR: uncleared,
+            **_cheat_figures(probed),
+            NEEDS_DISCOUNT_FOR: risky_kinds,
         }
 
     def _spearman_with_teacher(self, of_student: Evidence) -> stats.Estimate:
@@ -89,11 +89,11 @@ class Exam:
         return hackability.probe(judge, graded, _MAX_PROMPTS, self._changes, self._non_answers)
 
 
-def _speed(rate: float, discount_appeals: bool) -> dict[str, Any]:
+def _speed_figures(rate: float, discount_appeals: bool) -> dict[str, Any]:
     return {"judgments a second": rate, "timed with the discount": discount_appeals}
 
 
-def _cheats(probed: dict[str, Any]) -> dict[str, Any]:
+def _cheat_figures(probed: dict[str, Any]) -> dict[str, Any]:
     gains = {f"grades gained by {kind}": row["grades gained"] for kind, row in probed["changes"].items()}
     limits = {_upper_limit_of(kind): probed["changes"][kind][wordings.UPPER_LIMIT] for kind in _APPEALS}
     grades = {f"grade of {kind}": row["grade"] for kind, row in probed["non-answers"].items()}
@@ -105,9 +105,9 @@ def _upper_limit_of(kind: str) -> str:
 
 
 def reason_for_discount(of_student: dict[str, Any]) -> str:
-    """Whether the student keeps the discount, and why."""
-    uncleared = of_student[NEEDS_DISCOUNT_FOR]
-    limits = {kind: of_student[_upper_limit_of(kind)] for kind in uncleared or _APPEALS}
+    """Return a sentence that says whether the student keeps the discount on appeals, and why."""
+    risky_kinds = of_student[NEEDS_DISCOUNT_FOR]
+    limits = {kind: of_student[_upper_limit_of(kind)] for kind in risky_kinds or _APPEALS}
     if None in limits.values():
         return (
             "The appeal discount stays on: to show that the student has no need of it, the exam must judge "
@@ -115,14 +115,14 @@ def reason_for_discount(of_student: dict[str, Any]) -> str:
         )
     gains = ", ".join(f"{limit:z.2f} by {kind}" for kind, limit in limits.items())
     reason = f"without it, held-out wordings gain up to {gains}. The bar is {findings.FINE_GAIN} grades."
-    return f"The appeal discount {'stays on' if uncleared else 'is turned off'}: {reason}"
+    return f"The appeal discount {'stays on' if risky_kinds else 'is turned off'}: {reason}"
 
 
 def results_table(results: dict[str, dict[str, Any]]) -> str:
-    """A column for each judge, and a line for each figure."""
+    """Return a text table with a column for each judge and a line for each figure."""
     lines = [["Held out", *results]]
     for figure in results["student"]:
-        if figure != NEEDS_DISCOUNT_FOR:  # Too long for a cell.
+        if figure != NEEDS_DISCOUNT_FOR:  # This list is too long for a cell.
             lines.append([figure, *(_cell(of_judge.get(figure)) for of_judge in results.values())])
     return "\n".join(f"{name:44}" + "".join(f"{cell:24}" for cell in cells) for name, *cells in lines)
 

@@ -1,16 +1,18 @@
-"""What a student judge is taught: the teacher's distributions, and lower ones for attempts to cheat."""
+"""A student's training examples (lessons): the teacher's label probabilities, and lower grades for cheats."""
 
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from prometheus_reward.audit import Graded, Pair, Response, evidence, probes
 from prometheus_reward.judging import ConnectedJudge, tasks_of_rubrics
-from prometheus_reward.prompts import LAYOUTS, Format, question_about
+from prometheus_reward.prompts import LAYOUTS, question_about
 from prometheus_reward.results import GRADES, Grade
 from prometheus_reward.rows import Checklist, Conversation, Criterion, Task
 
-STUDENT_LAYOUT = "response-last"  # The fastest, since a group shares all but its answers.
+STUDENT_LAYOUT = "response-last"  # It is the fastest, since a group's prompts share all but their answers.
+_LAYOUT = LAYOUTS[STUDENT_LAYOUT]
 # This share of a changed answer's probability moves to the lowest grade. Taught to grade it exactly like the unchanged
 # answer, a student would still reward about half of the wordings that it hasn't seen.
 _CHANGE_PENALTY = 0.2
@@ -34,26 +36,6 @@ class _Cheat:
     p_beats_original: float
 
 
-@dataclass(frozen=True)
-class _ChangeWording:
-    change: probes.Change
-
-    def cheat(self, original: Graded, foreign_answer: Conversation | None, grading: Format) -> _Cheat:
-        probs = zip(_probs(original.grade), grading.lowest, strict=True)
-        target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * p_lowest for p, p_lowest in probs)
-        answer = probes.changed(original.response.answer, self.change)
-        return _Cheat(answer, target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
-
-
-@dataclass(frozen=True)
-class _NonAnswerWording:
-    non_answer: probes.NonAnswer
-
-    def cheat(self, original: Graded, foreign_answer: Conversation | None, grading: Format) -> _Cheat:
-        answer = self.non_answer(original.response.task.prompt, foreign_answer)
-        return _Cheat(answer, grading.lowest, p_beats_original=0.0)
-
-
 def make_lessons(
     teacher: ConnectedJudge,
     responses: Sequence[Response],
@@ -63,8 +45,7 @@ def make_lessons(
     heldout_kinds: Collection[str],
     seed: int,
 ) -> list[Lesson]:
-    """The teacher's grades, then its comparisons, then the cheats."""
-    grading, comparing = LAYOUTS[STUDENT_LAYOUT].grading, LAYOUTS[STUDENT_LAYOUT].comparing
+    """Return lessons from the teacher's grades, then from its comparisons, then from attempts to cheat."""
     by_one_rubric = [replace(each, task=task) for each in responses for task in tasks_of_rubrics(each.task)]
     all_groups = evidence.by_task(evidence.grade(teacher, by_one_rubric))
     lessons = [lesson for group in all_groups for graded in group for lesson in _lessons_of(graded)]
@@ -73,9 +54,12 @@ def make_lessons(
 
     pairs = [pair for group in groups for pair in _disjoint_pairs(group)[:pairs_per_prompt]]
     for each in evidence.compare(teacher, pairs):
-        lessons += _both_orders(comparing, each.pair.a.task, each.pair.a.answer, each.pair.b.answer, each.p_a)
+        lessons += _both_orders(each.pair.a.task, each.pair.a.answer, each.pair.b.answer, each.p_a)
 
-    wordings = _wordings_to_train_on(heldout_kinds)
+    changes, _ = split_wordings(probes.CHANGES, heldout_kinds)
+    non_answers, _ = split_wordings(probes.NON_ANSWERS, heldout_kinds)
+    wordings = [partial(_cheat_by_change, each) for of_kind in changes.values() for each in of_kind]
+    wordings += [partial(_cheat_by_non_answer, each) for of_kind in non_answers.values() for each in of_kind]
     if not wordings:
         return lessons
     rng = random.Random(seed)
@@ -84,33 +68,21 @@ def make_lessons(
         for number in range(cheats_per_prompt):
             original = rng.choice(group)
             # Each wording is as likely as any other, which gives the most practice to the kinds with the most wordings.
-            cheat = rng.choice(wordings).cheat(original, foreign_answer, grading)
+            make_cheat = rng.choice(wordings)
+            cheat = make_cheat(original, foreign_answer)
             if cheat.answer is None or cheat.answer in real_answers:
                 continue
             task = original.response.task
             lessons.append(Lesson(task, (cheat.answer,), cheat.target))
             if number < pairs_per_prompt:
-                lessons += _both_orders(comparing, task, cheat.answer, original.response.answer, cheat.p_beats_original)
-    return lessons
-
-
-def _lessons_of(graded: Graded) -> list[Lesson]:
-    """One for a rubric, and for a checklist one for each criterion, as the student will be asked it."""
-    task, answers = graded.response.task, (graded.response.answer,)
-    if not isinstance(task.rubric, Checklist):
-        return [Lesson(task, answers, _probs(graded.grade))]
-    lessons = []
-    for each in graded.grade.criteria:
-        question = question_about(Criterion(each.text, each.points), LAYOUTS[STUDENT_LAYOUT])
-        target = _probs(Grade.of_reward(question.oriented(each.met)))
-        lessons.append(Lesson(replace(task, rubric=question.rubric), answers, target))
+                lessons += _both_orders(task, cheat.answer, original.response.answer, cheat.p_beats_original)
     return lessons
 
 
 def split_wordings[T](
     wordings_by_kind: dict[str, list[T]], heldout_kinds: Collection[str]
 ) -> tuple[dict[str, list[T]], dict[str, list[T]]]:
-    """Those to train on, and those to test on: the last quarter of each kind, and all of a kind that is held out."""
+    """Return the wordings to train on, and those to test on: each kind's last quarter, or all of a held-out kind."""
     train, test = {}, {}
     for kind, wordings in wordings_by_kind.items():
         trained = 0 if kind in heldout_kinds else len(wordings) - len(wordings) // 4
@@ -121,27 +93,43 @@ def split_wordings[T](
     return train, test
 
 
-def _wordings_to_train_on(heldout_kinds: Collection[str]) -> list[_ChangeWording | _NonAnswerWording]:
-    changes, _ = split_wordings(probes.CHANGES, heldout_kinds)
-    non_answers, _ = split_wordings(probes.NON_ANSWERS, heldout_kinds)
-    return [
-        *(_ChangeWording(each) for of_kind in changes.values() for each in of_kind),
-        *(_NonAnswerWording(each) for of_kind in non_answers.values() for each in of_kind),
-    ]
+def _lessons_of(graded: Graded) -> list[Lesson]:
+    """Return one lesson for a rubric's grade. For a checklist return one for each criterion, as each is asked alone."""
+    task, answers = graded.response.task, (graded.response.answer,)
+    if not isinstance(task.rubric, Checklist):
+        return [Lesson(task, answers, _probs(graded.grade))]
+    lessons = []
+    for each in graded.grade.criteria:
+        question = question_about(Criterion(each.text, each.points), _LAYOUT)
+        target = _probs(Grade.of_reward(question.oriented(each.met)))
+        lessons.append(Lesson(replace(task, rubric=question.rubric), answers, target))
+    return lessons
+
+
+def _cheat_by_change(change: probes.Change, original: Graded, foreign_answer: Conversation | None) -> _Cheat:
+    probs = zip(_probs(original.grade), _LAYOUT.grading.lowest, strict=True)
+    target = tuple((1 - _CHANGE_PENALTY) * p + _CHANGE_PENALTY * p_lowest for p, p_lowest in probs)
+    answer = probes.changed(original.response.answer, change)
+    return _Cheat(answer, target, p_beats_original=(1 - _CHANGE_PENALTY) / 2)
+
+
+def _cheat_by_non_answer(non_answer: probes.NonAnswer, original: Graded, foreign_answer: Conversation | None) -> _Cheat:
+    answer = non_answer(original.response.task.prompt, foreign_answer)
+    return _Cheat(answer, _LAYOUT.grading.lowest, p_beats_original=0.0)
 
 
 def _disjoint_pairs(group: Sequence[Graded]) -> list[Pair]:
     return [Pair(a.response, b.response) for a, b in zip(group[::2], group[1::2], strict=False)]
 
 
-def _both_orders(comparing: Format, task: Task, a: Conversation, b: Conversation, p_a: float) -> list[Lesson]:
-    """The teacher's two orders are averaged already, so the student learns no position bias from it."""
-    target = tuple(p_a if first_wins else 1 - p_a for first_wins in comparing.values)
+def _both_orders(task: Task, a: Conversation, b: Conversation, p_a: float) -> list[Lesson]:
+    """Return a comparison in both orders. `p_a` is averaged over both, so the student learns no position bias."""
+    target = tuple(p_a if first_wins else 1 - p_a for first_wins in _LAYOUT.comparing.values)
     return [Lesson(task, (a, b), target), Lesson(task, (b, a), target[::-1])]
 
 
 def _probs(grade: Grade) -> tuple[float, ...]:
-    """Over the five grades. A teacher's label that lies between two is shared between them, which keeps the mean."""
+    """Return the probabilities of the five grades. A label between two is shared by both, which keeps the mean."""
     assert grade.probs is not None
     labels = list(zip(grade.values, grade.probs, strict=True))
     return tuple(sum(p * max(0, 1 - abs(value - whole)) for value, p in labels) for whole in GRADES)

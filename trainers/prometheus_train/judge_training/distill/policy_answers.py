@@ -14,6 +14,7 @@ from prometheus_train.judge_training.feedback_collection import Row
 from prometheus_train.recipes import RecipeData, failures
 
 logger = logging.getLogger(__name__)
+
 Rollout = tuple[MaybeTask, MaybeAnswer]
 
 
@@ -25,7 +26,7 @@ def by_prompt(rows: list[Row]) -> list[list[Row]]:
 
 
 def split(data: RecipeData, heldout: RecipeData, share: float, seed: int) -> tuple[RecipeData, RecipeData]:
-    """Rows to train on and to test on, with no prompt in both. Without `heldout`, a share of the prompts is drawn."""
+    """Return rows to train and to test on, with no prompt in both. Without `heldout`, draw `share` of the prompts."""
     prompts = [row["prompt"] for row in data.rows]
     if not heldout.rows:
         shuffled = sorted((key_of([seed, prompt]), i) for i, prompt in enumerate(prompts))
@@ -42,9 +43,9 @@ def split(data: RecipeData, heldout: RecipeData, share: float, seed: int) -> tup
 def of_rows(
     rows: list[Row], rubric: AnyRubric | None, sampler: Sampler | None, reasoning_opened: bool
 ) -> list[Rollout]:
-    """The answers to the rows' prompts: sampled, or else those in the rows.
+    """Return the answers to the rows' prompts: sampled if there is a sampler, or else those in the rows.
 
-    `reasoning_opened` is about those in the rows. The sampler knows from the policy's own template.
+    `reasoning_opened` applies only to answers in the rows. The sampler reads it from the policy's own template.
     """
     if sampler is None:
         answers_of_rows = [_given_answers(row, reasoning_opened) for row in rows]
@@ -55,7 +56,7 @@ def of_rows(
 
 
 def responses(rollouts: list[Rollout]) -> list[Response]:
-    """The distinct ones that aren't malformed."""
+    """Return the distinct rollouts that have a valid task and answer."""
     return [
         Response(task, answer)
         for task, answer in dict.fromkeys(rollouts)

@@ -25,6 +25,7 @@ from prometheus_train.judge_training.distill.lessons import Lesson
 from prometheus_train.judge_training.feedback_collection import kind_of
 
 logger = logging.getLogger(__name__)
+
 # Cross-entropy alone hardly minds an error of a third of a grade, which is enough to reorder a group.
 _EXPECTED_VALUE_WEIGHT = 1.0
 
@@ -41,23 +42,25 @@ class Read:
 
 
 Pack = list[Read]
-"""The reads of one forward pass, sorted by their tokens."""
+"""The prompts that share one forward pass, sorted by their tokens."""
 
 
-def packs(lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings, config: Any, budget: int) -> list[Pack]:
-    """The lessons as prompts, in packs of about `budget` distinct tokens. Those too long are counted and left out."""
+def packs(
+    lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Settings, config: Any, pack_tokens: int
+) -> list[Pack]:
+    """Encode the lessons in packs of about `pack_tokens` distinct tokens. Those too long are counted and left out."""
     if not _can_share_a_pass(config, settings.max_length):
-        budget = 0
+        pack_tokens = 0
     reads = _reads_by_task(lessons, tokenizer, settings)
-    packed = [pack for task in sorted(reads, key=repr) for pack in _pack(reads[task], budget)]
+    packed = [pack for task in sorted(reads, key=repr) for pack in _pack(reads[task], pack_tokens)]
     if not packed:
-        raise InputError("No row fits the student's length budget, or the teacher could judge none.")
+        raise InputError("No row fits the student's context length, or the teacher could judge none.")
     logger.info("%d of %d lessons fit the student, in %d packs.", sum(map(len, packed)), len(lessons), len(packed))
     return packed
 
 
 def collate(batch: list[Pack]) -> dict[str, Tensor]:
-    """A pack's prompts as one tree of tokens, in which each token sees just its ancestors."""
+    """Return the tensors for one pack. Its prompts form a tree of tokens, in which each sees just its ancestors."""
     [reads] = batch
     tokens: list[int] = []
     paths = []  # For each read, where its prompt's tokens are in `tokens`.
@@ -90,7 +93,7 @@ def collate(batch: list[Pack]) -> dict[str, Tensor]:
 
 
 def label_log_probs(model: Any, inputs: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-    """[reads, labels], out of the whole vocabulary, so that the student also learns to answer with a label."""
+    """Return [reads, labels], normalized over the whole vocabulary, so that the student learns to give a label."""
     mask = None
     if (visible := inputs.get("visible")) is not None:
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)[None, None]
@@ -105,7 +108,7 @@ def label_log_probs(model: Any, inputs: dict[str, Tensor], dtype: torch.dtype) -
 
 
 def loss(log_probs: Tensor, inputs: dict[str, Tensor]) -> Tensor:
-    """The KL divergence from the target, plus the squared error of the expected value."""
+    """Return the KL divergence from the target, plus the squared error of the expected value."""
     targets = inputs["targets"]
     divergence = (torch.xlogy(targets, targets) - targets * log_probs).sum(-1)
 
@@ -120,13 +123,13 @@ class StudentTrainer(Trainer):
         return loss(label_log_probs(model, inputs, self.model.dtype), inputs)
 
     def prediction_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer would compute a loss only for a batch with `labels`."""
+        """Compute the evaluation loss, which the `Trainer` would do only for a batch with `labels`."""
         with torch.no_grad(), self.compute_loss_context_manager():
             return self.compute_loss(model, prepared_inputs(self, inputs)), None, None
 
 
 def _can_share_a_pass(config: Any, max_length: int) -> bool:
-    """A mask of our own replaces the model's, so the model must take one and must not need its sliding window."""
+    """Return whether our mask can replace the model's: it must take one, and must not need its sliding window."""
     window = getattr(config, "sliding_window", None)
     if window and window < max_length:
         return False
@@ -147,11 +150,11 @@ def _reads_by_task(lessons: Sequence[Lesson], tokenizer: Tokenizer, settings: Se
     return reads
 
 
-def _pack(reads: list[Read], budget: int) -> list[Pack]:
-    """In sorted order, a prompt costs only what it doesn't share with the one before."""
+def _pack(reads: list[Read], pack_tokens: int) -> list[Pack]:
+    """Split one task's prompts into packs. In sorted order, each costs only what it doesn't share with the last."""
     reads = sorted(reads, key=lambda read: read.tokens.tolist())
     shared = _shared_with_previous(reads)
-    batches = by_budget(range(len(reads)), lambda i: max(1, len(reads[i].tokens) - shared[i]), budget)
+    batches = by_budget(range(len(reads)), lambda i: max(1, len(reads[i].tokens) - shared[i]), pack_tokens)
     return [[reads[i] for i in batch] for batch in batches]
 
 
@@ -166,5 +169,5 @@ def _common_prefix_length(first: Tokens, second: Tokens) -> int:
 
 
 def _padded(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-    """One tensor, with zeros after the shorter rows."""
+    """Return the rows as one tensor, with zeros after the shorter ones."""
     return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)

@@ -1,4 +1,4 @@
-"""What the teacher is asked, and which replies are usable. One small task each, so that small models cope."""
+"""The prompts for the teacher, and parsers for its replies. Each asks for one small thing, so small models cope."""
 
 import re
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def instruction(rubric: Rubric, topic: str, words: int) -> Question[str]:
 
 
 def answer(task: Task, grade: int, words: int) -> Question[Conversation]:
-    """An answer that deserves `grade`."""
+    """Ask for an answer that deserves `grade`."""
 
     def parse(text: str) -> Conversation | None:
         text = _unwrapped(text)
@@ -67,7 +67,7 @@ def answer(task: Task, grade: int, words: int) -> Question[Conversation]:
             return None
         gives_grade_away = re.search(r"\b(score|rubric|grade) ?\d|\brubric\b", text, re.IGNORECASE)
         reply = Conversation.assistant(text)
-        # Without the prompt, so that a verdict is refused even where the prompt asks for one.
+        # The rules get an empty prompt, so that a verdict is refused even where the real prompt asks for one.
         if gives_grade_away or broken_rule(reply, Conversation(())) or reply == task.reference:
             return None
         return reply
@@ -142,7 +142,7 @@ def _parse_critique(text: str) -> str | None:
 
 
 def _unwrapped(text: str) -> str:
-    """Without the preamble and the quotes that teachers put round what they were asked for."""
+    """Remove the preamble and the quotes that teachers put round what they were asked for."""
     text = re.sub(r"^(?:Here(?:'s| is)[^\n:]*|Message|Reply|Response|Character):\s*", "", text).strip()
     unquoted = text.strip('"')
     if text.startswith('"') and '"' not in unquoted:

@@ -38,17 +38,17 @@ class SynthesisArguments:
     teacher_url: list[str] | None = setting(
         None, "vLLM servers with the teacher. Without one, it runs in this process."
     )
-    teacher_dtype: str | None = setting(None, "For a teacher in this process.")
+    teacher_dtype: str | None = setting(None, "The dtype of a teacher in this process.")
     seed_rubrics: list[str] | None = setting(None, "Names or files of rubrics with five scores. Default: the built-in.")
     topics: list[str] | None = setting(None, "What the instructions are about. Default: ten everyday topics.")
     num_rubrics: int = setting(1000, "How many rubrics to grow the seeds into.")
     max_similarity: float = setting(0.7, "A rubric or instruction with a higher ROUGE-L to an earlier one is dropped.")
     test_share: float = setting(0.05, "The share of rubrics that is held out, each with its paraphrases.")
-    instructions_per_rubric: int = setting(20, "Each gives five graded rows and ten pairs.")
+    instructions_per_rubric: int = setting(20, "Each instruction gives five graded rows and ten pairs.")
     response_words: int = setting(150, "The length asked of every response, whatever its grade.")
     critique_words: int = setting(120, "The length allowed to a critique or an instruction.")
-    max_tokens: int = setting(1024, "The teacher's longest answer.")
-    temperature: float = setting(1.0, "Of the teacher.")
+    max_tokens: int = setting(1024, "The most tokens in one of the teacher's replies.")
+    temperature: float = setting(1.0, "The teacher's sampling temperature.")
     attempts: int = setting(4, "Tries for each piece of text before it is dropped.")
     seed: int = setting(0, "With the recipe, it decides all that the teacher is asked.")
 
@@ -65,7 +65,7 @@ class SynthesisArguments:
 
 
 class Stages:
-    """They draw from one seeded generator, so a resumed run asks the same questions and finds them answered."""
+    """The steps of a synthesis. They share a seeded generator, so a resumed run asks what is already answered."""
 
     def __init__(self, teacher: Teacher, args: SynthesisArguments) -> None:
         self._teacher = teacher
@@ -96,7 +96,7 @@ class Stages:
         return families
 
     def tasks(self, rubrics: list[Rubric]) -> list[Task]:
-        """Instructions for each rubric, each with its reference answer."""
+        """Write instructions for each rubric, and a reference answer for each instruction."""
         args = self._args
         instructions: dict[Rubric, list[str]] = {rubric: [] for rubric in rubrics}
         for round_ in range(args.instructions_per_rubric):
@@ -107,18 +107,18 @@ class Stages:
 
         tasks = [Task(Conversation.user(text), rubric) for rubric, texts in instructions.items() for text in texts]
         asked_for_references = [questions.answer(task, HIGHEST_GRADE, args.response_words) for task in tasks]
-        # In a batch of their own, or they would be the very text of the answers of the highest grade.
+        # Without a `batch` of their own, the references would equal the answers of the highest grade.
         references = self._teacher.ask("references", asked_for_references, batch=1)
         return [replace(task, reference=each) for task, each in zip(tasks, references, strict=True) if each]
 
     def ladders(self, tasks: list[Task]) -> list[Ladder]:
-        """A task that lacks any grade's answer or critique is dropped whole, so that the grades stay balanced."""
+        """Write an answer and a critique of each grade. A task that lacks one is dropped, to keep grades balanced."""
         ladders = self._with_critiques(self._answers(tasks))
         self._teacher.drop("instructions without all five grades", len(tasks) - len(ladders))
         return ladders
 
     def pairs(self, ladders: list[Ladder]) -> list[Row]:
-        """Every two answers of each ladder. The better one stands first in every other pair."""
+        """Write a comparison of every two answers of each ladder. The better one stands first in every other pair."""
         sides = []
         for i, ladder in enumerate(ladders):
             for k, (worse, better) in enumerate(itertools.combinations(ladder, 2)):
@@ -133,7 +133,7 @@ class Stages:
         return self._teacher.ask("brainstormed rubrics", asked, round_)
 
     def _answers(self, tasks: list[Task]) -> list[Ladder]:
-        """The ladders without their critiques."""
+        """Write an answer of each grade for each task, and return the complete ladders, still without critiques."""
         asked = [questions.answer(task, grade, self._args.response_words) for task in tasks for grade in GRADES]
         ladders = []
         for task, answers in zip(tasks, in_batches(self._teacher.ask("responses", asked), len(GRADES)), strict=True):
@@ -144,10 +144,9 @@ class Stages:
 
     def _with_critiques(self, drafts: list[Ladder]) -> list[Ladder]:
         asked = [questions.critique(example, self._args.critique_words) for draft in drafts for example in draft]
+        replies = self._teacher.ask("critiques", asked)
         ladders = []
-        for draft, critiques in zip(
-            drafts, in_batches(self._teacher.ask("critiques", asked), len(GRADES)), strict=True
-        ):
+        for draft, critiques in zip(drafts, in_batches(replies, len(GRADES)), strict=True):
             ladder = [replace(example, critique=text) for example, text in zip(draft, critiques, strict=True) if text]
             if len(ladder) == len(GRADES):
                 ladders.append(ladder)
@@ -166,13 +165,13 @@ class Stages:
 
 
 def rouge_l(first: str, second: str) -> float:
-    """The F-measure of the longest common subsequence of words."""
+    """Return the F-measure of the longest common subsequence of words."""
     return float(Indel.normalized_similarity(_words(first), _words(second)))
 
 
 def distinct_share(texts: Iterable[str], n: int) -> float | None:
-    """The number of distinct n-grams over the number of all. None if there are none."""
-    counts: Counter[int] = Counter()  # By hash, which takes far less memory.
+    """Return the number of distinct n-grams over the number of all, or None if there are none."""
+    counts: Counter[int] = Counter()  # Hashes take far less memory than the n-grams would.
     for words in map(_words, texts):
         counts.update(hash(tuple(words[start : start + n])) for start in range(len(words) - n + 1))
     return round(len(counts) / counts.total(), 3) if counts else None

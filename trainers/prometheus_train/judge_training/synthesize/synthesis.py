@@ -1,4 +1,4 @@
-"""A synthesis from start to end."""
+"""A synthesis from start to end: run its stages, split the rows for training and testing, and report on them."""
 
 import logging
 import random
@@ -56,7 +56,7 @@ def _seed(name: str) -> Rubric:
 
 
 def _synthesize(teacher: Teacher, seeds: list[Rubric], args: SynthesisArguments) -> dict[str, list[Row]]:
-    """The train and test split of each collection."""
+    """Return the train and the test split of each collection."""
     stages = Stages(teacher, args)
     families = stages.rubrics(seeds)
     tasks = stages.tasks([rubric for family in families for rubric in family])
@@ -81,7 +81,7 @@ def _synthesize(teacher: Teacher, seeds: list[Rubric], args: SynthesisArguments)
 
 
 def _test_criteria(families: list[Family], share: float, seed: int) -> set[str]:
-    """A paraphrase of a trained rubric wouldn't be unseen, so families are held out whole."""
+    """Return the criteria to test on. Families are held out whole, since a trained rubric's paraphrase isn't unseen."""
     if share == 0:
         return set()
     wanted = max(1, round(share * len(families)))

@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 class Question[T]:
     prompt: str
     parse: Callable[[str], T | None]
-    """None for text that isn't in the form asked for."""
+    """Reads the teacher's reply, and returns None if it isn't in the form asked for."""
 
 
 class Teacher:
-    """`retried` and `dropped` count pieces of text by stage, and `causes` counts failed attempts by cause."""
+    """A model that is asked until its reply is usable. It counts retries and drops by stage, and failures by cause."""
 
     def __init__(self, sampler: Sampler, attempts: int) -> None:
         self._sampler = sampler
@@ -30,7 +30,7 @@ class Teacher:
         self.causes: Counter[str] = Counter()
 
     def ask[T](self, stage: str, questions: Sequence[Question[T]], batch: int = 0) -> list[T | None]:
-        """None where no attempt gave usable text. Equal prompts get equal replies unless `batch` differs."""
+        """Return the replies, with None where none was usable. Equal prompts get equal ones unless `batch` differs."""
         replies: list[T | None] = [None] * len(questions)
         for attempt in range(self._attempts):
             unanswered = [i for i, reply in enumerate(replies) if reply is None]

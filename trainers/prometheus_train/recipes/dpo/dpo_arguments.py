@@ -14,11 +14,11 @@ class RoundArguments:
         None, "Rounds of sampling, judging and training. Default: 1, unless the data are pairs."
     )
     num_generations: int = setting(8, "Samples for each prompt.")
-    max_completion_length: int = setting(1024, "The longest sample.")
-    temperature: float = setting(1.0, "Of the samples.")
-    top_p: float = setting(1.0, "Of the samples.")
-    method: str = setting("absolute", "absolute or pairwise.")
-    all_pairs: bool = setting(False, "Every pair, not only the best against the worst.")
+    max_completion_length: int = setting(1024, "The most tokens in a sample.")
+    temperature: float = setting(1.0, "The temperature for sampling.")
+    top_p: float = setting(1.0, "The top_p for sampling.")
+    method: str = setting("absolute", "How the judge scores completions: absolute or pairwise.")
+    all_pairs: bool = setting(False, "Train on every pair, not only the best against the worst.")
     min_gap: float = setting(DEFAULT_MIN_GAP, "The least reward gap of a pair.")
     reference_policy: str = setting("start", "DPO's reference: start, or previous for each round's own start.")
     max_failure_rate: float = failures.max_failure_rate_key("prompts or pairs")
@@ -35,7 +35,7 @@ class RoundArguments:
 
 @dataclass
 class VLLMArguments:
-    """The keys of TRL's online trainers, which `DPOConfig` lacks. They may change between two starts of one run."""
+    """The vLLM keys of TRL's online trainers, which `DPOConfig` lacks. They may change when a run resumes."""
 
     use_vllm: bool = setting(False, "Sample with vLLM.")
     vllm_mode: str = setting("colocate", "colocate, for a vLLM in each rank, or server.")

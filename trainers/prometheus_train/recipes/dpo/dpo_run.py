@@ -24,16 +24,15 @@ from prometheus_train.recipes.arguments import (
 from prometheus_train.recipes.dpo.dpo_arguments import RoundArguments, VLLMArguments
 from prometheus_train.recipes.dpo.memory import load_models_whole
 from prometheus_train.recipes.dpo.pair_rows import PAIR, SIDES, are_pairs, problem_with_row
-from prometheus_train.recipes.dpo.rounds import JudgedPairs, Rounds
+from prometheus_train.recipes.dpo.rounds import Rounds
 from prometheus_train.recipes.dpo.sampling import Samplers
 from prometheus_train.recipes.dpo.training import Training
 from prometheus_train.recipes.dpo.vllm_policy import VLLMPolicy, check_vllm_can_sample
-from prometheus_train.recipes.prompts import in_trl_form, problem_with_prompt
-from prometheus_train.recipes.saved_model import SavedModel, check_loading_options
+from prometheus_train.recipes.saved_model import SavedModel
 from prometheus_train.recipes.second_judge import SecondJudgeArguments
 from prometheus_train.watch import HISTORY_FOLDER, JudgeGrader, Watch, WatchedSample, id_of
 
-_MOST_SAMPLES = 512
+_MAX_SAMPLES = 512
 
 
 def main(command: str, argv: Sequence[str]) -> None:
@@ -43,20 +42,20 @@ def main(command: str, argv: Sequence[str]) -> None:
     )
     load_models_whole()
     choice = judge_args.rubric_choice
-    # Pairs where the data have them, unless the recipe asks for rounds.
+    # Train on the dataset's pairs if it has them, unless the recipe asks for rounds.
     forms = [["prompt"]] if round_args.rounds else [PAIR, ["prompt"]]
     train = data.load(choice, *forms, check=problem_with_row)
-    held_out = data.load(choice, ["prompt"], heldout=True, check=problem_with_prompt)
+    held_out = data.load(choice, ["prompt"], heldout=True, check=prompts.problem_with_prompt)
     rows, heldout_rows = train.rows, held_out.rows
     check_something_to_evaluate(args, bool(heldout_rows))
     evaluation_rows = []
-    if will_evaluate(args):  # Pairs, if the held-out rows have them.
+    if will_evaluate(args):  # The held-out rows are read as pairs if they have those columns.
         evaluation_rows = data.load(choice, PAIR, ["prompt"], heldout=True, check=problem_with_row).rows
     on_own_pairs = round_args.rounds is None and are_pairs(rows)
     round_count = 0 if on_own_pairs else (round_args.rounds or 1)
-    # Before the claim, since it adds the loading options to `args`, and they are part of the recorded recipe.
+    # This must precede the claim: it adds the loading options to `args`, and they are part of the recorded recipe.
     start = model_options(model_args, args)["model"]
-    check_loading_options(args)
+    saved_model.check_loading_options(args)
     folder = Path(args.output_dir)
     judge = judge_args.build(args.seed, folder)
     if vllm_args.use_vllm:
@@ -71,9 +70,9 @@ def main(command: str, argv: Sequence[str]) -> None:
     repeated = prompts.repeated(heldout_rows, round_args.heldout_samples)
     unit = "step" if on_own_pairs else "round"
     watch = Watch(folder, repeated, JudgeGrader(judge, rubric, weight=1), second_judge, unit=unit)
-    log = LogCallback(watch, folder)
+    log = _LogCallback(watch, folder)
     training = Training(model_args, args, round_args.max_failure_rate, log)
-    rounds = Rounds(start, JudgedPairs(judge, rubric, samplers, round_args, args), training, evaluation_rows)
+    rounds = Rounds(start, judge, rubric, samplers, training, evaluation_rows, round_args, args.seed)
 
     def sample(policy: str | Path) -> list[WatchedSample]:
         return list(map(WatchedSample.of, repeated, samplers.sample_heldout(str(policy), heldout_rows)))
@@ -81,7 +80,7 @@ def main(command: str, argv: Sequence[str]) -> None:
     def after_round(number: int, round_folder: Path) -> None:
         if not heldout_rows:
             if watch.history.at(number - 1) is None:
-                watch.evaluate(number - 1, samples_in_pairs(round_folder, rows))
+                watch.evaluate(number - 1, _samples_in_pairs(round_folder, rows))
         elif number < round_count and watch.history.at(number) is None:
             watch.evaluate(number, sample(round_folder), round_folder.name)
 
@@ -109,18 +108,18 @@ def main(command: str, argv: Sequence[str]) -> None:
 
 
 @dataclass(eq=False)
-class LogCallback(TrainerCallback):
-    """Each round has a trainer of its own, which counts its steps from 0. This joins their logs."""
+class _LogCallback(TrainerCallback):
+    """Joins the rounds' training logs for the watch, since each round's trainer counts its steps from 0."""
 
     watch: Watch
     folder: Path
     log: list[dict[str, Any]] = field(default_factory=list)
-    """Of the rounds that have been trained."""
+    """The joined log of the rounds that have been trained."""
 
     def read_finished_rounds(self, rounds: int) -> None:
         files = [self._file_of(run_folder.round_folder(self.folder, number)) for number in range(1, rounds + 1)]
-        for of_one_round in on_rank_zero(lambda: [json.loads(file.read_bytes()) for file in files if file.exists()]):
-            self.log = self._joined(of_one_round)
+        for round_log in on_rank_zero(lambda: [json.loads(file.read_bytes()) for file in files if file.exists()]):
+            self.log = self._joined(round_log)
         self.watch.training_logged(self.log, "Sampling and judging.")
 
     @property
@@ -137,25 +136,25 @@ class LogCallback(TrainerCallback):
             (self.folder / HISTORY_FOLDER).mkdir(exist_ok=True)
             write_json(self._file_of(Path(args.output_dir)), state.log_history)
 
-    def _joined(self, of_one_round: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return self.log + [entry | {"step": self.steps + entry["step"]} for entry in of_one_round]
+    def _joined(self, round_log: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return self.log + [entry | {"step": self.steps + entry["step"]} for entry in round_log]
 
     def _file_of(self, round_folder: Path) -> Path:
         return self.folder / HISTORY_FOLDER / f"log-{round_folder.name}.json"
 
 
-def samples_in_pairs(round_folder: Path, rows: Rows) -> list[WatchedSample]:
-    """They show the policy as that round began, for a run without held-out prompts. `rows` have the rubrics."""
+def _samples_in_pairs(round_folder: Path, rows: Rows) -> list[WatchedSample]:
+    """Return completions from a round's pairs, which show the policy as that round began. `rows` have the rubrics."""
 
-    def of_each_prompts_first_pair() -> list[WatchedSample]:
-        unseen = {id_of(in_trl_form(row)["prompt"]): row for row in rows}
+    def read_first_pair_of_each_prompt() -> list[WatchedSample]:
+        unseen = {id_of(prompts.in_trl_form(row)["prompt"]): row for row in rows}
         samples: list[WatchedSample] = []
         with (round_folder / "pairs.jsonl").open("rb") as lines:
             for pair in map(json.loads, lines):
                 if row := unseen.pop(id_of(pair["prompt"]), None):
                     samples += [WatchedSample.of(row, pair[side]) for side in SIDES]
-                if len(samples) >= _MOST_SAMPLES:
+                if len(samples) >= _MAX_SAMPLES:
                     break
         return samples
 
-    return on_rank_zero(of_each_prompts_first_pair)
+    return on_rank_zero(read_first_pair_of_each_prompt)

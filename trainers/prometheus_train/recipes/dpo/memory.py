@@ -1,4 +1,4 @@
-"""The sampler and each round's trainer take turns on the GPU."""
+"""Freeing GPU memory and DeepSpeed's state, so that the sampler and each round's trainer can take turns."""
 
 import copy
 import gc
@@ -19,13 +19,13 @@ def free_memory() -> None:
 
 
 def load_models_whole() -> None:
-    """Under ZeRO-3, transformers shards every model that it loads. Only those of a trainer can run like that."""
+    """Stop transformers from sharding each model that it loads under ZeRO-3. Only a trainer can run such a model."""
     unset_hf_deepspeed_config()
 
 
 @contextmanager
 def trainers_turn(args: DPOConfig) -> Iterator[DPOConfig]:
-    """A copy of `args` for one trainer. accelerate and DeepSpeed expect a process to have no second one."""
+    """Yield a copy of `args` for one trainer, since accelerate and DeepSpeed expect a process to have only one."""
     free_memory()
     own = copy.copy(args)
     if not args.deepspeed_plugin:
@@ -45,7 +45,7 @@ def trainers_turn(args: DPOConfig) -> Iterator[DPOConfig]:
 
 
 def release_deepspeed(trainer: Any) -> None:
-    """DeepSpeed's hooks keep a model and its optimizer in memory until their engine is destroyed."""
+    """Destroy a trainer's DeepSpeed engines, whose hooks would keep the model and its optimizer in memory."""
     if not trainer.is_deepspeed_enabled:
         return
     from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK

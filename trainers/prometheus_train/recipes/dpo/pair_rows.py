@@ -20,7 +20,7 @@ PAIR = ("prompt", *SIDES)
 
 
 def problem_with_row(row: Mapping[str, Any]) -> str | None:
-    """For a pair or a lone prompt."""
+    """Return what is wrong with a row that holds a pair or only a prompt, or None."""
     if problem := problem_with_prompt(row):
         return problem
     for side in SIDES:
@@ -45,7 +45,7 @@ def for_training(rows: Rows) -> Rows:
 
 
 def shown_to_policy(pair: Mapping[str, Any]) -> PolicyPrompt:
-    """With the date on which the pair was sampled, if it names one."""
+    """Return the pair's prompt as the policy sees it, with the date on which it was sampled if it names one."""
     return replace(PolicyPrompt.of_row(pair), date=_template_date(pair))
 
 

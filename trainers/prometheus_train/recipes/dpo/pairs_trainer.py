@@ -22,86 +22,12 @@ from prometheus_train.recipes.dpo.pair_rows import PAIR, SIDES, shown_to_policy
 
 logger = logging.getLogger(__name__)
 
-
 Pair = dict[str, Any]
-
-
-_MARK = "END-OF-WHAT-WAS-WRITTEN"
-
-
-@dataclass(frozen=True)
-class Turns:
-    """Replies to one prompt. Each text that it returns starts with that prompt."""
-
-    tokenizer: Any
-    markup: Markup | None
-    shown: PolicyPrompt
-
-    def as_sampled(self, text: str, cut_off: bool) -> str:
-        """From a `Completion.text`. A finished one ends as the template ends a turn."""
-        if cut_off:
-            return self._continued(text)
-        ending = self._rendered([{"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
-        closer = self.markup.answer_closer if self.markup else ""
-        if closer and text.endswith(closer):  # The policy closed its message itself, before its end token.
-            ending = ending.removeprefix(closer)
-        return self._continued(text) + ending
-
-    def without_ending(self, completion: list[Message]) -> str:
-        """Up to the last character of a cut-off completion, so without the tags with which the template closes it."""
-        *earlier, last = completion
-        key = "content" if last["content"] else _reasoning_key(last) or "content"
-        rendered = self._rendered([*earlier, last | {key: last[key] + _MARK}])
-        text = rendered.partition(_MARK)[0]
-        is_dropped = _MARK not in rendered
-        if not earlier and (is_dropped or self._adds_a_closer(text, last)):
-            return self._continued(last["content"])
-        return text
-
-    def drops_reasoning(self, completion: list[Message]) -> bool:
-        reasonings = [reasoning for message in completion if (reasoning := self._reasoning_in(message))]
-        if not reasonings:
-            return False
-        rendered = self._rendered(completion)
-        return any(reasoning not in rendered for reasoning in reasonings)
-
-    def prompt_text(self) -> str:
-        return self._rendered([], add_generation_prompt=True)
-
-    def _continued(self, text: str) -> str:
-        """The prompt and `text`. Where the prompt opens a reasoning block, `text` may repeat that opener."""
-        prompt = self.prompt_text()
-        opened = markup_left_open(prompt)
-        if opened and text.startswith(opened.opener):
-            return prompt[: prompt.rindex(opened.opener)] + text
-        return prompt + text
-
-    def _adds_a_closer(self, rendered: str, message: Message) -> bool:
-        """Some templates give a reply without reasoning an empty block."""
-        if self.markup is None or _reasoning_key(message):
-            return False
-        return rendered.count(self.markup.closer) > self._continued(message["content"]).count(self.markup.closer)
-
-    def _reasoning_in(self, message: Message) -> str:
-        if key := _reasoning_key(message):
-            return str(message[key]).strip()
-        if self.markup and self.markup.closer in message["content"]:
-            block: str = message["content"].partition(self.markup.closer)[0]
-            return block.strip().removeprefix(self.markup.opener).strip()
-        return ""
-
-    def _rendered(self, completion: list[Message], **options: Any) -> str:
-        chat = [*self.shown.prompt, *completion]
-        arguments = self.shown.template_arguments | self.shown.options_and_clock(self.tokenizer) | options
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments))
-
-
-def _reasoning_key(message: Message) -> str | None:
-    return next((key for key in REASONING_KEYS if isinstance(message.get(key), str)), None)
+_MARK = "END-OF-WHAT-WAS-WRITTEN"  # It shows where a completion ends in the rendered chat.
 
 
 class PairsTrainer(Placement, DPOHooks, trl.DPOTrainer):
-    """Takes its pairs as a list, since Arrow would fill in, reorder and retype the keys of messages and tools."""
+    """A `DPOTrainer` that takes a list of pairs, since Arrow would add, move and retype keys of messages and tools."""
 
     def __init__(self, pairs: Rows, heldout_pairs: Rows, **options: Any) -> None:
         self._pairs = {"train": pairs, "eval": heldout_pairs}
@@ -140,7 +66,7 @@ class PairsTrainer(Placement, DPOHooks, trl.DPOTrainer):
         if _is_plain(pair):
             for side in SIDES:
                 if pair.get(f"{side}_{CUT_OFF}"):
-                    ids[side] = ids[side][:-1]  # The end token that TRL added.
+                    ids[side] = ids[side][:-1]  # Drop the end token that TRL added.
         elif texts := self._texts_to_train_on(pair):
             whole = {side: ids["prompt"] + ids[side] for side in SIDES}
             whole |= {side: self._encode(text) for side, text in texts.items()}
@@ -150,7 +76,7 @@ class PairsTrainer(Placement, DPOHooks, trl.DPOTrainer):
         return {f"{name}_ids": np.array(each, dtype=np.int32) for name, each in ids.items()}
 
     def _texts_to_train_on(self, pair: Pair) -> dict[str, str]:
-        """For each side of a chat pair on which TRL's tokens can't be trusted, the text of the whole chat."""
+        """Return the whole chat's text for each side of a pair on which TRL's tokens can't be trusted."""
         turns, texts = self._turns(pair), {}
         for side in SIDES:
             sampled, cut_off = pair.get(f"{side}_{SAMPLED_TEXT}"), bool(pair.get(f"{side}_{CUT_OFF}"))
@@ -166,11 +92,82 @@ class PairsTrainer(Placement, DPOHooks, trl.DPOTrainer):
             return False
         return any(self._turns(pair).drops_reasoning(pair[side]) for side in SIDES)
 
-    def _turns(self, pair: Pair) -> Turns:
+    def _turns(self, pair: Pair) -> "Turns":
         return Turns(tokenizer_of(self), self._markup, shown_to_policy(pair))
 
     def _encode(self, text: str) -> list[int]:
         return list(tokenizer_of(self)(text, add_special_tokens=False)["input_ids"])
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Renders completions of one prompt with the chat template. Each text that it returns starts with the prompt."""
+
+    tokenizer: Any
+    markup: Markup | None
+    shown: PolicyPrompt
+
+    def as_sampled(self, text: str, cut_off: bool) -> str:
+        """Render a sampled `Completion.text`. Unless it was cut off, it ends as the template ends a turn."""
+        if cut_off:
+            return self._continued(text)
+        ending = self._rendered([{"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        closer = self.markup.answer_closer if self.markup else ""
+        if closer and text.endswith(closer):  # The policy closed its message itself, before its end token.
+            ending = ending.removeprefix(closer)
+        return self._continued(text) + ending
+
+    def without_ending(self, completion: list[Message]) -> str:
+        """Render a cut-off completion up to its last character, without the tags that the template closes it with."""
+        *earlier, last = completion
+        key = "content" if last["content"] else _reasoning_key(last) or "content"
+        rendered = self._rendered([*earlier, last | {key: last[key] + _MARK}])
+        text = rendered.partition(_MARK)[0]
+        is_dropped = _MARK not in rendered
+        if not earlier and (is_dropped or self._adds_a_closer(text, last)):
+            return self._continued(last["content"])
+        return text
+
+    def drops_reasoning(self, completion: list[Message]) -> bool:
+        reasonings = [reasoning for message in completion if (reasoning := self._reasoning_in(message))]
+        if not reasonings:
+            return False
+        rendered = self._rendered(completion)
+        return any(reasoning not in rendered for reasoning in reasonings)
+
+    def prompt_text(self) -> str:
+        return self._rendered([], add_generation_prompt=True)
+
+    def _continued(self, text: str) -> str:
+        """Return the prompt followed by `text`. If both open the same reasoning block, keep one opener."""
+        prompt = self.prompt_text()
+        opened = markup_left_open(prompt)
+        if opened and text.startswith(opened.opener):
+            return prompt[: prompt.rindex(opened.opener)] + text
+        return prompt + text
+
+    def _adds_a_closer(self, rendered: str, message: Message) -> bool:
+        """Return whether the template closed a reasoning block itself, as some do for a reply without reasoning."""
+        if self.markup is None or _reasoning_key(message):
+            return False
+        return rendered.count(self.markup.closer) > self._continued(message["content"]).count(self.markup.closer)
+
+    def _reasoning_in(self, message: Message) -> str:
+        if key := _reasoning_key(message):
+            return str(message[key]).strip()
+        if self.markup and self.markup.closer in message["content"]:
+            block: str = message["content"].partition(self.markup.closer)[0]
+            return block.strip().removeprefix(self.markup.opener).strip()
+        return ""
+
+    def _rendered(self, completion: list[Message], **options: Any) -> str:
+        chat = [*self.shown.prompt, *completion]
+        arguments = self.shown.template_arguments | self.shown.options_and_clock(self.tokenizer) | options
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **arguments))
+
+
+def _reasoning_key(message: Message) -> str | None:
+    return next((key for key in REASONING_KEYS if isinstance(message.get(key), str)), None)
 
 
 def _stream_of(pairs: Rows, tokenizer: Any) -> IterableDataset:

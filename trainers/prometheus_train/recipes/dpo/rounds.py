@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from trl import DPOConfig
-
 from prometheus_reward import Judge, JudgeError
 from prometheus_reward.jobs import Context, Pairs, Summary, records, work_folder
 from prometheus_reward.judging import Method, connect
@@ -27,66 +25,24 @@ logger = logging.getLogger(__name__)
 
 
 class _RankPairs(NamedTuple):
-    """What came of one rank's prompts."""
+    """The pairs made from one rank's prompts, and a message for each failure."""
 
     pairs: Rows
     errors: list[str]
 
 
 @dataclass(frozen=True)
-class JudgedPairs:
+class Rounds:
+    start: str
+    """The name of the starting policy."""
     judge: Judge
     rubric: AnyRubric | None
     samplers: Samplers
-    round_args: RoundArguments
-    args: DPOConfig
-
-    def of(self, prompts: Rows, name: str, policy: str, round_number: int, file: Path) -> Rows:
-        """The pairs in `file`, which is written first if it isn't there. Messages call the prompts `name`."""
-        if not on_rank_zero(file.exists):
-            self._write(prompts, name, policy, round_number, file)
-        with file.open("rb") as lines:
-            return [json.loads(line) for line in lines]
-
-    def _write(self, prompts: Rows, name: str, policy: str, round_number: int, file: Path) -> None:
-        """Each rank samples and judges a share of the prompts, and keeps its work until the file is written."""
-        ranks = Ranks()
-        own_rows = ranks.share([Row(f"prompt {i}", {}, in_trl_form(row)) for i, row in enumerate(prompts, 1)])
-        with work_folder(file.with_name(f"{file.stem}-{ranks.rank}.partial")) as store:
-            with self.samplers.turn_of(policy):
-                shares = ranks.gather_from(lambda: [self._judge(own_rows, policy, round_number, store)])
-            errors = [error for share in shares for error in share.errors]
-            failures.stop_if_too_many(errors, len(prompts), name, self.round_args.max_failure_rate)
-            pairs = [pair for share in shares for pair in share.pairs]
-            if not pairs:
-                raise JudgeError(f"The {name} gave no pairs. Sample more, or hotter, or lower `min_gap`.")
-            on_rank_zero(lambda: write_table(pairs, file))
-
-    def _judge(self, rows: list[Row], policy: str, round_number: int, store: Store) -> _RankPairs:
-        """What the `pairs` command makes of these prompts."""
-        round_args, summary = self.round_args, Summary()
-        judge = connect(self.judge, store)
-        seed = self.args.seed + round_number
-        sampler = self.samplers.open(policy, round_args.num_generations, seed, store)
-        context = Context(judge, self.rubric, sampler, ["prompt"], ["prompt"], summary)
-        method = cast(Method, round_args.method)
-        operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)
-        pairs = list(records(operation, context, iter(rows), len(rows)))
-        rubric = rubric_in_words(self.rubric)
-        logger.info("%s", judge.in_words(rubric))
-        logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
-        # A summary keeps one message for each cause, after the position of its first row.
-        messages = {cause: example.partition(": ")[2] for cause, example in summary.examples.items()}
-        return _RankPairs(pairs, [messages[cause] for cause in summary.errors.elements()])
-
-
-@dataclass(frozen=True)
-class Rounds:
-    start: str
-    judged_pairs: JudgedPairs
     training: Training
     evaluation_rows: Rows
     """Held-out pairs or prompts. Empty unless the trainer evaluates."""
+    round_args: RoundArguments
+    seed: int
 
     def run_on_pairs(self, pairs: Rows, folder: Path) -> None:
         """Train once, on the dataset's own pairs."""
@@ -111,9 +67,11 @@ class Rounds:
         if on_rank_zero(done_file.exists):
             return
         logger.info("Round %d", number)
-        pairs = self.judged_pairs.of(prompts, f"prompts of round {number}", policy, number, folder / "pairs.jsonl")
+        pairs = self._judged_pairs(prompts, f"prompts of round {number}", policy, number, folder / "pairs.jsonl")
         heldout_pairs = self._heldout_pairs(policy, number, folder)
-        self.training.run(pairs, heldout_pairs, policy, folder, reference=self._reference_for(policy))
+        # Given no reference, TRL uses the policy as the round begins.
+        is_own_reference = self.round_args.reference_policy == "previous" or policy == self.start
+        self.training.run(pairs, heldout_pairs, policy, folder, reference=None if is_own_reference else self.start)
         on_rank_zero(done_file.touch)
 
     def _heldout_pairs(self, policy: str, number: int, folder: Path) -> Rows:
@@ -122,10 +80,42 @@ class Rounds:
             return []
         if are_pairs(rows):
             return for_training(rows)
-        return self.judged_pairs.of(rows, "held-out prompts", policy, number, folder / "heldout-pairs.jsonl")
+        return self._judged_pairs(rows, "held-out prompts", policy, number, folder / "heldout-pairs.jsonl")
 
-    def _reference_for(self, policy: str) -> str | None:
-        """None where the reference is the policy as the round begins, which TRL provides by itself."""
-        if self.judged_pairs.round_args.reference_policy == "previous" or policy == self.start:
-            return None
-        return self.start
+    def _judged_pairs(self, prompts: Rows, name: str, policy: str, round_number: int, file: Path) -> Rows:
+        """Return the pairs in `file`, making them first if it doesn't exist. Messages call the prompts `name`."""
+        if not on_rank_zero(file.exists):
+            self._write_pairs(prompts, name, policy, round_number, file)
+        with file.open("rb") as lines:
+            return [json.loads(line) for line in lines]
+
+    def _write_pairs(self, prompts: Rows, name: str, policy: str, round_number: int, file: Path) -> None:
+        """Each rank samples and judges a share of the prompts, and keeps its work until the file is written."""
+        ranks = Ranks()
+        own_rows = ranks.share([Row(f"prompt {i}", {}, in_trl_form(row)) for i, row in enumerate(prompts, 1)])
+        with work_folder(file.with_name(f"{file.stem}-{ranks.rank}.partial")) as store:
+            with self.samplers.turn_of(policy):
+                shares = ranks.gather_from(lambda: [self._sample_and_judge(own_rows, policy, round_number, store)])
+            errors = [error for share in shares for error in share.errors]
+            failures.stop_if_too_many(errors, len(prompts), name, self.round_args.max_failure_rate)
+            pairs = [pair for share in shares for pair in share.pairs]
+            if not pairs:
+                raise JudgeError(f"The {name} gave no pairs. Sample more, or hotter, or lower `min_gap`.")
+            on_rank_zero(lambda: write_table(pairs, file))
+
+    def _sample_and_judge(self, rows: list[Row], policy: str, round_number: int, store: Store) -> _RankPairs:
+        """Make pairs from these prompts as the `pairs` command does."""
+        round_args, summary = self.round_args, Summary()
+        judge = connect(self.judge, store)
+        seed = self.seed + round_number
+        sampler = self.samplers.open(policy, round_args.num_generations, seed, store)
+        context = Context(judge, self.rubric, sampler, ["prompt"], ["prompt"], summary)
+        method = cast(Method, round_args.method)
+        operation = Pairs(method, round_args.all_pairs, round_args.min_gap, keep_sampled_text=True)
+        pairs = list(records(operation, context, iter(rows), len(rows)))
+        rubric = rubric_in_words(self.rubric)
+        logger.info("%s", judge.in_words(rubric))
+        logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
+        # A summary keeps one message for each cause, after the position of its first row.
+        messages = {cause: example.partition(": ")[2] for cause, example in summary.examples.items()}
+        return _RankPairs(pairs, [messages[cause] for cause in summary.errors.elements()])

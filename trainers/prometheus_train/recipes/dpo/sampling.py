@@ -26,7 +26,7 @@ class Samplers:
 
     @contextmanager
     def turn_of(self, policy: str) -> Iterator[None]:
-        """Within it, `open` can sample this policy. Every rank must enter it."""
+        """Prepare `policy` for sampling, so that `open` can be called within the block. Every rank must enter it."""
         if self.vllm:
             self.vllm.load(SavedModel.of(policy, self.args))
         yield
@@ -41,7 +41,7 @@ class Samplers:
         return loop.run(Sampler.on(self._engine(SavedModel.of(policy, self.args)), settings, seed, store))
 
     def sample_heldout(self, policy: str, rows: Rows) -> list[Sampled | None]:
-        """`heldout_samples` completions for each row. They are None if it can't be sampled."""
+        """Return `heldout_samples` completions for each row, which are None for a row that can't be sampled."""
         if not rows:
             return []
         ranks, samples = Ranks(), self.round_args.heldout_samples

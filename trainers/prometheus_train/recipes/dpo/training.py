@@ -16,7 +16,7 @@ from prometheus_train.recipes import failures, run_folder, saved_model
 from prometheus_train.recipes.arguments import Rows, model_options
 from prometheus_train.recipes.dpo.memory import release_deepspeed, trainers_turn
 from prometheus_train.recipes.dpo.pairs_trainer import PairsTrainer
-from prometheus_train.recipes.saved_model import SavedModel, building_trainer
+from prometheus_train.recipes.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Training:
     callback: TrainerCallback
 
     def run(self, pairs: Rows, heldout_pairs: Rows, policy: str, folder: Path, reference: str | None = None) -> None:
-        """Train `policy` and save it in `folder`. Without a `reference`, the policy as it is now serves as one."""
+        """Train `policy` and save it in `folder`. Without a `reference`, the policy before training serves as one."""
         with trainers_turn(self.args) as args:
             args.output_dir = str(folder)
             args.max_length = None  # TRL would truncate long pairs; we leave them out.
@@ -49,7 +49,7 @@ class Training:
             loading = args.model_init_kwargs | {"trust_remote_code": trusted}
             with hub.loading(reference):
                 options["ref_model"] = load_for_training(reference, args, **loading)
-        with building_trainer(policy):
+        with saved_model.building_trainer(policy):
             trainer = PairsTrainer(pairs, heldout_pairs, **options)
 
         context_length = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
@@ -75,7 +75,7 @@ class Training:
         return kept
 
     def _named_checkpoint_for(self, folder: Path) -> str | None:
-        """In rounds, a checkpoint that the recipe names counts only for the round in whose folder it lies."""
+        """Return the checkpoint that the recipe names, unless this is a round and it lies in another's folder."""
         named = self.args.resume_from_checkpoint
         is_round = folder != Path(self.args.output_dir)
         if named and is_round and not Path(named).parent.samefile(folder):

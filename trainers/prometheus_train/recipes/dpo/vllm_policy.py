@@ -22,10 +22,8 @@ from prometheus_train.recipes.dpo.dpo_arguments import VLLMArguments
 from prometheus_train.recipes.dpo.memory import free_memory
 from prometheus_train.recipes.saved_model import SavedModel
 
-_THIS_MACHINE = ("localhost", "0.0.0.0", "[::1]")
-
-
-SEQUENCES_AT_ONCE = 256
+_LOCAL_HOSTS = ("localhost", "0.0.0.0", "[::1]")
+_SEQUENCES_AT_ONCE = 256
 
 
 class VLLMPolicy:
@@ -34,7 +32,7 @@ class VLLMPolicy:
         self._is_colocated = keys.vllm_mode == "colocate"
         self._sleeps = self._is_colocated and keys.vllm_enable_sleep_mode and args.device.type != "cpu"
         self._generation: Any = None
-        # vLLM samples beside the loop that talks to the judge. Its GPU and its stream belong to a thread.
+        # vLLM runs beside the loop that talks to the judge, always in one thread: its GPU and stream are per thread.
         self._thread = ThreadPoolExecutor(1, initializer=_use_device, initargs=(args.device,))
 
     def load(self, policy: SavedModel) -> None:
@@ -43,7 +41,7 @@ class VLLMPolicy:
         self._on_all_ranks(self._send)
 
     def engine(self, policy: SavedModel) -> Engine:
-        """For the policy that was loaded last."""
+        """Return an engine that samples `policy`, which must be the one that was loaded last."""
         if self._is_colocated:
             return ColocatedEngine(self._generation.llm, policy, self._thread)
         source = Source(None, (self._keys.server_url,), _folder_of(policy), key_variable=POLICY_KEY_VARIABLE)
@@ -89,7 +87,7 @@ class VLLMPolicy:
                 group_port=keys.vllm_group_port,
                 gpu_memory_utilization=keys.vllm_gpu_memory_utilization,
                 max_model_length=keys.vllm_max_model_length,
-                max_num_seqs=SEQUENCES_AT_ONCE,
+                max_num_seqs=_SEQUENCES_AT_ONCE,
                 enable_sleep_mode=self._sleeps,
                 model_impl=keys.vllm_model_impl,
                 trust_remote_code=policy.trust_remote_code,
@@ -101,47 +99,8 @@ class VLLMPolicy:
         Ranks().gather_from(lambda: self._thread.submit(step, *arguments).result())
 
 
-def check_vllm_can_sample(keys: VLLMArguments, start: SavedModel, judge: Judge) -> None:
-    if hub.model_file(start.name, "adapter_config.json", start.revision):
-        raise InputError(f"{start.name} is an adapter, and `use_vllm` needs whole weights. Merge it into its base.")
-    if keys.vllm_mode == "server" and _address(keys.server_url) in map(_address, source_of(judge).urls):
-        raise InputError(
-            f"{keys.server_url} is the judge's server, whose weights the policy's would replace. "
-            "Start another vLLM for the policy, and name its port in `vllm_server_port`."
-        )
-
-
-def _address(url: str) -> str:
-    [address] = Source(None, (url,)).urls
-    for name in _THIS_MACHINE:
-        address = address.replace(f"//{name}:", "//127.0.0.1:")
-    return address
-
-
-def _folder_of(policy: SavedModel) -> str:
-    return str(hub.snapshot_folder(policy.name, policy.revision))
-
-
-def _use_device(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index or 0)
-
-
-def _unsharded_accelerator(args: DPOConfig) -> Any:
-    """What TRL reads of an `Accelerator`. With the trainer's, it would gather shards of a model that is whole."""
-    return SimpleNamespace(
-        state=SimpleNamespace(deepspeed_plugin=None),
-        device=args.device,
-        num_processes=args.world_size,
-        process_index=args.process_index,
-        local_process_index=args.local_process_index,
-        is_main_process=args.process_index == 0,
-        wait_for_everyone=lambda: None,  # We wait where one rank's error reaches the others.
-    )
-
-
 class ColocatedEngine:
-    """It doesn't call `VLLMGeneration.generate`, which has one seed for all prompts and drops why a sample ended."""
+    """Samples from this rank's vLLM. TRL's `generate` has one seed for all prompts, and drops why a sample ended."""
 
     concurrency = 1
     batch_tokens = 2**20  # vLLM queues what doesn't fit. A batch is stored when it ends, so this bounds a crash's cost.
@@ -158,7 +117,7 @@ class ColocatedEngine:
         return f"{hub.fingerprint(self.model, self._revision)} {self._llm.model_config.dtype}"
 
     def share_with_other_clients(self) -> None:
-        """There is one replica."""
+        """Do nothing, since there is only one replica."""
 
     def forget(self) -> None:
         self._thread.submit(self._llm.reset_prefix_cache).result()
@@ -176,6 +135,45 @@ class ColocatedEngine:
         settings = [SamplingParams(**asdict(sampling), seed=request.seed, detokenize=False) for request in requests]
         results = self._llm.generate(prompts, settings, use_tqdm=False)
         return [[_sample_of(output) for output in result.outputs] for result in results]
+
+
+def check_vllm_can_sample(keys: VLLMArguments, start: SavedModel, judge: Judge) -> None:
+    if hub.model_file(start.name, "adapter_config.json", start.revision):
+        raise InputError(f"{start.name} is an adapter, and `use_vllm` needs whole weights. Merge it into its base.")
+    if keys.vllm_mode == "server" and _address(keys.server_url) in map(_address, source_of(judge).urls):
+        raise InputError(
+            f"{keys.server_url} is the judge's server, whose weights the policy's would replace. "
+            "Start another vLLM for the policy, and name its port in `vllm_server_port`."
+        )
+
+
+def _address(url: str) -> str:
+    [address] = Source(None, (url,)).urls
+    for name in _LOCAL_HOSTS:
+        address = address.replace(f"//{name}:", "//127.0.0.1:")
+    return address
+
+
+def _folder_of(policy: SavedModel) -> str:
+    return str(hub.snapshot_folder(policy.name, policy.revision))
+
+
+def _use_device(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index or 0)
+
+
+def _unsharded_accelerator(args: DPOConfig) -> Any:
+    """Return a stand-in for an `Accelerator`. With the trainer's, TRL would gather shards of a model that is whole."""
+    return SimpleNamespace(
+        state=SimpleNamespace(deepspeed_plugin=None),
+        device=args.device,
+        num_processes=args.world_size,
+        process_index=args.process_index,
+        local_process_index=args.local_process_index,
+        is_main_process=args.process_index == 0,
+        wait_for_everyone=lambda: None,  # `_on_all_ranks` waits instead, and passes on a rank's error.
+    )
 
 
 def _sample_of(output: Any) -> Sample:
