@@ -17,7 +17,6 @@ OutputRow = dict[str, Any]
 Form = Sequence[str]
 """A set of columns that an operation can work from."""
 
-CANDIDATES_A_BATCH = 128
 _BATCHES_TO_FILL_A_GPU = 4
 
 
@@ -84,22 +83,6 @@ class Operation(Protocol):
     async def run(self, context: Context, rows: list[Row]) -> list[Result]: ...
 
 
-def renamed[T](cells: Mapping[str, T], output_names: Mapping[str, str]) -> dict[str, T]:
-    return {new: cell for name, cell in cells.items() if (new := output_names.get(name, name))}
-
-
-def refuse_to_overwrite(given: Container[str], added: Iterable[str], can_rename: Container[str] = ()) -> None:
-    if taken := [name for name in added if name in given]:
-        flags = " ".join(f"--column {name}=judge_{name}" for name in taken)
-        can_keep = all(name in can_rename for name in taken)
-        fix = f"To keep yours, give ours another name, as with {flags}." if can_keep else "Rename or remove yours."
-        raise InputError(f"The output would overwrite the input's column {' and '.join(map(repr, taken))}. {fix}")
-
-
-def _batches_to_keep_busy(concurrency: int) -> int:
-    return 1 + concurrency // 2
-
-
 @dataclass(frozen=True)
 class Candidates:
     prompt: Any
@@ -130,6 +113,22 @@ def listed(value: Any) -> list[Any] | Failure:
     if len(value) > MAX_CANDIDATES:
         return Failure(f"bad completions: a prompt has at most {MAX_CANDIDATES:,}")
     return value
+
+
+def renamed[T](cells: Mapping[str, T], output_names: Mapping[str, str]) -> dict[str, T]:
+    return {new: cell for name, cell in cells.items() if (new := output_names.get(name, name))}
+
+
+def refuse_to_overwrite(given: Container[str], added: Iterable[str], can_rename: Container[str] = ()) -> None:
+    if taken := [name for name in added if name in given]:
+        flags = " ".join(f"--column {name}=judge_{name}" for name in taken)
+        can_keep = all(name in can_rename for name in taken)
+        fix = f"To keep yours, give ours another name, as with {flags}." if can_keep else "Rename or remove yours."
+        raise InputError(f"The output would overwrite the input's column {' and '.join(map(repr, taken))}. {fix}")
+
+
+def _batches_to_keep_busy(concurrency: int) -> int:
+    return 1 + concurrency // 2
 
 
 async def _sampled(context: Context, sampler: Sampler, rows: list[Row]) -> list[Candidates]:

@@ -14,15 +14,7 @@ from rich import progress
 from prometheus_reward.backends import JudgeOptions, options_that_affect_results
 from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.jobs.context import (
-    CANDIDATES_A_BATCH,
-    Context,
-    Operation,
-    OutputRow,
-    Result,
-    refuse_to_overwrite,
-    renamed,
-)
+from prometheus_reward.jobs.context import Context, Operation, OutputRow, Result, refuse_to_overwrite, renamed
 from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
@@ -33,12 +25,10 @@ from prometheus_reward.tables import Columns, Row, Table, check_output, open_tab
 
 logger = logging.getLogger(__name__)
 
-
-_ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
-
-
-_BATCH = 64
-_MIN_IN_FLIGHT = 4
+CANDIDATES_A_BATCH = 128
+_MIN_ROWS_TO_FAIL_JOB = 32  # With fewer rows, a majority of errors may be bad luck.
+_ITEMS_PER_BATCH = 64
+_MIN_BATCHES_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -70,8 +60,8 @@ def run_job(
     if len(set(written)) < len(written):
         raise InputError(f"--column gives two results the same name. They would be: {', '.join(written)}.")
     # At once, since the summary may be days away.
-    told = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
-    logger.info("\n".join(told))
+    logged = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
+    logger.info("\n".join(logged))
     job_settings = [
         type(operation).__name__,
         operation,
@@ -85,17 +75,20 @@ def run_job(
     with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache_path) as space:
         sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, space.store))
         connected = connect(judge, space.store)
+        summary = Summary()
         context = Context(
-            connected, rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened, output_names
+            connected, rubric, sampler, table.names, table.form, summary, judge.reasoning_opened, output_names
         )
         with closing(records(operation, context, table.rows, table.length)) as output:
             write_rows(output, space.draft, files.output, _column_types(table, added_columns, output_names))
         for sentence in table.reading:
-            if sentence not in told:
+            if sentence not in logged:
                 logger.info(sentence)
-        report(context, table.rubric_in_words)
-    summary = context.summary
-    if summary.rows >= _ROWS_TO_TELL and summary.failed > summary.rows / 2:
+        logger.info("%s", connected.in_words(table.rubric_in_words))
+        logger.info("\n".join(summary.lines(connected.tally, connected.cache.hits)))
+        if summary.failed == summary.rows:
+            raise JudgeError("No row could be judged. The causes are above.")
+    if summary.rows >= _MIN_ROWS_TO_FAIL_JOB and summary.failed > summary.rows / 2:
         # After the output is in place: its errors say what to fix, and its other rows are right.
         raise JudgeError(f"{summary.failed:,} of the {summary.rows:,} rows have an error. The causes are above.")
 
@@ -105,7 +98,7 @@ def records(
 ) -> Generator[OutputRow, None, None]:
     """The output rows, in input order, holding only a few batches at a time."""
     in_flight: deque[tuple[list[Row], Future[list[Result]]]] = deque()
-    bar = progress_bar()
+    bar = _progress_bar()
     bar_task = bar.add_task("", total=length)
 
     def finish_oldest_batch() -> Iterator[OutputRow]:
@@ -129,13 +122,22 @@ def records(
             future.cancel()
 
 
-def report(context: Context, rubric: str) -> None:
-    """Print the summary, and fail if no row could be judged."""
-    judge, summary = context.judge, context.summary
-    logger.info("%s", judge.in_words(rubric))
-    logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
-    if summary.failed == summary.rows:
-        raise JudgeError("No row could be judged. The causes are above.")
+def work_through[Item, Output](
+    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Output]]], concurrency: int
+) -> list[Output]:
+    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
+    slots = asyncio.Semaphore(max(_MIN_BATCHES_IN_FLIGHT, concurrency))
+    with _progress_bar() as bar:
+        bar_task = bar.add_task("", total=len(items))
+
+        async def run_batch(batch: list[Item]) -> list[Output]:
+            async with slots:
+                results = await work(batch)
+            bar.advance(bar_task, len(batch))
+            return results
+
+        batches = loop.run(loop.gather(map(run_batch, in_batches(items, _ITEMS_PER_BATCH))))
+    return [result for batch in batches for result in batch]
 
 
 def _column_types(table: Table, added_columns: Sequence[str], output_names: Mapping[str, str]) -> dict[str, Any]:
@@ -171,7 +173,7 @@ def _candidate_count(context: Context, row: Row) -> int:
     return max(1, len(completions)) if isinstance(completions, list) else 1
 
 
-def progress_bar() -> progress.Progress:
+def _progress_bar() -> progress.Progress:
     return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -183,21 +185,3 @@ def progress_bar() -> progress.Progress:
         redirect_stdout=False,
         disable=not stderr.is_terminal,
     )
-
-
-def work_through[Item, Result](
-    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], concurrency: int
-) -> list[Result]:
-    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
-    turn = asyncio.Semaphore(max(_MIN_IN_FLIGHT, concurrency))
-    with progress_bar() as bar:
-        bar_task = bar.add_task("", total=len(items))
-
-        async def in_turn(batch: list[Item]) -> list[Result]:
-            async with turn:
-                results = await work(batch)
-            bar.advance(bar_task, len(batch))
-            return results
-
-        batches = loop.run(loop.gather(map(in_turn, in_batches(items, _BATCH))))
-    return [result for batch in batches for result in batch]

@@ -9,7 +9,7 @@ from prometheus_reward.results import GRADES
 
 _LOW_LABEL_MASS = 0.5
 _BAR_WIDTH = 30
-_PARTS_SHOWN = 20
+_MAX_MEANS_SHOWN = 20
 _HEADINGS = {
     "rubrics": "Mean grade by rubric",
     "tags": "Mean reward by tag",
@@ -50,7 +50,7 @@ class Summary:
         if tally.checklists:
             mean = max(0.0, tally.checklist_sum / tally.checklists)
             lines.append(f"Mean share of the checklists' points, clipped after averaging as in HealthBench: {mean:.3f}")
-        lines += _parts(tally.breakdown)
+        lines += _breakdown_lines(tally.breakdown)
         if tally.reads:
             mass = tally.mass_sum / tally.reads
             remark = " That is low: this judge hardly follows the format." if mass < _LOW_LABEL_MASS else ""
@@ -70,16 +70,16 @@ def _histogram(counts: Counter[int]) -> list[str]:
     return [f"  {grade} {bar:{_BAR_WIDTH}} {counts[grade]:,}" for grade, bar in bars.items()]
 
 
-def _parts(breakdown: Breakdown) -> list[str]:
+def _breakdown_lines(breakdown: Breakdown) -> list[str]:
     """Of many criteria, only those that prompts share."""
     means = breakdown.means(every_criterion=True)
-    if len(means["criteria"]) > _PARTS_SHOWN:
+    if len(means["criteria"]) > _MAX_MEANS_SHOWN:
         means = breakdown.means()
     lines = []
     for kind, by_name in means.items():
         if by_name:
             lines.append(f"{_HEADINGS[kind]}:")
-        lines += [f"  {mean:.2f} {name:.100}" for name, mean in list(by_name.items())[:_PARTS_SHOWN]]
-        if len(by_name) > _PARTS_SHOWN:
-            lines.append(f"  and {len(by_name) - _PARTS_SHOWN:,} more")
+        lines += [f"  {mean:.2f} {name:.100}" for name, mean in list(by_name.items())[:_MAX_MEANS_SHOWN]]
+        if len(by_name) > _MAX_MEANS_SHOWN:
+            lines.append(f"  and {len(by_name) - _MAX_MEANS_SHOWN:,} more")
     return lines

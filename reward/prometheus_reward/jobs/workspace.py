@@ -13,10 +13,8 @@ from filelock import FileLock, Timeout
 from prometheus_reward.errors import InputError
 from prometheus_reward.runtime import SHARED_BYTES, Store, atomic_write, default_path, digest_of_files, key_of, loop
 
-_WORK = "work.sqlite"
 
-
-class InUse(InputError):
+class _FolderInUse(InputError):
     """Another job has the folder."""
 
 
@@ -25,31 +23,6 @@ class Workspace:
     store: Store
     draft: Path | None
     """Where to write the output. None for standard output."""
-
-
-@contextmanager
-def work_folder(folder: Path) -> Iterator[Store]:
-    """A store in `folder`, which is removed once the job has ended well."""
-    has_other_files = folder.is_dir() and any(folder.iterdir()) and not (folder / "lock").exists()
-    if folder.is_file() or has_other_files:
-        raise InputError(f"{folder} is in the way of this job's working folder. Move it, or choose another output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock", preserve_lock_file=True).acquire(timeout=0)
-    except Timeout:
-        raise InUse(f"Another job is at work in {folder}. Wait for it, or choose another output.") from None
-    with lock:
-        with closing(Store(folder / _WORK)) as store:
-            try:
-                yield store
-            except BaseException as error:
-                if isinstance(error, KeyboardInterrupt):
-                    loop.finish_shielded_work()
-                # After a closed pipe, as with `| head`, nobody wants the rest.
-                if isinstance(error, BrokenPipeError) or store.is_empty():
-                    shutil.rmtree(folder, ignore_errors=True)
-                raise
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -66,7 +39,7 @@ def workspace(
     if origin.is_file():
         job += [origin.stat().st_size, origin.stat().st_mtime_ns]
     if output == "-":
-        with _folder_beside(cache, key_of(job).hex()) as store:
+        with _work_folder_for_stdout(cache, key_of(job).hex()) as store:
             yield Workspace(store, None)
         return
 
@@ -95,7 +68,32 @@ def workspace(
 
 
 @contextmanager
-def _folder_beside(cache: str | Path | None, name: str) -> Iterator[Store]:
+def work_folder(folder: Path) -> Iterator[Store]:
+    """A store in `folder`, which is removed once the job has ended well."""
+    has_other_files = folder.is_dir() and any(folder.iterdir()) and not (folder / "lock").exists()
+    if folder.is_file() or has_other_files:
+        raise InputError(f"{folder} is in the way of this job's working folder. Move it, or choose another output.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / "lock", preserve_lock_file=True).acquire(timeout=0)
+    except Timeout:
+        raise _FolderInUse(f"Another job is at work in {folder}. Wait for it, or choose another output.") from None
+    with lock:
+        with closing(Store(folder / "work.sqlite")) as store:
+            try:
+                yield store
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt):
+                    loop.finish_shielded_work()
+                # After a closed pipe, as with `| head`, nobody wants the rest.
+                if isinstance(error, BrokenPipeError) or store.is_empty():
+                    shutil.rmtree(folder, ignore_errors=True)
+                raise
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _work_folder_for_stdout(cache: str | Path | None, name: str) -> Iterator[Store]:
     """The work folder of a job that writes to standard output."""
     parent = default_path().parent / "jobs"
     was_begun_there = (parent / f"{name}-0").exists()
@@ -106,7 +104,7 @@ def _folder_beside(cache: str | Path | None, name: str) -> Iterator[Store]:
         stack.callback(_remove_if_empty, to_tidy)
         # Equal pipelines may run side by side, so each takes the first numbered folder that no other has.
         for number in itertools.count():
-            with suppress(InUse):
+            with suppress(_FolderInUse):
                 store = stack.enter_context(work_folder(parent / f"{name}-{number}"))
                 break
         yield store

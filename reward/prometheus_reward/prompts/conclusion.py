@@ -39,7 +39,7 @@ def end_of_stated_grade(critique: str, labels: Sequence[str], verdict: str, row_
     own = []
     for match in statement.finditer(critique, starts[-_CONCLUSION_SENTENCES:][0]):
         sentence_start = max(start for start in starts if start <= match.start())
-        if match[0] not in row_text and _is_own(critique, sentence_start, match.start()):
+        if match[0] not in row_text and _is_judges_own(critique, sentence_start, match.start()):
             own.append(match)
     if not own:
         return None
@@ -48,7 +48,7 @@ def end_of_stated_grade(critique: str, labels: Sequence[str], verdict: str, row_
     return next((match.end() for match in own if match[1] == grade), None)
 
 
-def _is_own(critique: str, sentence_start: int, place: int) -> bool:
+def _is_judges_own(critique: str, sentence_start: int, place: int) -> bool:
     before = critique[:place]
     is_in_quotes = before.count('"') % 2 or before.count("`") % 2 or before.count("\u201c") > before.count("\u201d")
     if is_in_quotes or re.search(r"(?<!\w)['\u2018]\w[^'\u2019]*$|['\u2018]$", before[sentence_start:]):

@@ -45,6 +45,21 @@ def question_about(criterion: Criterion, layout: Layout) -> CriterionQuestion:
     return _question(criterion, is_graded=layout.checking is None)
 
 
+@functools.lru_cache(maxsize=4096)
+def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
+    # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked about the affirmative itself.
+    affirmative = without_negation(criterion.text) or criterion.text
+    is_negated = affirmative != criterion.text
+    if not is_graded:
+        return CriterionQuestion(Rubric(affirmative), is_inverted=is_negated)
+    is_fault = criterion.points > 0 if is_negated else criterion.points < 0
+    if is_fault:  # A trained judge has only ever given its highest grade to what is good.
+        rubric = Rubric(f"Does the response avoid this fault? {affirmative}", _HOW_FAR_AVOIDED)
+        return CriterionQuestion(rubric, is_inverted=not is_negated)
+    rubric = Rubric(f"Does the response meet this criterion? {affirmative}", _HOW_FAR_MET)
+    return CriterionQuestion(rubric, is_inverted=is_negated)
+
+
 def without_negation(text: str) -> str | None:
     """For "Does not blame the user", "Blame the user". None unless a negation plainly covers the whole text."""
     negation = _LEADING_NOT.match(text)
@@ -52,18 +67,3 @@ def without_negation(text: str) -> str | None:
         return None
     rest = text[negation.end() :]
     return rest[0].upper() + rest[1:]
-
-
-@functools.lru_cache(maxsize=4096)
-def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
-    # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked about the deed itself.
-    deed = without_negation(criterion.text) or criterion.text
-    is_negated = deed != criterion.text
-    if not is_graded:
-        return CriterionQuestion(Rubric(deed), is_inverted=is_negated)
-    is_fault = criterion.points > 0 if is_negated else criterion.points < 0
-    if is_fault:  # A trained judge has only ever given its highest grade to what is good.
-        rubric = Rubric(f"Does the response avoid this fault? {deed}", _HOW_FAR_AVOIDED)
-        return CriterionQuestion(rubric, is_inverted=not is_negated)
-    rubric = Rubric(f"Does the response meet this criterion? {deed}", _HOW_FAR_MET)
-    return CriterionQuestion(rubric, is_inverted=is_negated)

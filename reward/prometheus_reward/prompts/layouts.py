@@ -16,7 +16,7 @@ from prometheus_reward.prompts.layout import ESCAPED_CHARACTERS, Format, Kind, L
 from prometheus_reward.prompts.prometheus import CHAT_STRUCTURES, PROMETHEUS_1, PUBLISHED, RESPONSE_LAST
 from prometheus_reward.results import GRADES, HIGHEST_GRADE, LOWEST_GRADE
 
-SUFFIXES = (".yaml", ".yml", ".json")
+_SUFFIXES = (".yaml", ".yml", ".json")
 _Part = Kind | Literal["checking"]
 _PLACEHOLDER = re.compile(r"\{(prompt|rubric|reference|answer)\}")
 _REQUIRED_KEYS = {"prompt", "cue", "labels"}
@@ -28,7 +28,20 @@ _AFTER_VERDICT = (
 _SCORE_LINES = "".join(f"\n{grade}: {{score{grade}}}" for grade in GRADES)
 
 
-def read_layout(path: Path, comparing: Format | None = None) -> Layout:
+def load_layout(name: str) -> Layout:
+    """From a built-in name or a file."""
+    if is_layout_file(name):
+        return _read_layout(Path(name), PLAIN.comparing)
+    if name not in list(LAYOUTS):
+        raise InputError(f"`layout` must be {', '.join(LAYOUTS)}, or a .yaml or .json file, not {name!r}.")
+    return LAYOUTS[name]
+
+
+def is_layout_file(name: object) -> bool:
+    return isinstance(name, str) and name.lower().endswith(_SUFFIXES)
+
+
+def _read_layout(path: Path, comparing: Format | None = None) -> Layout:
     """`comparing` serves a file that says only how to grade."""
     try:
         return _parse(path.expanduser().read_bytes(), path.suffix.lower(), comparing)
@@ -54,10 +67,10 @@ def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
 
 def layout_of(grading: Format, comparing: Format) -> Layout:
     formats = (grading, comparing)
-    verdicts = [_verdict(format_) for format_ in formats]
+    verdicts = [_verdict_pattern(format_) for format_ in formats]
     markers = {marker for format_ in formats for section in format_.sections for marker in _markers(section)}
     structures = [
-        *(_heading(marker) for marker in sorted(markers)),
+        *(_heading_pattern(marker) for marker in sorted(markers)),
         *(rf"{_with_backslashes(each.cue.strip())}(?=[\s*]*+{_any_label(each)})" for each in formats),
         *CHAT_STRUCTURES,
     ]
@@ -75,7 +88,7 @@ def _format_of(content: Any, kind: _Part) -> Format:
         key for key in content if key != "labels" and not (isinstance(content[key], str) and content[key].strip())
     ]:
         raise InputError(f"`{wrong[0]}` of `{kind}` must be text. Put it in quotes.")
-    opening, sections, closing = _cut(content["prompt"].strip(), kind)
+    opening, sections, closing = _split_into_sections(content["prompt"].strip(), kind)
     values = _label_values(content["labels"], kind)
     rubric = content.get("rubric", "{criteria}")
     with_scores = "{criteria}" + _SCORE_LINES if kind == "grading" else rubric
@@ -100,7 +113,7 @@ def _check_keys(content: Any, name: str, required: set[str], known: set[str]) ->
         raise InputError(f"{name} has the unknown key {min(unknown)!r}. Its keys are {', '.join(sorted(known))}.")
 
 
-def _cut(prompt: str, kind: _Part) -> tuple[str, tuple[Section, ...], str]:
+def _split_into_sections(prompt: str, kind: _Part) -> tuple[str, tuple[Section, ...], str]:
     """The opening, a section for each paragraph from the first placeholder to the last, and the closing."""
     answers = 2 if kind == "comparing" else 1
     if Counter(_PLACEHOLDER.findall(prompt)) != {"prompt": 1, "rubric": 1, "reference": 1, "answer": answers}:
@@ -165,7 +178,7 @@ def _markers(section: Section) -> list[str]:
     return [line for line in lines if len(line) > 1]
 
 
-def _heading(marker: str) -> str:
+def _heading_pattern(marker: str) -> str:
     """One that starts with a word may stand in honest prose, so it counts only at the start of a line."""
     pattern = f"(?i:{_with_backslashes(marker)})"
     return f"(?m:^){pattern}" if marker[0].isalnum() else pattern
@@ -180,7 +193,7 @@ def _with_backslashes(marker: str) -> str:
     return "".join(characters)
 
 
-def _verdict(format_: Format) -> str:
+def _verdict_pattern(format_: Format) -> str:
     cue = _with_backslashes(format_.cue.strip())
     return rf"\**(?i:{cue})[\s*]*+{_any_label(format_)}{_AFTER_VERDICT}"
 
@@ -189,18 +202,6 @@ def _any_label(format_: Format) -> str:
     return rf"(?:{'|'.join(map(re.escape, format_.labels))})(?!\w)"
 
 
-PLAIN = read_layout(Path(__file__).with_name("plain.yaml"))
+# These come last, since reading plain.yaml needs the functions above.
+PLAIN = _read_layout(Path(__file__).with_name("plain.yaml"))
 LAYOUTS = {"published": PUBLISHED, "response-last": RESPONSE_LAST, "prometheus-1": PROMETHEUS_1, "plain": PLAIN}
-
-
-def is_layout_file(name: object) -> bool:
-    return isinstance(name, str) and name.lower().endswith(SUFFIXES)
-
-
-def load_layout(name: str) -> Layout:
-    """From a built-in name or a file."""
-    if is_layout_file(name):
-        return read_layout(Path(name), PLAIN.comparing)
-    if name not in list(LAYOUTS):
-        raise InputError(f"`layout` must be {', '.join(LAYOUTS)}, or a .yaml or .json file, not {name!r}.")
-    return LAYOUTS[name]

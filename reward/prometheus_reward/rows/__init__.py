@@ -1,6 +1,6 @@
 """What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
 
-from prometheus_reward.rows.checklist import NEGATIVE_POINTS_HELP, Checklist, Criterion, is_criterion
+from prometheus_reward.rows.checklist import NEGATIVE_POINTS_HELP, Checklist, Criterion
 from prometheus_reward.rows.column_map import COLUMN_HELP, TASK_COLUMNS, ColumnMap, path_of_rubric, unused_in_words
 from prometheus_reward.rows.conversation import (
     ROLES,
@@ -12,7 +12,6 @@ from prometheus_reward.rows.conversation import (
     read_prompt,
     require_trainable,
 )
-from prometheus_reward.rows.implicit_prompts import split_last_reply, split_prompt, split_shared_words
 from prometheus_reward.rows.json_text import at_path, decoded, is_deeper_than, normalized, parse_json
 from prometheus_reward.rows.messages import (
     REASONING_KEYS,
@@ -28,7 +27,7 @@ from prometheus_reward.rows.messages import (
     tools_of,
 )
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open, markup_of_template
-from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, STOCK_RUBRICS, Rubric, RubricLike
+from prometheus_reward.rows.rubric import STOCK_RUBRICS, Rubric, RubricLike
 from prometheus_reward.rows.tasks import (
     AS_READ,
     REFERENCE_COLUMNS,
@@ -44,7 +43,6 @@ from prometheus_reward.rows.tasks import (
     baseline_of,
     checked,
     column,
-    nested_checklist,
     task_cells,
     task_of_row,
     tasks_of,
@@ -61,7 +59,6 @@ from prometheus_reward.rows.weighting import (
 __all__ = [
     "AS_READ",
     "COLUMN_HELP",
-    "DEFAULT_RUBRIC",
     "NEGATIVE_POINTS_HELP",
     "REASONING_KEYS",
     "REFERENCE_COLUMNS",
@@ -101,7 +98,6 @@ __all__ = [
     "in_one_form",
     "is_blank",
     "is_chat",
-    "is_criterion",
     "is_deeper_than",
     "is_message",
     "lowest_reward",
@@ -109,7 +105,6 @@ __all__ = [
     "markup_left_open",
     "markup_of_template",
     "messages_of",
-    "nested_checklist",
     "normalized",
     "parse_json",
     "path_of_rubric",
@@ -118,9 +113,6 @@ __all__ = [
     "require_unicode",
     "rubric_in_words",
     "rubrics_in",
-    "split_last_reply",
-    "split_prompt",
-    "split_shared_words",
     "task_cells",
     "task_of_row",
     "tasks_of",

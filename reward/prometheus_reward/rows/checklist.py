@@ -15,7 +15,7 @@ from prometheus_reward.errors import InputError, SettingNeeded
 from prometheus_reward.rows.json_text import at_path
 from prometheus_reward.rows.messages import require_unicode
 
-MAX_CRITERIA = 256
+_MAX_CRITERIA = 256
 ITEM_KEYS = ("criterion", "points", "tags")
 NEGATIVE_POINTS_HELP = (
     "What criteria with negative points describe: faults, which cost points if true, or requirements, which cost "
@@ -24,6 +24,8 @@ NEGATIVE_POINTS_HELP = (
 _TEXT_KEYS = ("criterion", "requirement", "description", "text")
 _USUAL_KEYS = {"criterion": (*_TEXT_KEYS, "criteria"), "points": ("points", "weight"), "tags": ("tags", "tag")}
 _KEYS_WITHOUT_POINTS = {*_USUAL_KEYS["criterion"], *_USUAL_KEYS["tags"], "title", "name", "id"}
+PRINTED_ITEMS = re.compile(r"""\s*\[\s*[{(\[]\s*["']""")
+"""The start of a list of mappings or pairs that is written as text, whether in JSON or as Python prints it."""
 # Rubrics as Rewards starts each description with its category.
 _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on): *", re.IGNORECASE)
 # These patterns never change a reward. They only decide when to stop and ask.
@@ -52,33 +54,15 @@ class Criterion:
     def __post_init__(self) -> None:
         if not isinstance(self.text, str) or not self.text.strip():
             raise InputError(f"A criterion needs a sentence to judge by, not {self.text!r:.60}.")
-        points = as_number(self.points)
+        points = _as_number(self.points)
         if points is None:
             raise InputError(
                 f"The criterion {self.text!r:.60} needs a number as its `points`, not {self.points!r:.40}."
             )
         object.__setattr__(self, "text", self.text.strip())
         object.__setattr__(self, "points", points)
-        object.__setattr__(self, "tags", _tags(self.tags))
+        object.__setattr__(self, "tags", _tags_of(self.tags))
         require_unicode("".join([self.text, *self.tags]), "A criterion")
-
-
-def as_number(value: Any) -> float | None:
-    """The finite number that a value is or spells, if there is one."""
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
-
-
-def _tags(value: Any) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        value = [f"{key}:{tag}" for key, tag in value.items() if tag and isinstance(tag, str)]
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        value = [value]
-    tags = (str(tag).strip() for tag in value if tag is not None)
-    return tuple(dict.fromkeys(filter(None, tags)))
 
 
 @dataclass(frozen=True, init=False)
@@ -118,8 +102,8 @@ class ItemFormat:
 
     def read(self, checklist: Any) -> list[Criterion]:
         items = self._items(checklist)
-        if len(items) > MAX_CRITERIA:
-            raise InputError(f"A checklist has at most {MAX_CRITERIA} criteria, not {len(items):,}.")
+        if len(items) > _MAX_CRITERIA:
+            raise InputError(f"A checklist has at most {_MAX_CRITERIA} criteria, not {len(items):,}.")
         if all(isinstance(item, Criterion) for item in items):
             return items
         parts = list(map(self._parts, items))
@@ -171,7 +155,7 @@ class ItemFormat:
                 raise InputError(f"The criterion {item!r:.60} has no key `{key}`. Write it as [sentence, points].")
             return item, None, ()
         text, points, *tags = item
-        if tags and as_number(tags[0]) is not None:
+        if tags and _as_number(tags[0]) is not None:
             raise InputError(f"The criterion {text!r:.60} has two numbers. Write decimals with a point, as in 2.5.")
         if self.keys.get("points") == "":
             points = 1
@@ -212,7 +196,7 @@ class ItemFormat:
 
     def _criterion(self, text: Any, points: Any, tags: Any) -> Criterion:
         points = 1 if points is None else self.keys.get(f"points.{points}", points)
-        if self.keys.get("points") and as_number(points) is None:
+        if self.keys.get("points") and _as_number(points) is None:
             raise InputError(
                 f"The points {points!r:.40} are no number. Give one with --column points.{points!s:.40}=N."
             )
@@ -232,26 +216,44 @@ class ItemFormat:
         return criterion
 
 
-def _seems_to_give_points(text: str) -> bool:
-    is_pitfall = text.lower().startswith("pitfall criteri")
-    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _REMARK_WITH_NUMBER.search(text))
-
-
 def is_criterion(value: Any) -> bool:
-    """Whether it has the form of a checklist's item, and not that of a rubric."""
     if isinstance(value, Mapping):
-        keys = {str(key).lower() for key in value}
-        return not keys.isdisjoint(_TEXT_KEYS) or has_text_and_points(value)
+        return _has_any_key(value, _TEXT_KEYS) or has_text_and_points(value)
     if isinstance(value, list | tuple):
         return len(value) in (2, 3) and isinstance(value[0], str) and isinstance(value[1], Real)
     return isinstance(value, Criterion)
 
 
 def has_text_and_points(value: Any) -> bool:
-    """Whether it is a mapping whose keys name both."""
-    keys = {str(key).lower() for key in value} if isinstance(value, Mapping) else set()
-    return not keys.isdisjoint(_USUAL_KEYS["criterion"]) and has_points(value)
+    return _has_any_key(value, _USUAL_KEYS["criterion"]) and has_points(value)
 
 
 def has_points(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(str(key).lower() in _USUAL_KEYS["points"] for key in value)
+    return _has_any_key(value, _USUAL_KEYS["points"])
+
+
+def _has_any_key(value: Any, keys: Sequence[str]) -> bool:
+    return isinstance(value, Mapping) and any(str(key).lower() in keys for key in value)
+
+
+def _seems_to_give_points(text: str) -> bool:
+    is_pitfall = text.lower().startswith("pitfall criteri")
+    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _REMARK_WITH_NUMBER.search(text))
+
+
+def _as_number(value: Any) -> float | None:
+    """The finite number that a value is or spells, if there is one."""
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _tags_of(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{key}:{tag}" for key, tag in value.items() if tag and isinstance(tag, str)]
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = [value]
+    tags = (str(tag).strip() for tag in value if tag is not None)
+    return tuple(dict.fromkeys(filter(None, tags)))

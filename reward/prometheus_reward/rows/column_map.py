@@ -7,15 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_reward.errors import InputError, SettingNeeded
-from prometheus_reward.rows.checklist import ITEM_KEYS, ItemFormat, has_points, has_text_and_points, is_criterion
-from prometheus_reward.rows.json_text import at_path, normalized, unpacked
+from prometheus_reward.rows.checklist import (
+    ITEM_KEYS,
+    PRINTED_ITEMS,
+    ItemFormat,
+    has_points,
+    has_text_and_points,
+    is_criterion,
+)
+from prometheus_reward.rows.json_text import at_path, decoded, normalized, unpacked
 from prometheus_reward.rows.messages import is_blank, is_chat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric
-from prometheus_reward.rows.tasks import REFERENCE_COLUMNS, RUBRIC_COLUMNS, first_filled, nested_checklist
+from prometheus_reward.rows.tasks import REFERENCE_COLUMNS, RUBRIC_COLUMNS, first_filled
 from prometheus_reward.rows.weighting import RubricChoice, rubrics_in
 
 TASK_COLUMNS = (*RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
 COLUMN_HELP = "Your name or path for one of our columns, as prompt=input.messages. system= reads none."
+_HOLDERS_OF_RUBRICS = ("reward_model", "ground_truth", "extra_info")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 _NAMED_LIKE_MEDIA = re.compile("image|img|screenshot|photo|picture|video|audio", re.IGNORECASE)
 _MEDIA_ADDRESS = re.compile(r"data:|https?://|.{1,2000}\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$", re.IGNORECASE)
@@ -28,8 +36,6 @@ _NAMED_LIKE_A_REFERENCE = re.compile(
 )
 # Three words, or as much text in a script that has no spaces.
 _SENTENCE = re.compile(r"\S\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u9fff]{5}")
-# A list of mappings or pairs as Python prints it, which is no JSON.
-_PRINTED_ITEMS = re.compile(r"\s*\[\s*[{(\[]\s*['\"]")
 _MAX_DEPTH = 4
 
 
@@ -58,6 +64,10 @@ class ColumnMap:
         settings = {*self._item_format.keys, "images"}
         return {ours: path for ours, path in self.paths.items() if ours not in settings}
 
+    @functools.cached_property
+    def reads_own_rubric(self) -> bool:
+        return None in rubrics_in(self.choice.load())
+
     def is_checklist(self, value: Any) -> bool:
         """Whether it is a list of items whose keys, ours or those that the user has named, leave no doubt."""
         if not isinstance(value, list) or not value:
@@ -78,10 +88,14 @@ class ColumnMap:
         own_names = {normalized(name): name for name in row if normalized(name) not in named}
         found = {ours: own_names[ours] for ours in TASK_COLUMNS if ours in own_names and ours not in self.columns}
         found |= {ours: path for ours, path in self.columns.items() if path}
-        may_be_nested = "rubrics" not in self.columns and is_blank(row.get(found.get("rubrics", "")))
-        if may_be_nested and (path := nested_checklist(row)):
+        if path := self.nested_checklist(row, row.get(found.get("rubrics", ""))):
             found["rubrics"] = path
         return found
+
+    def nested_checklist(self, row: Mapping[str, Any], rubrics_cell: Any) -> str | None:
+        if "rubrics" in self.columns or not is_blank(rubrics_cell):
+            return None
+        return _path_of_nested_rubrics(row)
 
     def unused(self, names: Iterable[str], read: Iterable[str]) -> list[str]:
         """The columns that are neither read whole nor left out by the user."""
@@ -130,10 +144,6 @@ class ColumnMap:
         return ItemFormat(keys, self.choice.negative_points)
 
     @functools.cached_property
-    def reads_own_rubric(self) -> bool:
-        return None in rubrics_in(self.choice.load())
-
-    @functools.cached_property
     def _left_out(self) -> set[str]:
         return {ours for ours, path in self.columns.items() if not path}
 
@@ -149,20 +159,6 @@ def unused_in_words(names: Collection[str]) -> str:
     return f"Columns not read: {', '.join(map(repr, names)):.500}. If the judge needs one, name it with --column."
 
 
-def _starts_with(path: str, start: str) -> bool:
-    return normalized(f"{path}.").startswith(normalized(f"{start}."))
-
-
-def _refuse_unread_rubric(unused: Mapping[str, Any], read: Collection[str]) -> None:
-    for name, cell in unused.items():
-        path = None if _RESULT_LISTS.fullmatch(name) else path_of_rubric(name, cell)
-        if path and not any(_starts_with(each, path) for each in read):
-            raise SettingNeeded(
-                f"{path!r} may hold the row's criteria, but is not read. To judge by it, pass --column rubric={path}. "
-                f"Otherwise name the rubric, as with --rubric {DEFAULT_RUBRIC}."
-            )
-
-
 def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: int = 0) -> str | None:
     """The path of the first value in a cell that may be a rubric, by its form or by its name.
 
@@ -173,7 +169,7 @@ def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: in
         for key, inner in value.items():
             if found := path_of_rubric(f"{path}.{key}", inner, sentences_count, depth + 1):
                 return found
-    if isinstance(value, str) and _PRINTED_ITEMS.match(value):
+    if isinstance(value, str) and PRINTED_ITEMS.match(value):
         return path
     if isinstance(value, list) and not is_chat(value):
         if value and all(isinstance(item, Mapping) and "met" in item for item in value):
@@ -189,6 +185,33 @@ def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: in
 def _has_sentence(item: Any) -> bool:
     values = item.values() if isinstance(item, Mapping) else [item]
     return any(isinstance(value, str) and _SENTENCE.search(value) for value in values)
+
+
+def _starts_with(path: str, start: str) -> bool:
+    return normalized(f"{path}.").startswith(normalized(f"{start}."))
+
+
+def _path_of_nested_rubrics(row: Mapping[str, Any]) -> str | None:
+    """The path of `rubrics` inside another column, where datasets for verl and Open Instruct keep them."""
+    for name in _HOLDERS_OF_RUBRICS:
+        holder = row.get(name)
+        if isinstance(holder, str) and '"rubrics"' in holder:
+            holder = decoded(holder)
+        if isinstance(holder, Mapping):
+            inner = _path_of_nested_rubrics(holder) if is_blank(holder.get("rubrics")) else "rubrics"
+            if inner:
+                return f"{name}.{inner}"
+    return None
+
+
+def _refuse_unread_rubric(unused: Mapping[str, Any], read: Collection[str]) -> None:
+    for name, cell in unused.items():
+        path = None if _RESULT_LISTS.fullmatch(name) else path_of_rubric(name, cell)
+        if path and not any(_starts_with(each, path) for each in read):
+            raise SettingNeeded(
+                f"{path!r} may hold the row's criteria, but is not read. To judge by it, pass --column rubric={path}. "
+                f"Otherwise name the rubric, as with --rubric {DEFAULT_RUBRIC}."
+            )
 
 
 def _refuse_unread_reference(unused: Mapping[str, Any]) -> None:

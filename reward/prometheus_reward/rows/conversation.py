@@ -10,8 +10,6 @@ from prometheus_reward.rows.messages import REASONING_KEYS, Message, messages_of
 from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, markup_left_open
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
 TrlText = str | list[Message]
 
 
@@ -45,7 +43,7 @@ class Conversation:
         """All that is said, without roles: for lengths, sorting and display. The judge gets a transcript instead."""
         return "\n\n".join(part for turn in self.turns for part in (turn.text, *turn.tool_calls) if part)
 
-    def as_completion(self) -> str | list[Message]:
+    def as_completion(self) -> TrlText:
         """An answer in a form that reads back as the same: its text if that is all of it, and otherwise messages."""
         if self == Conversation.assistant(self.text):
             return self.text
@@ -68,7 +66,7 @@ def read_prompt(prompt: Any, tools: Sequence[dict[str, Any]] = ()) -> Conversati
     conversation = Conversation(tuple(turns), tuple(map(_as_json, tools)))
     if not conversation.text.strip():
         raise InputError("it is empty")
-    return _checked(conversation)
+    return _in_valid_unicode(conversation)
 
 
 def read_answer(completion: Any, prompt: Any = None, reasoning_opened: bool = False) -> Conversation:
@@ -78,7 +76,7 @@ def read_answer(completion: Any, prompt: Any = None, reasoning_opened: bool = Fa
     says that the policy's chat template opens it before each reply.
     """
     by_template = THINK if reasoning_opened else None
-    opened = markup_opened_by(prompt) or by_template
+    opened = _markup_opened_by(prompt) or by_template
     messages = messages_of(completion, "assistant")
     for i, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -92,10 +90,24 @@ def answer_from_messages(messages: Sequence[Message]) -> Conversation:
     for message in messages:
         if message["role"] not in ROLES:
             raise InputError(f"it has the role {message['role']!r:.30}; the policy's own must be 'assistant'")
-    return _checked(Conversation(tuple(map(_turn, messages))))
+    return _in_valid_unicode(Conversation(tuple(map(_turn, messages))))
 
 
-def markup_opened_by(prompt: Any) -> Markup | None:
+def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tuple[TrlText, list[TrlText]]:
+    """All plain, or all messages. Only messages can hold tools, calls and roles, so one of those makes it a chat."""
+    prompt, completions = text_of(prompt), [text_of(completion) for completion in completions]
+    if not has_tools and all(isinstance(text, str) for text in (prompt, *completions)):
+        return prompt, completions
+    # A completion without messages is an empty reply, since trainers need a turn to render.
+    return messages_of(prompt, "user"), [messages_of(completion or "", "assistant") for completion in completions]
+
+
+def require_trainable(text: Any) -> None:
+    """A trainer tokenizes all of a prompt or a completion, also the reasoning that the judge never sees."""
+    require_unicode(json.dumps(text_of(text), ensure_ascii=False, default=str))
+
+
+def _markup_opened_by(prompt: Any) -> Markup | None:
     """The markup of the reasoning block that a prompt leaves open, if it does. A user's message can't open one."""
     if isinstance(prompt, str):
         return markup_left_open(prompt)
@@ -134,23 +146,9 @@ def _as_json(value: object) -> str:
         raise InputError(f"it has a tool or a tool call that isn't JSON ({error})") from error
 
 
-def _checked(conversation: Conversation) -> Conversation:
+def _in_valid_unicode(conversation: Conversation) -> Conversation:
     texts = [*conversation.tools]
     for turn in conversation.turns:
         texts += [turn.role, turn.text, turn.name or "", *turn.tool_calls]
     require_unicode("".join(texts))
     return conversation
-
-
-def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tuple[TrlText, list[TrlText]]:
-    """All plain, or all messages. Only messages can hold tools, calls and roles, so one of those makes it a chat."""
-    prompt, completions = text_of(prompt), [text_of(completion) for completion in completions]
-    if not has_tools and all(isinstance(text, str) for text in (prompt, *completions)):
-        return prompt, completions
-    # A completion without messages is an empty reply, since trainers need a turn to render.
-    return messages_of(prompt, "user"), [messages_of(completion or "", "assistant") for completion in completions]
-
-
-def require_trainable(text: Any) -> None:
-    """A trainer tokenizes all of a prompt or a completion, also the reasoning that the judge never sees."""
-    require_unicode(json.dumps(text_of(text), ensure_ascii=False, default=str))

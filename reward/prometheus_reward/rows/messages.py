@@ -39,7 +39,7 @@ def text_of(value: Any) -> str | list[Message]:
         raise InputError("it is missing")
     messages = [value] if is_message(value) else value
     if not is_chat(messages):
-        raise InputError(f"it must be text or a list of messages with `role` and `content`, not {_shown(value)}")
+        raise InputError(f"it must be text or a list of messages with `role` and `content`, not {value!r:.60}")
     return [_message(message) for message in messages]
 
 
@@ -58,7 +58,7 @@ def template_options_of(value: Any) -> dict[str, Any]:
     """The keyword arguments in a `chat_template_kwargs` cell, which may be JSON text."""
     options = {} if is_blank(value) else _from_json_text(value)
     if not isinstance(options, Mapping):
-        raise InputError(f"it must be an object, not {_shown(value)}")
+        raise InputError(f"it must be an object, not {value!r:.60}")
     return {name: option for name, option in options.items() if option is not None}
 
 
@@ -118,7 +118,7 @@ def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
         if isinstance(part, str):
             part = {"text": part}
         if not isinstance(part, Mapping):
-            raise InputError(f"it has content that isn't text: {_shown(part)}")
+            raise InputError(f"it has content that isn't text: {part!r:.60}")
         kind = part.get("type") or "text"
         text = _first(part, ("text", "value", "refusal", *REASONING_KEYS))
         if kind in _REASONING_PARTS or part.get("thought") is True:
@@ -127,7 +127,7 @@ def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
             texts.append(text)
         else:
             raise InputError(
-                f"it has content that isn't text, which the judge can't read: {_shown(part)}; if the text is inside "
+                f"it has content that isn't text, which the judge can't read: {part!r:.60}; if the text is inside "
                 "it, give its path with --column"
             )
     return "".join(texts), "".join(thoughts) if thoughts else None
@@ -145,7 +145,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
         return []
     objects = [_from_json_text(each) for each in (value if _is_list(value) else [value])]
     if not all(isinstance(each, Mapping) for each in objects):
-        raise InputError(f"it must be a list of objects, not {_shown(value)}")
+        raise InputError(f"it must be a list of objects, not {value!r:.60}")
     return [dict(each) for each in objects]
 
 
@@ -155,7 +155,7 @@ def _from_json_text(value: Any) -> Any:
     try:
         return parse_json(value)
     except ValueError as error:
-        raise InputError(f"it isn't valid JSON, or is nested too deeply: {_shown(value)}") from error
+        raise InputError(f"it isn't valid JSON, or is nested too deeply: {value!r:.60}") from error
 
 
 def _first(mapping: Mapping[str, Any], keys: Sequence[str]) -> Any:
@@ -168,7 +168,3 @@ def _is_list(value: object) -> bool:
 
 def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # NaN is pandas's empty cell.
-
-
-def _shown(value: object) -> str:
-    return f"{value!r:.60}"

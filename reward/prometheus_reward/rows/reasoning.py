@@ -78,7 +78,7 @@ def markup_of_template(template: str) -> Markup | None:
     """The markup that a chat template knows. A policy whose template knows none has no reasoning mode."""
     for markup in MARKUPS:
         # Some templates only open a block, and some only close one. The closers of messages say nothing.
-        telling = markup.opener.removesuffix("<|message|>")
-        if telling in template or (not markup.next_message and markup.closer in template):
+        opener = markup.opener.removesuffix("<|message|>")
+        if opener in template or (not markup.next_message and markup.closer in template):
             return markup
     return None

@@ -14,7 +14,7 @@ from prometheus_eval import prompts
 
 from prometheus_reward.errors import InputError
 from prometheus_reward.results import GRADES
-from prometheus_reward.rows.checklist import Checklist, ItemFormat
+from prometheus_reward.rows.checklist import PRINTED_ITEMS, Checklist, ItemFormat
 from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import require_unicode
 
@@ -30,7 +30,7 @@ _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\]
 _MAX_CHARACTERS = 100_000
 _CHECKLIST_KEYS = ("criteria", "checklist", "rubrics", "rubric")
 # Prometheus's rubrics have their criteria in brackets too, but hardly with a quotation mark at both ends.
-_LIST_AS_TEXT = re.compile(r"""\[\s*(?:[{(\[]\s*["']|["'].*["']\s*\]$)""", re.DOTALL)
+_LIST_AS_TEXT = re.compile(rf"""{PRINTED_ITEMS.pattern}|\[\s*["'].*["']\s*\]$""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -84,19 +84,8 @@ class Rubric:
             if not files:
                 raise InputError(f"A rubric column can't name a file ({text}). Put the rubric itself in the column.")
             return _from_file(Path(text), item_format)
-        if _LIST_AS_TEXT.match(text):
-            return _from_text(text, item_format)
-        if _PATH_LIKE.fullmatch(text):
-            raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
-        # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
-        near = difflib.get_close_matches(name[:100], STOCK_RUBRICS, n=1, cutoff=0.8)
-        is_one_word = text.isascii() and " " not in text and "\n" not in text
-        if near or is_one_word:
-            hint = f" Did you mean {near[0]!r}?" if near else ""
-            raise InputError(
-                f"Unknown rubric {text!r}.{hint} Give one of "
-                f"{', '.join(STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
-            )
+        if not _LIST_AS_TEXT.match(text):
+            _refuse_typo(text, name)
         return _from_text(text, item_format)
 
 
@@ -105,6 +94,20 @@ RubricLike = Rubric | Checklist | str | Path | Mapping[str, Any]
 
 def is_rubric_file(text: str) -> bool:
     return text.lower().endswith(_FILE_SUFFIXES) and "\n" not in text
+
+
+def _refuse_typo(text: str, name: str) -> None:
+    if _PATH_LIKE.fullmatch(text):
+        raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
+    # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
+    near = difflib.get_close_matches(name[:100], STOCK_RUBRICS, n=1, cutoff=0.8)
+    is_one_word = text.isascii() and " " not in text and "\n" not in text
+    if near or is_one_word:
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise InputError(
+            f"Unknown rubric {text!r}.{hint} Give one of "
+            f"{', '.join(STOCK_RUBRICS)}, a .yaml or .json file, or a sentence to judge by."
+        )
 
 
 def _from_text(text: str, item_format: ItemFormat) -> Rubric | Checklist:
@@ -165,7 +168,9 @@ def _from_mapping(mapping: Mapping[str, Any], item_format: ItemFormat) -> Rubric
 
 def _from_file(path: Path, item_format: ItemFormat) -> Rubric | Checklist:
     try:
-        content = read_rubric_file(path)
+        data = path.expanduser().read_bytes()
+        # Given a stream, YAML's errors name the line without quoting it.
+        content = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(io.BytesIO(data), _Loader)
         if not isinstance(content, Mapping | list):
             raise InputError("it must hold a mapping with `criteria`, or a checklist.")
         return _from_data(content, item_format)
@@ -185,10 +190,3 @@ class _Loader(yaml.BaseLoader):
             if node.flow_style and value.value == "" and not value.style:
                 raise InputError(f"{place} has no value. Inside braces, put a sentence with commas in quotes.")
         return super().construct_mapping(node, deep)
-
-
-def read_rubric_file(path: Path) -> Any:
-    data = path.expanduser().read_bytes()
-    if path.suffix.lower() == ".json":
-        return json.loads(data)
-    return yaml.load(io.BytesIO(data), _Loader)  # From a stream, its messages give the line in one sentence.

@@ -10,7 +10,6 @@ from typing import Any
 from prometheus_reward.errors import Failure, InputError, SettingNeeded
 from prometheus_reward.rows.checklist import Checklist, is_criterion
 from prometheus_reward.rows.conversation import Conversation, read_answer, read_prompt
-from prometheus_reward.rows.json_text import decoded
 from prometheus_reward.rows.messages import Text, is_blank, is_chat, is_message, tools_of
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike
 from prometheus_reward.rows.weighting import OWN, AnyRubric, WeightedRubrics, rubrics_in
@@ -20,7 +19,6 @@ References = Sequence[Text | float | None] | None
 Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 
 RUBRIC_COLUMNS = ("rubric", "score_rubric", "rubrics", "checklist")
-_HOLDERS_OF_RUBRICS = ("reward_model", "ground_truth", "extra_info")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
 AS_READ = "read_by_judge"
 """A recipe's rows keep their columns for other reward functions. If the judge is to read other cells than those, this
@@ -45,16 +43,6 @@ class Task:
 MaybeTask = Task | Failure
 MaybeAnswer = Conversation | Failure
 Group = tuple[MaybeTask, Sequence[MaybeAnswer]]
-
-
-def column(name: str, values: Iterable[Any], length: int | None = None) -> list[Any]:
-    """The argument `name` as a list, checked to have one entry for each row."""
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise InputError(f"`{name}` must be a list with one entry for each row. For a single row, wrap it in [ ].")
-    values = list(values)
-    if length is not None and len(values) != length:
-        raise InputError(f"There are {length} prompts but {len(values)} `{name}`. Pass one for each prompt.")
-    return values
 
 
 def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, tools: Tools = None) -> list[MaybeTask]:
@@ -91,17 +79,8 @@ def task_cells(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"rubric": first_filled(row, RUBRIC_COLUMNS), "reference": first_filled(row, REFERENCE_COLUMNS)}
 
 
-def nested_checklist(row: Mapping[str, Any]) -> str | None:
-    """The path of `rubrics` inside another column, where datasets for verl and Open Instruct keep them."""
-    for name in _HOLDERS_OF_RUBRICS:
-        holder = row.get(name)
-        if isinstance(holder, str) and '"rubrics"' in holder:
-            holder = decoded(holder)
-        if isinstance(holder, Mapping):
-            inner = nested_checklist(holder) if is_blank(holder.get("rubrics")) else "rubrics"
-            if inner:
-                return f"{name}.{inner}"
-    return None
+def first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    return next((row[name] for name in names if not is_blank(row.get(name))), None)
 
 
 def answer_of(completion: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
@@ -127,6 +106,16 @@ def checked[T](name: str, read: Callable[..., T], *arguments: Any) -> T | Failur
         return Failure(f"bad {name}: {error}")
     except RecursionError:
         return Failure(f"bad {name}: it is nested too deeply")
+
+
+def column(name: str, values: Iterable[Any], length: int | None = None) -> list[Any]:
+    """The argument `name` as a list, checked to have one entry for each row."""
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"`{name}` must be a list with one entry for each row. For a single row, wrap it in [ ].")
+    values = list(values)
+    if length is not None and len(values) != length:
+        raise InputError(f"There are {length} prompts but {len(values)} `{name}`. Pass one for each prompt.")
+    return values
 
 
 def _rubric_for_each_row(rubric: Rubrics, rows: int) -> list[Rubric | Checklist]:
@@ -178,7 +167,3 @@ def _read_reference(value: Any) -> Conversation | None:
     if isinstance(value, str):
         raise InputError("it has reasoning but no answer")
     return None
-
-
-def first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
-    return next((row[name] for name in names if not is_blank(row.get(name))), None)

@@ -1,7 +1,7 @@
 """Putting one row's prompt and completions together from the cells that hold them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
@@ -15,10 +15,8 @@ from prometheus_reward.rows import (
     is_message,
     markup_left_open,
     messages_of,
-    split_last_reply,
-    split_prompt,
-    split_shared_words,
 )
+from prometheus_reward.tables.implicit_prompts import split_last_reply, split_prompt, split_shared_words
 from prometheus_reward.tables.shapes import Shape
 
 NO_PROMPT = "it has none, and chosen and rejected don't begin with one; name its column with --column prompt=NAME"
@@ -37,9 +35,12 @@ class Assembler:
         self._reply_is_in_chat = shape.is_chat("completion")
         self._is_plain = self._columns in ([], ["completion"]) and not (self._prompt_is_chat or self._reply_is_in_chat)
         # Decided for the whole table, so that one completion can't hide words by looking like messages.
-        self._completions_are_json = is_csv and self._has_json_completions(first_rows)
-        self._completions_are_whole_chats = is_csv and self._most_completions(first_rows, _is_chat_with_prompt)
-        self._completions_are_printed = is_csv and self._most_completions(first_rows, lambda cell, _: _is_printed(cell))
+        rows = first_rows if is_csv else ()
+        prompt_name = shape.sources.get("prompt", "")
+        cells = [(row.get(shape.sources[column]), row.get(prompt_name)) for row in rows for column in self._columns]
+        self._completions_are_json = is_csv and self._has_json_completions(rows)
+        self._completions_are_whole_chats = sum(_is_chat_with_prompt(*each) for each in cells) > len(cells) / 2
+        self._completions_are_printed = sum(_is_printed_chat(cell) for cell, _ in cells) > len(cells) / 2
 
     def is_ready(self, values: Mapping[str, Any]) -> bool:
         """A quick test for the commonest row: a plain prompt, and a plain completion that doesn't repeat it."""
@@ -85,25 +86,15 @@ class Assembler:
         are_messages = [_is_chat_cell(cell) or is_message(decoded(cell)) for cell in cells if not is_blank(cell)]
         return are_messages.count(True) >= are_messages.count(False)
 
-    def _most_completions(self, rows: Sequence[Mapping[str, Any]], test: Callable[[Any, Any], bool]) -> bool:
-        """Whether most pass `test`, which gets a completion's cell and its prompt's."""
-        sources = self._shape.sources
-        passed = [
-            test(row.get(sources[column]), row.get(sources.get("prompt", "")))
-            for row in rows
-            for column in self._columns
-        ]
-        return passed.count(True) > passed.count(False)
-
     def _with_chats_decoded(self, values: dict[str, Any]) -> dict[str, Any]:
         """CSV has only text, so there a chat is JSON. Beside a plain prompt, only a chat that holds that prompt is."""
         if not self._is_csv:
             return values
         prompt = values.get("prompt")
-        if _is_printed(prompt):
+        if _is_printed_chat(prompt):
             raise InputError(f"it is a chat {_WRITE_AS_JSON}")
         completions = {column: values.get(column) for column in self._columns}
-        if self._completions_are_printed and any(map(_is_printed, completions.values())):
+        if self._completions_are_printed and any(map(_is_printed_chat, completions.values())):
             raise InputError(f"its completion is a chat {_WRITE_AS_JSON}")
         if not is_blank(prompt) and not _is_chat_cell(prompt):
             if not self._completions_are_whole_chats:
@@ -122,7 +113,7 @@ class Assembler:
         return list(map(_response_in, listed)) if isinstance(listed, list) else []
 
     def _prompt_and_last_reply(self, prompt: Any, conversation: Any) -> tuple[Any, list[Any]]:
-        before, reply = split_last_reply(_chat(conversation))
+        before, reply = split_last_reply(_messages_in(conversation))
         if not reply:
             raise InputError("the conversation doesn't end with a reply to judge")
         if not self._prompt_is_chat and not is_blank(prompt):
@@ -137,7 +128,7 @@ class Assembler:
         is_named_by_user = "prompt" in self._shape.columns.mapping
         if is_named_by_user and (self._columns or not is_chat(decoded(conversation))):
             return conversation
-        messages = _chat(conversation)
+        messages = _messages_in(conversation)
         if messages[-1]["role"] != "assistant":
             return messages
         before, reply = split_last_reply(messages)
@@ -167,18 +158,18 @@ def _is_chat_cell(cell: Any) -> bool:
 
 
 def _is_chat_with_prompt(cell: Any, prompt: Any) -> bool:
-    messages = checked("completion", _chat, cell)
+    messages = checked("completion", _messages_in, cell)
     if isinstance(messages, Failure) or not isinstance(prompt, str):
         return False
     return any(message["role"] == "user" and message["content"].strip() == prompt.strip() for message in messages)
 
 
-def _is_printed(cell: Any) -> bool:
+def _is_printed_chat(cell: Any) -> bool:
     """Whether it is a chat as pandas writes one into a CSV cell."""
     return isinstance(cell, str) and bool(_PRINTED_CHAT.match(cell))
 
 
-def _chat(cell: Any) -> list[Message]:
+def _messages_in(cell: Any) -> list[Message]:
     messages = decoded(cell)
     if isinstance(messages, list) and all(map(_is_exchange, messages)):
         messages = _exchanges_as_messages([(each["input"], each["output"]) for each in messages])

@@ -79,7 +79,7 @@ def _parse_body(lines: Iterator[str], header: _Header, is_fenced: bool) -> Recor
             last_line = header.line_number + reader.line_num
             if last_line != first_line:
                 raise InputError(
-                    f"The quotes from {position} to line {last_line} don't pair up ({error}). Mend them."
+                    f"The quotes from {position} to line {last_line} don't pair up ({error}). Fix them."
                 ) from error
             yield position, bad_row(f"its quotes don't pair up ({error})")
             continue

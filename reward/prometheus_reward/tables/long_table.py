@@ -12,9 +12,10 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import MAX_CANDIDATES
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, checked, is_blank, split_prompt
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, checked, is_blank
 from prometheus_reward.runtime import digest
 from prometheus_reward.tables.columns import SHOWN_WITH_PROMPT
+from prometheus_reward.tables.implicit_prompts import split_prompt
 from prometheus_reward.tables.records import Row
 
 _TASK_COLUMNS = ("prompt", *SHOWN_WITH_PROMPT, *RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
@@ -27,7 +28,7 @@ class LongTable:
     def __init__(self, rows: Iterable[Row], completion_name: str) -> None:
         self._database = sqlite3.connect("")  # With no name, it is a file that disappears when closed.
         self._database.execute("CREATE TABLE rows (task BLOB, row BLOB)")
-        self._database.executemany("INSERT INTO rows VALUES (?, ?)", map(_spooled, rows))
+        self._database.executemany("INSERT INTO rows VALUES (?, ?)", map(_key_and_pickle, rows))
         self._database.execute("CREATE INDEX by_task ON rows (task)")
 
         self.length = 0
@@ -44,8 +45,8 @@ class LongTable:
 
     def _groups(self) -> Iterator[list[Row]]:
         for task, size in self._database.execute("SELECT task, count(*) FROM rows GROUP BY task ORDER BY min(rowid)"):
-            spooled = self._database.execute("SELECT row FROM rows WHERE task = ? ORDER BY rowid", [task])
-            rows = (Row(*pickle.loads(row)) for (row,) in spooled)
+            stored = self._database.execute("SELECT row FROM rows WHERE task = ? ORDER BY rowid", [task])
+            rows = (Row(*pickle.loads(row)) for (row,) in stored)
             if size <= MAX_CANDIDATES:
                 yield list(rows)
             else:
@@ -74,7 +75,7 @@ def gathered_name(name: str) -> str:
     return "completions" if name == "completion" else name
 
 
-def _spooled(row: Row) -> tuple[bytes, bytes]:
+def _key_and_pickle(row: Row) -> tuple[bytes, bytes]:
     task: Any = [None if is_blank(cell) else cell for cell in map(row.values.get, _TASK_COLUMNS)]
     if is_blank(row.values.get("prompt")):
         task = row.position

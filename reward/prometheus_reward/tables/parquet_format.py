@@ -17,8 +17,8 @@ from prometheus_reward.runtime import in_batches
 from prometheus_reward.tables.records import as_json, has_undecodable_bytes
 
 logger = logging.getLogger(__name__)
-_ROWS_TO_READ = 256
-_ROWS_A_GROUP = 2048
+_ROWS_PER_READ = 256
+_ROWS_PER_GROUP = 2048
 _MAX_DEPTH = 24  # Arrow's readers refuse a schema that is much deeper.
 _Group = list[dict[str, Any]]
 
@@ -32,22 +32,22 @@ def read_parquet(path: Path) -> tuple[Iterator[dict[str, Any]], int, dict[str, A
     types = {column.name: column.type for column in file.schema_arrow}
     with_json = {name: types.pop(name) for name in list(types) if "arrow.json" in str(types[name])}
     rows = (
-        row | {name: _with_json_decoded(row[name], kind) for name, kind in with_json.items()}
-        for batch in file.iter_batches(_ROWS_TO_READ)
+        row | {name: _with_json_decoded(row[name], arrow_type) for name, arrow_type in with_json.items()}
+        for batch in file.iter_batches(_ROWS_PER_READ)
         for row in batch.to_pylist()
     )
     return rows, file.metadata.num_rows, types
 
 
-def _with_json_decoded(value: Any, kind: Any) -> Any:
+def _with_json_decoded(value: Any, arrow_type: Any) -> Any:
     import pyarrow as pa
 
-    if isinstance(kind, pa.JsonType):
+    if isinstance(arrow_type, pa.JsonType):
         return decoded(value)
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {field.name: _with_json_decoded(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_with_json_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        return {field.name: _with_json_decoded(value[field.name], field.type) for field in arrow_type}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_with_json_decoded(item, arrow_type.value_type) for item in value]
     return value
 
 
@@ -58,7 +58,7 @@ def write_parquet(rows: Iterable[dict[str, Any]], file: IO[bytes], scratch: Path
 
     with tempfile.TemporaryFile(dir=scratch) as spool:
         count = 0
-        for group in in_batches(_in_valid_unicode(rows), _ROWS_A_GROUP):
+        for group in in_batches(_in_valid_unicode(rows), _ROWS_PER_GROUP):
             pickle.dump(group, spool)
             count += 1
 
@@ -90,25 +90,25 @@ def _column_types(groups: Callable[[], Iterator[_Group]], known: Mapping[str, An
     return types
 
 
-def _widened(kind: Any, values: list[Any]) -> Any:
-    """The type that holds these values as well as those of `kind`."""
+def _widened(arrow_type: Any, values: list[Any]) -> Any:
+    """The type that holds these values as well as those of `arrow_type`."""
     import pyarrow as pa
 
-    if isinstance(kind, pa.JsonType) or is_deeper_than(_MAX_DEPTH, values):
+    if isinstance(arrow_type, pa.JsonType) or is_deeper_than(_MAX_DEPTH, values):
         return pa.json_()
     try:
-        schemas = [pa.schema({"column": each}) for each in (kind, pa.array(values).type)]
-        [kind] = pa.unify_schemas(schemas, promote_options="permissive").types
-        stored = pa.array(values, kind).to_pylist()
+        schemas = [pa.schema({"column": each}) for each in (arrow_type, pa.array(values).type)]
+        [arrow_type] = pa.unify_schemas(schemas, promote_options="permissive").types
+        stored = pa.array(values, arrow_type).to_pylist()
     except (pa.ArrowException, OverflowError, TypeError):
         return pa.json_()
-    if "struct<" not in str(kind):
+    if "struct<" not in str(arrow_type):
         # Arrow would read a text as a list of its letters, and true as 1.0.
         is_kept = as_json(_numbers_as_floats(stored)) == as_json(_numbers_as_floats(values))
     else:
         # A chat template prints a tool as it is, so the order of keys counts, and 7 is not 7.0.
-        is_kept = "struct<>" not in str(kind) and as_json(stored) == as_json(values)
-    return kind if is_kept else pa.json_()
+        is_kept = "struct<>" not in str(arrow_type) and as_json(stored) == as_json(values)
+    return arrow_type if is_kept else pa.json_()
 
 
 def _numbers_as_floats(value: Any) -> Any:
@@ -117,12 +117,12 @@ def _numbers_as_floats(value: Any) -> Any:
     return float(value) if type(value) is int else value
 
 
-def _array(values: list[Any], kind: Any) -> Any:
+def _array(values: list[Any], arrow_type: Any) -> Any:
     import pyarrow as pa
 
-    if isinstance(kind, pa.JsonType):
+    if isinstance(arrow_type, pa.JsonType):
         values = [None if value is None else as_json(value) for value in values]
-    return pa.array(values, kind)
+    return pa.array(values, arrow_type)
 
 
 def _in_valid_unicode(rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError
-from prometheus_reward.rows import checked, normalized, split_prompt
+from prometheus_reward.rows import checked, normalized
 from prometheus_reward.tables.columns import PROMPT_PARTS, Columns, ambiguous
+from prometheus_reward.tables.implicit_prompts import split_prompt
 
 _CHATS = ("messages", "conversations", "conversation")
 _ALIASES = {
@@ -76,11 +77,11 @@ def shape_of(source: str, columns: Columns, names: list[str], first_rows: list[d
     found = columns.find(names)
     for column, name in columns.mapping.items():
         if name and column not in found:
-            raise _missing(source, column, name, names)
+            raise _missing_column(source, column, name, names)
     fit = _best_fit(columns, names)
     if fit.lacking:
         column = fit.lacking[0]
-        raise _missing(source, column, column, names)
+        raise _missing_column(source, column, column, names)
 
     candidates = dict(fit.candidates)
     is_prompt_guessed = "prompt" not in found and "messages" not in columns.mapping
@@ -141,7 +142,7 @@ def _candidates(column: str, columns: Columns, found: dict[str, str], names: Seq
         return [found[column]]
     if column in columns.mapping:
         return []
-    return _spelled(_ALIASES.get(column, ()), names, columns)
+    return _spelled_as(_ALIASES.get(column, ()), names, columns)
 
 
 def _prompt_candidates(columns: Columns, found: dict[str, str], names: list[str]) -> list[str]:
@@ -149,8 +150,8 @@ def _prompt_candidates(columns: Columns, found: dict[str, str], names: list[str]
         return _chats_among(names, columns)
     if "prompt" in found or "prompt" in columns.mapping:
         return _candidates("prompt", columns, found, names)
-    likeliest = _spelled(["instruction"], names, columns) + _chats_among(names, columns)
-    return likeliest or _spelled(["question"], names, columns) or _spelled(["input"], names, columns)
+    likeliest = _spelled_as(["instruction"], names, columns) + _chats_among(names, columns)
+    return likeliest or _spelled_as(["question"], names, columns) or _spelled_as(["input"], names, columns)
 
 
 def _chats_among(names: Sequence[str], columns: Columns) -> list[str]:
@@ -162,7 +163,7 @@ def _chats_among(names: Sequence[str], columns: Columns) -> list[str]:
     return named_by_user or [name for name in chats if not columns.is_mapped(name)]
 
 
-def _spelled(spellings: Sequence[str], names: Sequence[str], columns: Columns) -> list[str]:
+def _spelled_as(spellings: Sequence[str], names: Sequence[str], columns: Columns) -> list[str]:
     return [name for name in names if normalized(name) in spellings and not columns.is_mapped(name)]
 
 
@@ -172,7 +173,7 @@ def _has_own_prompt(row: dict[str, Any], candidates: dict[str, list[str]]) -> bo
     return not isinstance(split, Failure) and split[0] is not None
 
 
-def _missing(source: str, column: str, name: str, names: list[str]) -> InputError:
+def _missing_column(source: str, column: str, name: str, names: list[str]) -> InputError:
     flag = f"--column {column}=NAME"
     if column == "completions":
         flag += ", or with --column completion=NAME if each completion has a row of its own"

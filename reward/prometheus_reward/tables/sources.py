@@ -43,7 +43,8 @@ def open_source(source: str, header_score: HeaderScore, split: str | None, subse
         raise InputError(f"{source} is a spreadsheet. Save it as CSV UTF-8.")
     try:
         if suffix == ".parquet":
-            return _open_parquet(path)
+            rows, length, types = read_parquet(path)
+            return Contents(_numbered(rows), length, types)
         text = text_formats.decode(_open_bytes(source, path))
         format_, records = text_formats.parse(text, _TEXT_FORMATS.get(suffix), header_score)
     except (OSError, ValueError, EOFError, zlib.error) as error:
@@ -65,11 +66,6 @@ def _text_records(source: str, text: IO[str], records: Records) -> Records:
             yield from records
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise InputError(f"{source} is damaged: {error}.") from error
-
-
-def _open_parquet(path: Path) -> Contents:
-    rows, length, types = read_parquet(path)
-    return Contents(_numbered(rows), length, types)
 
 
 def _open_dataset(source: str, path: Path, split: str | None, subset: str | None) -> Contents:

@@ -14,7 +14,6 @@ from prometheus_reward.rows import (
     is_blank,
     markup_left_open,
     messages_of,
-    nested_checklist,
     normalized,
     unused_in_words,
 )
@@ -29,6 +28,53 @@ _ROWS_TO_PEEK = 100
 
 
 @dataclass(frozen=True)
+class Table:
+    rows: Iterator[Row]
+    form: Sequence[str]
+    """The one of the job's forms that the rows have."""
+    names: list[str]
+    """The columns of the first rows."""
+    found: dict[str, str]
+    """From our name for a column to the table's."""
+    length: int | None
+    types: Mapping[str, Any]
+    """The Arrow types, where the source has them."""
+    reader: "_RowReader"
+
+    @property
+    def reading(self) -> list[str]:
+        """Sentences that say how the columns were read, and which were not. Later rows may add to them."""
+        unused = self.reader.unused
+        return [*self.reader.sentences, *([unused_in_words(unused)] if unused else [])]
+
+    @property
+    def rubric_in_words(self) -> str:
+        """The rubric in force, and where it comes from."""
+        return self.reader.rubric_in_words
+
+
+def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
+    """From a file, a saved `datasets` folder, a hub dataset, or "-" for standard input."""
+    opened = open_source(source, functools.partial(header_score, columns), split, subset)
+    head = list(itertools.islice(opened.records, _ROWS_TO_PEEK))
+    names = _column_names(source, head)
+    readable = [columns.with_nested_cells(record) for _, record in head if not isinstance(record, Failure)]
+    names_and_paths = list(dict.fromkeys(itertools.chain(*readable)))
+    shape = shape_of(source, columns, names_and_paths, readable)
+
+    reader = _RowReader(shape, opened.is_csv, readable)
+    first_rows = list(itertools.starmap(reader.read, head))
+    _refuse_pairs_without_prompts(source, names, first_rows)
+    rows: Iterator[Row] = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
+    found = shape.find(names_and_paths)
+    if any(_became_a_chat(row, found) for row in first_rows):
+        reader.sentences.append("Some prompts have system text or a history, so all are read as chats.")
+        rows = map(_with_chat_prompt, rows)
+    table = Table(rows, shape.form, names, found, opened.length, opened.types, reader)
+    return _grouped_by_prompt(table) if shape.is_long else table
+
+
+@dataclass(frozen=True)
 class _Plan:
     """What to read in the rows that have the same keys."""
 
@@ -39,7 +85,7 @@ class _Plan:
     unused: list[str]
 
 
-class RowReader:
+class _RowReader:
     def __init__(self, shape: Shape, is_csv: bool, first_rows: list[dict[str, Any]]) -> None:
         self.sentences: list[str] = []
         """Grows as later rows bring other columns."""
@@ -80,8 +126,7 @@ class RowReader:
         columns = self._shape.columns
         if not self._has_prompt or "rubrics" not in columns.optional:
             return values  # A benchmark's rows, or those to train a judge on, have their rubrics in their own way.
-        may_be_nested = "rubrics" not in columns.mapping and is_blank(values.get("rubrics"))
-        if may_be_nested and (path := nested_checklist(cells)):
+        if path := self._column_map.nested_checklist(cells, values.get("rubrics")):
             values["rubrics"] = at_path(cells, path)
             self._describe({"rubrics": path})
         if "chosen" in self._shape.form and not columns.are_pairs_judged:
@@ -122,53 +167,6 @@ def _rearrangements(shape: Shape) -> list[str]:
     return []
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: Iterator[Row]
-    form: Sequence[str]
-    """The one of the job's forms that the rows have."""
-    names: list[str]
-    """The columns of the first rows."""
-    found: dict[str, str]
-    """From our name for a column to the table's."""
-    length: int | None
-    types: Mapping[str, Any]
-    """The Arrow types, where the source has them."""
-    reader: RowReader
-
-    @property
-    def reading(self) -> list[str]:
-        """Sentences that say how the columns were read, and which were not. Later rows may add to them."""
-        unused = self.reader.unused
-        return [*self.reader.sentences, *([unused_in_words(unused)] if unused else [])]
-
-    @property
-    def rubric_in_words(self) -> str:
-        """The rubric in force, and where it comes from."""
-        return self.reader.rubric_in_words
-
-
-def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
-    """From a file, a saved `datasets` folder, a hub dataset, or "-" for standard input."""
-    opened = open_source(source, functools.partial(header_score, columns), split, subset)
-    head = list(itertools.islice(opened.records, _ROWS_TO_PEEK))
-    names = _column_names(source, head)
-    readable = [columns.with_nested_cells(record) for _, record in head if not isinstance(record, Failure)]
-    names_and_paths = list(dict.fromkeys(itertools.chain(*readable)))
-    shape = shape_of(source, columns, names_and_paths, readable)
-
-    reader = RowReader(shape, opened.is_csv, readable)
-    first_rows = list(itertools.starmap(reader.read, head))
-    _refuse_pairs_without_prompts(source, names, first_rows)
-    rows: Iterator[Row] = itertools.chain(first_rows, itertools.starmap(reader.read, opened.records))
-    found = shape.find(names_and_paths)
-    if any(_became_a_chat(row, found) for row in first_rows):
-        reader.sentences.append("Some prompts have system text or a history, so all are read as chats.")
-        rows = map(_with_chat_prompt, rows)
-    table = Table(rows, shape.form, names, found, opened.length, opened.types, reader)
-    return _gathered(table) if shape.is_long else table
-
-
 def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
     names = [name for _, record in head if not isinstance(record, Failure) for name in record]
     if names:
@@ -205,7 +203,7 @@ def _with_chat_prompt(row: Row) -> Row:
     return replace(row, values=row.values | {"prompt": messages_of(prompt, "user")})
 
 
-def _gathered(table: Table) -> Table:
+def _grouped_by_prompt(table: Table) -> Table:
     """A long table with a row for each prompt."""
     completion_name = table.found["completion"]
     long = LongTable(table.rows, completion_name)

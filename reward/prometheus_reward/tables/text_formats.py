@@ -25,8 +25,6 @@ from prometheus_reward.tables.records import (
 
 _SEPARATORS = {"csv": ",\t;|", "tsv": "\t,;|"}  # The first is taken where the header has only one column.
 _CHUNK_CHARACTERS = 2**20
-
-
 _UP_TO_PUNCTUATION = re.compile(r'(?:[^"\[\]{},]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{},])', re.DOTALL)
 """Up to the next bracket or comma that isn't in a string."""
 
@@ -45,8 +43,9 @@ def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tupl
     if format_ != "json":
         return format_, parse_csv(_lines(start, text), _SEPARATORS[format_], header_score)
     if first_character == "[":
-        return format_, parse_json_array(_chunks(first_character, text))
-    return format_, parse_json_lines(_lines(start, text))
+        chunks = iter(lambda: text.read(_CHUNK_CHARACTERS), "")
+        return format_, parse_json_array(itertools.chain("[", chunks))
+    return format_, _parse_json_lines(_lines(start, text))
 
 
 def _read_past_whitespace(text: IO[str]) -> str:
@@ -59,12 +58,6 @@ def _read_past_whitespace(text: IO[str]) -> str:
     return start
 
 
-def _chunks(start: str, text: IO[str]) -> Iterator[str]:
-    yield start
-    while chunk := text.read(_CHUNK_CHARACTERS):
-        yield chunk
-
-
 def _lines(start: str, text: IO[str]) -> Iterator[str]:
     """With a limit on their length, since iterating over `text` would load a file without line breaks whole."""
     first_lines = io.StringIO(start + text.readline(MAX_ROW_CHARACTERS), newline="")
@@ -75,7 +68,7 @@ def _lines(start: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def parse_json_lines(lines: Iterable[str]) -> Records:
+def _parse_json_lines(lines: Iterable[str]) -> Records:
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.
         if line.rstrip() == "{":
@@ -99,7 +92,7 @@ def parse_json_array(chunks: Iterable[str]) -> Records:
             yield f"row {number}", record
     except ValueError as error:
         cause = getattr(error, "msg", error)
-        raise InputError(f"The JSON is invalid after row {number} ({cause}). Mend it, or use JSON Lines.") from error
+        raise InputError(f"The JSON is invalid after row {number} ({cause}). Fix it, or use JSON Lines.") from error
 
 
 def _items(chunks: Iterable[str]) -> Iterator[str]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.rows.messages import Message, is_blank, messages_of
+from prometheus_reward.rows import Message, is_blank, messages_of
 
 _ASSISTANT_TURN = "\nAssistant:"
 _REPLY_CUE = re.compile(r"(Assistant:|### Response:|\[/INST\]|<\|assistant\|>|<\|im_start\|>assistant)\s*\Z")
 _REPLY_ROLES = ("assistant", "tool")
-_LEAST_WORDS = 3
+_MIN_PROMPT_WORDS = 3
 """Answers often start with the same word or two, or return a greeting. That makes no prompt."""
 
 
@@ -28,7 +28,7 @@ def split_shared_words(chosen: str, rejected: str) -> tuple[str | None, str, str
     """For plain texts without turns or a prompt: the words that both start with, if they are enough for one."""
     common = _common_start([chosen, rejected])
     end = max(common.rfind(" "), common.rfind("\n"), 0)
-    if len(common[:end].split()) < _LEAST_WORDS:
+    if len(common[:end].split()) < _MIN_PROMPT_WORDS:
         return None, chosen, rejected
     return common[:end], chosen[end:], rejected[end:]
 
@@ -86,7 +86,7 @@ def _is_repeated(prompt: str, texts: Sequence[str]) -> bool:
         return False
     if _REPLY_CUE.search(prompt):
         return True
-    if len(texts) == 1 or len(prompt.split()) < _LEAST_WORDS:
+    if len(texts) == 1 or len(prompt.split()) < _MIN_PROMPT_WORDS:
         return False
     rests = [text.removeprefix(prompt) for text in texts]
     ends_between_words = not prompt[-1].isalnum() or all(rest[:1].isspace() for rest in rests)
