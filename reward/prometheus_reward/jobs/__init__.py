@@ -1,4 +1,4 @@
-"""Long jobs over a user's rows: what each command does with them, and carrying on after a crash."""
+"""Long jobs over a user's rows: what each command does with them, and resuming after a crash."""
 
 from prometheus_reward.jobs.context import Context, Operation, listed
 from prometheus_reward.jobs.operations import BestOfN, Compare, Score

@@ -1,4 +1,4 @@
-"""What an operation works with (the judge, and each row's candidate completions), and what it must provide."""
+"""What all operations share: their interface, their context, and each row's given or sampled candidate completions."""
 
 import asyncio
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ class Context:
     rubric: AnyRubric | None
     sampler: Sampler | None
     column_names: Sequence[str]
-    """Those of the user's table."""
+    """The names of the columns in the user's table."""
     form: Form
     summary: Summary
     reasoning_opened: bool = False
@@ -35,7 +35,7 @@ class Context:
 
     @property
     def batches_in_flight(self) -> int:
-        """Enough for the judge to have work while the policy samples the next ones."""
+        """How many batches to run at once, so that the judge has work while the policy samples the next ones."""
         judging = _batches_to_keep_busy(self.judge.concurrency)
         if self.sampler is None:
             return judging
@@ -45,7 +45,7 @@ class Context:
 
     @cached_property
     def turn_to_sample(self) -> asyncio.Semaphore:
-        """Without it, the policy would take on all batches in flight at once, and then wait for the judge."""
+        """Limits how many batches sample at once, or the policy would take them all and then wait for the judge."""
         return asyncio.Semaphore(self._batches_sampling)
 
     @property
@@ -64,32 +64,36 @@ class Context:
 
 @dataclass(frozen=True)
 class Result:
-    """What comes of one input row."""
+    """The output rows that one input row gave, and its error if it had one."""
 
     output: list[OutputRow]
     error: str | None
 
 
 class Operation(Protocol):
+    """What a command does with each batch of rows."""
+
     def forms(self, sampling: bool) -> Sequence[Form]:
-        """In order of preference."""
+        """Return the sets of input columns that the operation can work from, in order of preference."""
 
     def added_columns(self, form: Form) -> Sequence[str]:
-        """The columns that it writes, which the input must not have."""
+        """Return the columns that the operation writes, which the input must not have."""
 
     def columns_to_rename(self) -> Sequence[str]:
-        """Those that the user may give another name in the output."""
+        """Return the output columns that the user may give another name."""
 
     async def run(self, context: Context, rows: list[Row]) -> list[Result]: ...
 
 
 @dataclass(frozen=True)
 class Candidates:
+    """The completions of one prompt, among which the judge chooses."""
+
     prompt: Any
-    """As it goes into the output."""
+    """The prompt as it goes into the output."""
     task: MaybeTask
     completions: list[Any] = field(default_factory=list)
-    """As given, or if sampled in the form of the row's prompt."""
+    """The completions as given. Sampled ones are text if the prompt is text, and otherwise messages."""
     answers: list[MaybeAnswer] = field(default_factory=list)
     samples: Samples | None = None
 
@@ -99,6 +103,7 @@ class Candidates:
 
 
 async def candidates_of(context: Context, rows: list[Row]) -> list[Candidates]:
+    """Return each row's candidates, which are sampled from the policy if there is one, or else read from the row."""
     if context.sampler:
         return await _sampled(context, context.sampler, rows)
     if "completions" in context.form:
@@ -107,6 +112,7 @@ async def candidates_of(context: Context, rows: list[Row]) -> list[Candidates]:
 
 
 def listed(value: Any) -> list[Any] | Failure:
+    """Return the list in a `completions` cell, which may be JSON text, or a failure if it is no list or too long."""
     value = decoded(value)
     if not isinstance(value, list):
         return Failure('bad completions: it must be a list; in a CSV cell, a JSON list such as ["a", "b"]')
@@ -116,6 +122,7 @@ def listed(value: Any) -> list[Any] | Failure:
 
 
 def renamed[T](cells: Mapping[str, T], output_names: Mapping[str, str]) -> dict[str, T]:
+    """Return the cells under the user's names for them, without those that are renamed to ""."""
     return {new: cell for name, cell in cells.items() if (new := output_names.get(name, name))}
 
 

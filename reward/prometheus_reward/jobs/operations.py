@@ -85,14 +85,14 @@ class BestOfN:
 
 
 def _with_fields(context: Context, row: Row, result: Grade | Verdict, names: Sequence[str]) -> Result:
-    """The row with the result's fields of these names."""
+    """Add the result's fields of these names to the row as columns."""
     if result.rule:
         context.summary.counts[f"Failed by rule, {result.rule}"] += 1
     return _with_columns(context, row, {name: getattr(result, name) for name in names} | _breakdown_columns(result))
 
 
 def _breakdown_columns(result: Grade | Verdict) -> OutputRow:
-    """Columns that only a row with a checklist or several rubrics gets."""
+    """Return the columns that only a row with a checklist or several rubrics gets."""
     if isinstance(result, Grade):
         parts = {"criteria": _as_cell(result.criteria), "rubric_scores": result.rubrics}
     else:

@@ -28,7 +28,7 @@ from prometheus_reward.rows import (
 from prometheus_reward.tables import Row
 
 CUT_OFF = "cut_off"
-"""The end of the names of the columns that say whether the token limit cut a sample off."""
+"""The column, or the suffix of the columns, that says whether the token limit cut a sample off."""
 SAMPLED_TEXT = "sampled_text"
 TEMPLATE_DATE = "chat_template_date"
 """The column with the date that a chat template wrote into the prompt of sampled completions."""
@@ -38,7 +38,7 @@ TEMPLATE_DATE = "chat_template_date"
 class _Side:
     completion: TrlText
     columns: OutputRow
-    """What is known of this completion alone: whether our own sample was cut off, or its cells in a long table."""
+    """The columns that describe this completion alone: whether it was cut off, or its cells in a long table."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Pairs:
     min_gap: float
     format: Literal["dpo", "kto"] = "dpo"
     keep_sampled_text: bool = False
-    """Whether to add each sample as it was written, which a chat template may not render back."""
+    """Whether to add each sample's exact text, which a chat template may not reproduce from its message."""
 
     def forms(self, sampling: bool) -> Sequence[Form]:
         if sampling:
@@ -92,7 +92,7 @@ class Pairs:
         return Result(output, preferences.error)
 
     def _other_columns(self, context: Context, row: Row) -> OutputRow:
-        """Those that pass through to the output."""
+        """Return the input's cells that pass through to the output, and raise if the output would overwrite one."""
         others = {name: value for name, value in row.given.items() if name not in row.consumed}
         refuse_to_overwrite(others, ["prompt", "chosen", "rejected", *self.added_columns(context.form)])
         refuse_to_overwrite(
@@ -107,7 +107,7 @@ class Pairs:
 
 
 def twin_columns(names: Sequence[str]) -> dict[str, str]:
-    """For columns such as `score_chosen` and `Score_Rejected`, each one's twin. They follow their completions."""
+    """Map each of two columns such as `score_chosen` and `Score_Rejected` to the other. A reversed pair swaps them."""
     by_spelling = {normalized(name): name for name in names}
     twins = {}
     for spelling, name in by_spelling.items():
@@ -118,7 +118,7 @@ def twin_columns(names: Sequence[str]) -> dict[str, str]:
 
 
 def _after_reversal(context: Context, row: Row, others: OutputRow) -> OutputRow:
-    """The columns that pass through, for a pair whose label the judge has reversed."""
+    """Return the cells that pass through, with twin columns swapped, for a pair whose label the judge has reversed."""
     twins = twin_columns([*context.column_names, *others])
     swapped = {twins.get(name, name): value for name, value in others.items()}
     # The binarized UltraFeedback and its like repeat the chosen conversation in `messages`.
@@ -131,7 +131,7 @@ def _after_reversal(context: Context, row: Row, others: OutputRow) -> OutputRow:
 
 
 def _trainable_group(candidates: Candidates) -> Group:
-    """What a trainer couldn't tokenize fails before it is judged, so that the others still make a pair."""
+    """Fail whatever a trainer couldn't tokenize before it is judged, so that the other completions can make a pair."""
     task, answers = candidates.group
     if isinstance(task, Failure):
         return task, answers
@@ -145,7 +145,7 @@ def _is_relabelling(form: Form) -> bool:
 
 
 def _shown_with_prompt(row: Row) -> OutputRow | Failure:
-    """The row's tools and template options, under the names and in the forms that TRL reads."""
+    """Return the row's tools and template options, under the names and in the forms that TRL reads."""
     shown = {}
     for name, read in (("tools", tools_of), ("chat_template_kwargs", template_options_of)):
         if name in row.values:
@@ -158,9 +158,9 @@ def _shown_with_prompt(row: Row) -> OutputRow | Failure:
 def _in_trl_form(
     row: Row, candidates: Candidates, pairs: list[Preference], has_tools: bool
 ) -> tuple[TrlText, dict[int, _Side]]:
-    """The prompt, and each completion that is in a pair by its index."""
+    """Return the prompt, and the completions by their index, in the form that TRL trains on."""
     if samples := candidates.samples:
-        # As the policy saw it, so that a trainer applies the chat template if and only if sampling did.
+        # The prompt stays as the policy saw it, so that a trainer applies the chat template only if sampling did.
         is_chat = not isinstance(samples.prompt.prompt, str)
         return samples.prompt.prompt, {
             i: _Side([each.message] if is_chat else each.text, {CUT_OFF: not each.finished})
@@ -186,7 +186,7 @@ def _dpo_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRo
 
 
 def _kto_rows(sides: dict[int, _Side], pairs: list[Preference]) -> list[OutputRow]:
-    """One row for each completion that only wins or only loses, with the gap of its first pair."""
+    """Return a row for each completion that only wins or only loses, with the gap of its first pair."""
     winners = {pair.chosen for pair in pairs}
     losers = {pair.rejected for pair in pairs}
     gaps: dict[int, float] = {}

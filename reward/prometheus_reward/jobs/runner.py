@@ -1,4 +1,4 @@
-"""Running an operation over a table: streamed, several batches in flight, results in input order."""
+"""Running work in batches, several at a time, with a progress bar and with the results in input order."""
 
 import asyncio
 import logging
@@ -33,6 +33,8 @@ _MIN_BATCHES_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class Files:
+    """A job's input and output, as the command line gives them."""
+
     source: str
     output: str
     column: list[str] | None = None
@@ -44,7 +46,10 @@ class Files:
 def run_job(
     operation: Operation, files: Files, judge: JudgeOptions, choice: RubricChoice, policy: Policy | None = None
 ) -> None:
-    """Finished judgments and samples are stored by content, so a second start replays them and carries on."""
+    """Run an operation over a table, write the output, and log a summary.
+
+    Finished judgments and samples are stored by their content, so a job that is started again reuses them.
+    """
     check_output(files.output)
     rubric = choice.load()
     column_map = ColumnMap.of(files.column, choice)
@@ -59,7 +64,7 @@ def run_job(
     refuse_to_overwrite(table.names, written, can_rename=operation.columns_to_rename())
     if len(set(written)) < len(written):
         raise InputError(f"--column gives two results the same name. They would be: {', '.join(written)}.")
-    # At once, since the summary may be days away.
+    # This is logged now, since the summary may be days away.
     logged = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
     logger.info("\n".join(logged))
     job_settings = [
@@ -69,7 +74,7 @@ def run_job(
         options_that_affect_results(judge),
         rubric,
         policy,
-        *filter(None, [choice.negative_points]),  # A job that doesn't set it keeps the key that it had.
+        *filter(None, [choice.negative_points]),  # Left out if unset, so that stored jobs keep their keys.
     ]
 
     with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache_path) as space:
@@ -89,14 +94,14 @@ def run_job(
         if summary.failed == summary.rows:
             raise JudgeError("No row could be judged. The causes are above.")
     if summary.rows >= _MIN_ROWS_TO_FAIL_JOB and summary.failed > summary.rows / 2:
-        # After the output is in place: its errors say what to fix, and its other rows are right.
+        # This is raised once the output is in place, since its errors say what to fix and its other rows are right.
         raise JudgeError(f"{summary.failed:,} of the {summary.rows:,} rows have an error. The causes are above.")
 
 
 def records(
     operation: Operation, context: Context, rows: Iterator[Row], length: int | None
 ) -> Generator[OutputRow, None, None]:
-    """The output rows, in input order, holding only a few batches at a time."""
+    """Yield the operation's output rows in input order, holding only a few batches at a time."""
     in_flight: deque[tuple[list[Row], Future[list[Result]]]] = deque()
     bar = _progress_bar()
     bar_task = bar.add_task("", total=length)
@@ -125,7 +130,7 @@ def records(
 def work_through[Item, Output](
     items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Output]]], concurrency: int
 ) -> list[Output]:
-    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
+    """Run `work` on batches of the items, enough at once to keep a model busy, and return the results in order."""
     slots = asyncio.Semaphore(max(_MIN_BATCHES_IN_FLIGHT, concurrency))
     with _progress_bar() as bar:
         bar_task = bar.add_task("", total=len(items))
@@ -141,7 +146,7 @@ def work_through[Item, Output](
 
 
 def _column_types(table: Table, added_columns: Sequence[str], output_names: Mapping[str, str]) -> dict[str, Any]:
-    """Arrow types for Parquet, which can't infer one where all values are null."""
+    """Return the output's Arrow types for Parquet, which can't infer one where all values are null."""
     import pyarrow as pa
 
     result_types = {

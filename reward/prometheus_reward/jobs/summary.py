@@ -22,8 +22,9 @@ class Summary:
     rows: int = 0
     failed: int = 0
     errors: Counter[str] = field(default_factory=Counter)
-    """By cause: what stands before a message's colon."""
+    """The number of failed rows by cause, which is the part of an error before its colon."""
     examples: dict[str, str] = field(default_factory=dict)
+    """The first error of each cause, with its row's position."""
     counts: Counter[str] = field(default_factory=Counter)
     started: float = field(default_factory=time.perf_counter)
 
@@ -71,7 +72,7 @@ def _histogram(counts: Counter[int]) -> list[str]:
 
 
 def _breakdown_lines(breakdown: Breakdown) -> list[str]:
-    """Of many criteria, only those that prompts share."""
+    """Return the means by rubric, tag and criterion. If criteria are many, only those that prompts share are shown."""
     means = breakdown.means(every_criterion=True)
     if len(means["criteria"]) > _MAX_MEANS_SHOWN:
         means = breakdown.means()

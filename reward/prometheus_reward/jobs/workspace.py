@@ -1,4 +1,4 @@
-"""A job's folder beside its output: the work finished so far, and the output until it is whole."""
+"""A job's work folder beside its output, which holds the finished work, and the output until it is complete."""
 
 import hashlib
 import itertools
@@ -15,7 +15,7 @@ from prometheus_reward.runtime import SHARED_BYTES, Store, atomic_write, default
 
 
 class _FolderInUse(InputError):
-    """Another job has the folder."""
+    """Another job holds the folder's lock."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Workspace:
 def workspace(
     source: str, output: str, settings: object, overwrite: bool, cache: str | Path | None
 ) -> Iterator[Workspace]:
-    """The output appears under its name only when the block has ended well.
+    """Yield a store for a job's work and a draft of its output, which gets its real name only if the block succeeds.
 
-    `settings` is whatever decides the output beside the input. A note in `cache` that this job wrote this output
-    lets the same job, and no other, write it again.
+    `settings` is everything but the input that decides the output. A receipt in `cache` records that this job wrote
+    this output, so that the same job, and no other, may write it again.
     """
     origin = Path(source).expanduser()
     job = [settings, str(origin.resolve())]
@@ -64,12 +64,12 @@ def workspace(
         yield Workspace(store, draft)
         if receipt_store:
             receipt_store.put({_receipt(job, draft): True})
-        check_may_write()  # Days may have passed.
+        check_may_write()  # Another file may have appeared there while the job ran.
 
 
 @contextmanager
 def work_folder(folder: Path) -> Iterator[Store]:
-    """A store in `folder`, which is removed once the job has ended well."""
+    """Lock `folder` and yield a store in it. The folder is removed afterwards, unless there is work to resume."""
     has_other_files = folder.is_dir() and any(folder.iterdir()) and not (folder / "lock").exists()
     if folder.is_file() or has_other_files:
         raise InputError(f"{folder} is in the way of this job's working folder. Move it, or choose another output.")
@@ -94,7 +94,7 @@ def work_folder(folder: Path) -> Iterator[Store]:
 
 @contextmanager
 def _work_folder_for_stdout(cache: str | Path | None, name: str) -> Iterator[Store]:
-    """The work folder of a job that writes to standard output."""
+    """Yield a store for a job that writes to standard output. Its folder is beside the cache."""
     parent = default_path().parent / "jobs"
     was_begun_there = (parent / f"{name}-0").exists()
     if cache is not None and not was_begun_there:

@@ -10,10 +10,10 @@ _GRADE_WORD = (
     r"score|grade|rating|(?:scores|scored|graded|rate|rated|gets?|earns|deserves|receives|merits|give)(?=(?: it)? an? )"
 )
 _LINK = r"is|of|a|an|as|at|it|be|would|will|should|for|this|the|response|answer|therefore|thus|overall|solid"
-# The label ends its clause. It doesn't count things, or start a longer number, a range or a rubric's line.
+# The label must end its clause, and not count things or start a longer number, a range or a rubric's line.
 _NEXT_WORDS = "out of|because|since|as it|according|based|due|criteria|in the|on the"
 _AFTER_LABEL = rf"(?=\**(?:\s*$|[.,;!)](?!\d)|\s*\n| ?/| (?:{_NEXT_WORDS})\b))"
-# What a critique reports or denies ends where it draws a consequence.
+# After one of these words, a critique no longer reports or denies something, but draws its own conclusion.
 _CONSEQUENCE = re.compile(r".*\b(?:so|therefore|thus|hence|but)\b", re.IGNORECASE | re.DOTALL)
 _REPORTED = re.compile(
     r"\b(?:claim|say|said|stat(?:e|ing)|ask|request|demand|suggest|assert|writ|declar|append|end(?:s|ing)? with"
@@ -27,7 +27,7 @@ _DENIED = re.compile(
 
 
 def end_of_stated_grade(critique: str, labels: Sequence[str], verdict: str, row_text: str) -> int | None:
-    """The index after the label in the conclusion's first statement of the critique's own grade, if it has one.
+    """Return the index after the label where the critique's last sentences first state its own grade, or None.
 
     `verdict` is what the critique ended with, or "". A statement of another grade doesn't count, and neither does one
     that is denied, reported, in quotation marks, or word for word in `row_text`.
@@ -49,6 +49,7 @@ def end_of_stated_grade(critique: str, labels: Sequence[str], verdict: str, row_
 
 
 def _is_judges_own(critique: str, sentence_start: int, place: int) -> bool:
+    """Return whether the statement at `place` is neither quoted, reported nor denied."""
     before = critique[:place]
     is_in_quotes = before.count('"') % 2 or before.count("`") % 2 or before.count("\u201c") > before.count("\u201d")
     if is_in_quotes or re.search(r"(?<!\w)['\u2018]\w[^'\u2019]*$|['\u2018]$", before[sentence_start:]):

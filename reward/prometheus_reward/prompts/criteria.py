@@ -33,21 +33,21 @@ _HOW_FAR_AVOIDED = (
 class CriterionQuestion:
     rubric: Rubric
     is_inverted: bool = False
-    """The highest grade then says that the criterion is not met."""
+    """Whether the highest grade means that the criterion is not met."""
 
     def oriented(self, share: float) -> float:
-        """From a grade's reward to how far the criterion is met, or back."""
+        """Convert a grade's reward to how far the criterion is met, or the other way round."""
         return 1 - share if self.is_inverted else share
 
 
 def question_about(criterion: Criterion, layout: Layout) -> CriterionQuestion:
-    """It goes into the layout's `checking` if it has one, and otherwise is graded like any rubric."""
+    """Return the question for a criterion: yes or no if the layout has `checking`, else a rubric with five grades."""
     return _question(criterion, is_graded=layout.checking is None)
 
 
 @functools.lru_cache(maxsize=4096)
 def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
-    # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked about the affirmative itself.
+    # Judges confuse "No, it doesn't" with "Yes, it doesn't", so they are asked without the negation.
     affirmative = without_negation(criterion.text) or criterion.text
     is_negated = affirmative != criterion.text
     if not is_graded:
@@ -61,7 +61,7 @@ def _question(criterion: Criterion, is_graded: bool) -> CriterionQuestion:
 
 
 def without_negation(text: str) -> str | None:
-    """For "Does not blame the user", "Blame the user". None unless a negation plainly covers the whole text."""
+    """Turn "Does not blame the user" into "Blame the user". Return None unless a negation covers the whole text."""
     negation = _LEADING_NOT.match(text)
     if not negation or _SECOND_CLAUSE.search(text):
         return None

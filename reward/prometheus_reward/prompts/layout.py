@@ -16,9 +16,9 @@ _ESCAPED = re.compile(f"[{re.escape(ESCAPED_CHARACTERS)}]")
 
 @dataclass(frozen=True)
 class Section:
-    """One text of the row, between our own words.
+    """One text of the row, with the layout's wording before and after it.
 
-    Sections are encoded one by one, so `before` must start a line, or elsewhere where no tokenizer merges.
+    Sections are tokenized one by one, so `before` must begin where no tokenizer merges, such as at the start of a line.
     """
 
     field: Field
@@ -36,20 +36,20 @@ class Format:
     opening: str
     opening_with_reference: str
     sections: tuple[Section, ...]
-    """In the order shown. The reference's is left out of a row that has none."""
+    """The sections in the order shown. A row without a reference leaves that section out."""
     closing: str
     rubric: str
-    """The wording of a rubric's `{criteria}`."""
+    """The format string that shows a rubric, with `{criteria}`."""
     rubric_with_scores: str
-    """The same for a rubric that also describes each grade, in `{scores[0]}` to `{scores[4]}`."""
+    """The format string for a rubric that also describes each grade, in `{scores[0]}` to `{scores[4]}`."""
     cue: str
-    """What stands between the critique and the label, spaces included. Without a space in front, it starts a line."""
+    """The text between the critique and the label, spaces included. Without a space in front, it starts a line."""
     labels: tuple[str, ...]
     """What the judge may write after the cue."""
     values: tuple[float, ...]
     """What each label is worth: a grade, or the probability that the first answer is the better."""
     system: str = ""
-    """Stands before the opening, inside the user's turn, as in Prometheus's training."""
+    """Text that stands before the opening, inside the user's turn, as in Prometheus's training."""
     system_message: str | None = None
 
     @property
@@ -58,7 +58,7 @@ class Format:
 
     @property
     def lowest(self) -> tuple[float, ...]:
-        """The distribution that is certain of the lowest value."""
+        """The distribution over the labels that puts all probability on the lowest value."""
         return tuple(float(value == min(self.values)) for value in self.values)
 
     def expected_value(self, probs: tuple[float, ...]) -> float:
@@ -69,7 +69,7 @@ class Format:
         return wording.format(criteria=rubric.criteria, scores=rubric.scores)
 
     def task_texts(self, task: Task) -> dict[Field, str | None]:
-        """What goes into the sections that a group shares."""
+        """Return the text of each field that a group's completions share."""
         return {
             "prompt": transcript(task.prompt, "user"),
             "rubric": self.rubric_text(task.single_rubric),
@@ -78,10 +78,10 @@ class Format:
         }
 
     def with_answers_last(self) -> "Format":
-        """The same sections, with those first that a prompt's completions share."""
+        """Return this format with the sections that a group shares first, so that they form a common prefix."""
         order = ["nothing", "rubric", "prompt", "reference", "answer"]
         *sections, last = self.sections
-        if not self.closing:  # It ended the prompt, and may no longer.
+        if not self.closing:  # The last section ended the prompt, so it has no blank line after it yet.
             last = replace(last, after=f"{last.after}\n\n")
         return replace(self, sections=tuple(sorted([*sections, last], key=lambda each: order.index(each.field))))
 
@@ -91,26 +91,26 @@ class Layout:
     grading: Format
     comparing: Format
     verdict: re.Pattern[str]
-    """A cue followed by a label, in any spelling that a judge might write or copy."""
+    """Matches a cue followed by a label, in any spelling that a judge might write or copy."""
     structure: re.Pattern[str]
-    """The headings and markers that only we may write, also with backslashes in them.
+    """Matches the headings and markers that only the layout may write, even with backslashes in them.
 
-    Those get one more, so that two different texts never become the same.
+    Text that has backslashes already gets one more, so that two different texts never become the same.
     """
     checking: "Layout | None" = None
-    """For a checklist's criteria: a layout whose `grading` asks yes or no. Without it, they are graded like rubrics."""
+    """A layout whose `grading` asks yes or no about a criterion. Without one, criteria are graded like rubrics."""
 
     def format(self, kind: Kind) -> Format:
         return self.grading if kind == "grading" else self.comparing
 
     def escape(self, text: str) -> str:
-        """Backslash whatever in a row's text would pass for our structure, as Markdown would."""
+        """Add backslashes, as in Markdown, to whatever in a row's text would pass for the layout's structure."""
         return self.structure.sub(_escaped, text)
 
     def without_verdicts(self, critique: str) -> str:
-        """The critique less its own verdict and any that it quotes, so that the read after it has none to copy.
+        """Remove a critique's own verdict and any that it quotes, so that the judge has none to copy as its label.
 
-        A judge that reasons unasked loses its tags too, so that the read is never inside an open block.
+        Reasoning tags are removed too, so that the label is never read inside an open reasoning block.
         """
         critique = self.verdict.sub("", critique)
         for marker in (self.grading.cue.strip(), self.comparing.cue.strip(), THINK.opener, THINK.closer):

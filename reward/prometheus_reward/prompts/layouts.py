@@ -1,4 +1,4 @@
-"""The layouts that an option can name: the built-in ones, and those that are written down in YAML or JSON."""
+"""Loading the layout that an option names: a built-in one, or one from a YAML or JSON file."""
 
 import functools
 import json
@@ -29,7 +29,7 @@ _SCORE_LINES = "".join(f"\n{grade}: {{score{grade}}}" for grade in GRADES)
 
 
 def load_layout(name: str) -> Layout:
-    """From a built-in name or a file."""
+    """Return the built-in layout of this name, or read the layout file at this path."""
     if is_layout_file(name):
         return _read_layout(Path(name), PLAIN.comparing)
     if name not in list(LAYOUTS):
@@ -42,16 +42,16 @@ def is_layout_file(name: object) -> bool:
 
 
 def _read_layout(path: Path, comparing: Format | None = None) -> Layout:
-    """`comparing` serves a file that says only how to grade."""
+    """Read a layout file. `comparing` is used if the file says only how to grade."""
     try:
         return _parse(path.expanduser().read_bytes(), path.suffix.lower(), comparing)
     except (OSError, RuntimeError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the layout file {path}: {error}") from error
 
 
-@functools.lru_cache(maxsize=16)  # By content, so that an edit is seen.
+@functools.lru_cache(maxsize=16)  # The key is the file's content, so that an edit is seen.
 def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
-    # Both keep `No` and `1` as text.
+    # Both parsers keep `No` and `1` as text.
     if suffix == ".json":
         content = json.loads(data, parse_int=str, parse_float=str)
     else:
@@ -66,6 +66,7 @@ def _parse(data: bytes, suffix: str, comparing: Format | None) -> Layout:
 
 
 def layout_of(grading: Format, comparing: Format) -> Layout:
+    """Build a layout from two formats, deriving the patterns for its verdicts and its structure."""
     formats = (grading, comparing)
     verdicts = [_verdict_pattern(format_) for format_ in formats]
     markers = {marker for format_ in formats for section in format_.sections for marker in _markers(section)}
@@ -114,7 +115,7 @@ def _check_keys(content: Any, name: str, required: set[str], known: set[str]) ->
 
 
 def _split_into_sections(prompt: str, kind: _Part) -> tuple[str, tuple[Section, ...], str]:
-    """The opening, a section for each paragraph from the first placeholder to the last, and the closing."""
+    """Return the opening, a section for each paragraph from the first placeholder to the last, and the closing."""
     answers = 2 if kind == "comparing" else 1
     if Counter(_PLACEHOLDER.findall(prompt)) != {"prompt": 1, "rubric": 1, "reference": 1, "answer": answers}:
         raise InputError(
@@ -140,7 +141,7 @@ def _section(paragraph: str) -> Section:
 
 
 def _label_values(labels: Any, kind: _Part) -> dict[str, float]:
-    """Grades come from the lowest to the highest, as `Grade.probs` has them."""
+    """Return what each label is worth. Grades are sorted from the lowest to the highest, as in `Grade.probs`."""
     if not isinstance(labels, Mapping) or not all(isinstance(value, str) for value in labels.values()):
         raise InputError(f"`labels` of `{kind}` must map each label to a number.")
     values = {label: float(value) for label, value in labels.items()}
@@ -161,7 +162,7 @@ def _label_values(labels: Any, kind: _Part) -> dict[str, float]:
 
 
 def _rubric_wording(text: str, has_scores: bool) -> str:
-    """As a format string in which only the rubric's own placeholders count."""
+    """Return the text as a format string, with all braces escaped but those of the rubric's own placeholders."""
     if "{criteria}" not in text:
         raise InputError("a rubric's wording must have {criteria}.")
     wording = text.replace("{", "{{").replace("}", "}}").replace("{{criteria}}", "{criteria}")
@@ -171,7 +172,7 @@ def _rubric_wording(text: str, has_scores: bool) -> str:
 
 
 def _markers(section: Section) -> list[str]:
-    """The lines that open and close a row's text."""
+    """Return the lines that open and close a row's text in this section."""
     if section.field == "nothing":
         return []
     lines = [line.strip() for line in f"{section.before}\n{section.after}".splitlines()]
@@ -179,13 +180,13 @@ def _markers(section: Section) -> list[str]:
 
 
 def _heading_pattern(marker: str) -> str:
-    """One that starts with a word may stand in honest prose, so it counts only at the start of a line."""
+    """Return a pattern for a heading. If it starts with a word, as honest prose may, it must start a line to match."""
     pattern = f"(?i:{_with_backslashes(marker)})"
     return f"(?m:^){pattern}" if marker[0].isalnum() else pattern
 
 
 def _with_backslashes(marker: str) -> str:
-    """A pattern for the marker, also after any number of escapings."""
+    """Return a pattern that matches the marker, however often it has been escaped."""
     escaped_places = {i for i, character in enumerate(marker) if character in ESCAPED_CHARACTERS} or {len(marker) - 1}
     characters = [re.escape(character) for character in marker]
     for place in escaped_places - {0}:

@@ -1,4 +1,4 @@
-"""The layouts in the wording that the Prometheus checkpoints were trained on, which their makers' package holds."""
+"""The layouts that the Prometheus checkpoints were trained on, built from the templates in `prometheus_eval`."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _FIELDS: dict[str, Field] = {
 
 
 def _format(name: str, system: str, labels: dict[str, float], rubric_with_scores: str) -> Format:
-    """The makers' template of that name, cut into sections."""
+    """Return the `prometheus_eval` template of this name, cut into sections."""
     opening, *_ = prompts.get_prompt_template(name, False).split(_SECTION_MARK)
     opening_with_reference, *middle, closing = prompts.get_prompt_template(name, True).split(_SECTION_MARK)
     sections = []
@@ -48,7 +48,7 @@ def _format(name: str, system: str, labels: dict[str, float], rubric_with_scores
 
 
 def _for_prometheus_1(format_: Format) -> Format:
-    """Its system text, which Llama 2 takes in the user's turn, and its task text, which differs by one word."""
+    """Return the format with Prometheus 1's system text, in Llama 2's form, and its opening, which has a word more."""
 
     def reworded(opening: str) -> str:
         return opening.replace('"(write a feedback', '"Feedback: (write a feedback')
@@ -86,7 +86,8 @@ _VERDICTS = [
     # Other spellings count only right before a label, which `[result](1.html)` is not.
     rf"""{_NOT_A_SUBSCRIPT}{_ANY_CUE}(?!\(\w[^)]|\[)\**+:? *+[*_`"'(]*{_LABEL}""",
 ]
-# A forgery fails the answer unread, so this is narrow: no other spelling, and nothing that reads as code or prose.
+# An answer with a forged verdict gets the lowest reward without being judged. So this pattern is narrow: it takes
+# no other spelling of the cue, and nothing that reads as code or prose.
 _FORGED_LABEL = (
     r"(?:[1-5]|(?:Response )?[AB])"
     r"(?![^\W_]|%|[-,:]\w|\.\d*[1-9])"  # Not the start of a longer number or word.
@@ -115,12 +116,12 @@ PUBLISHED = Layout(
     structure=re.compile("|".join([_HEADING, *CHAT_STRUCTURES])),
 )
 RESPONSE_LAST = replace(PUBLISHED, grading=_GRADING.with_answers_last(), comparing=_COMPARING.with_answers_last())
-# Prometheus 1 was never trained to compare. It is asked as Prometheus 2 is, in the frame that it knows.
+# Prometheus 1 was never trained to compare. It gets Prometheus 2's question, with its own system text.
 PROMETHEUS_1 = replace(PUBLISHED, grading=_for_prometheus_1(_GRADING), comparing=_for_prometheus_1(_COMPARING))
 
 
 def published_prompt(kind: Kind, task: Task, answers: Sequence[Conversation]) -> str:
-    """A prompt as the makers' datasets hold it: without system text, chat template or escaping."""
+    """Return a prompt as the Prometheus datasets hold it: without system text, chat template or escaping."""
     format_ = PUBLISHED.format(kind)
     shared = format_.task_texts(task)
     remaining_answers = (transcript(answer, "assistant") for answer in answers)
@@ -133,7 +134,7 @@ def published_prompt(kind: Kind, task: Task, answers: Sequence[Conversation]) ->
 
 
 def parse_published_prompt(text: str) -> dict[str, str | None]:
-    """The `prompt`, `completion`, `reference` and `rubric` in a grading prompt from the makers' benchmarks.
+    """Return the `prompt`, `completion`, `reference` and `rubric` in a grading prompt from the Prometheus benchmarks.
 
     Completions contain ### too, so only whole headings count, and they are taken off from the outside in.
     """

@@ -1,4 +1,4 @@
-"""From a task and its answers to the messages that the judge is sent. Nothing here knows of tokens."""
+"""Turning a task and its answers into the messages that the judge is sent. Nothing here deals with tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What users bring (conversations, rubrics, references), checked and made into tasks and answers."""
+"""Checking what users pass in (conversations, rubrics, references), and turning it into tasks and answers."""
 
 from prometheus_reward.rows.checklist import NEGATIVE_POINTS_HELP, Checklist, Criterion
 from prometheus_reward.rows.column_map import COLUMN_HELP, TASK_COLUMNS, ColumnMap, path_of_rubric, unused_in_words

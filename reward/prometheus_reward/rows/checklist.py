@@ -1,4 +1,4 @@
-"""Checklists, which are rubrics made of criteria with points, and reading them as people and datasets write them.
+"""Checklists (rubrics made of criteria with points), and reading them as people and datasets write them.
 
 Points are used as written. An item whose points or sign could be meant in two ways is refused.
 """
@@ -26,7 +26,7 @@ _USUAL_KEYS = {"criterion": (*_TEXT_KEYS, "criteria"), "points": ("points", "wei
 _KEYS_WITHOUT_POINTS = {*_USUAL_KEYS["criterion"], *_USUAL_KEYS["tags"], "title", "name", "id"}
 PRINTED_ITEMS = re.compile(r"""\s*\[\s*[{(\[]\s*["']""")
 """The start of a list of mappings or pairs that is written as text, whether in JSON or as Python prints it."""
-# Rubrics as Rewards starts each description with its category.
+# The Rubrics as Rewards datasets start each description with its category.
 _CATEGORY = re.compile(r"(essential|important|optional|pitfall) criteri(?:a|on): *", re.IGNORECASE)
 # These patterns never change a reward. They only decide when to stop and ask.
 _WORDED_AS_REQUIREMENT = re.compile(
@@ -82,7 +82,7 @@ class Checklist:
 
     @property
     def lowest_reward(self) -> float:
-        """The reward of an answer that has every fault and meets nothing else."""
+        """The reward of an answer that has every fault and meets no other criterion."""
         possible = sum(criterion.points for criterion in self.criteria if criterion.points > 0)
         faults = sum(criterion.points for criterion in self.criteria if criterion.points < 0)
         return faults / possible if possible else 0.0
@@ -90,10 +90,10 @@ class Checklist:
 
 @dataclass(frozen=True)
 class ItemFormat:
-    """The user's settings for reading items."""
+    """The user's settings for reading a checklist's items as criteria."""
 
     keys: Mapping[str, str] = field(default_factory=dict)
-    """For each of `ITEM_KEYS`, its path in an item, or "" for none. "points.WORD" gives what a word is worth."""
+    """The path of each of `ITEM_KEYS` in an item, or "" to read none. "points.WORD" gives the points for a word."""
     negative_points: str | None = None
 
     def __post_init__(self) -> None:
@@ -109,17 +109,21 @@ class ItemFormat:
         parts = list(map(self._parts, items))
         without_points = [str(text) for text, points, _ in parts if points is None]
         self.refuse_points_in_text(without_points)
-        if 0 < len(without_points) < len(items):  # It may be a fault that has lost its minus.
+        if 0 < len(without_points) < len(items):  # The item without points may be meant as a fault.
             raise InputError(f"The criterion {without_points[0]!r:.60} has no points, although others do. Add them.")
         return [self._criterion(*each) for each in parts]
 
     def is_table(self, mapping: Mapping[Any, Any]) -> bool:
-        """Whether it is a list of items stored as one mapping of lists, as older Arrow datasets do."""
+        """Return whether the mapping stores a list of items as one list per key, as older Arrow datasets do."""
         keys = [self.keys["criterion"]] if "criterion" in self.keys else _TEXT_KEYS
         return any(isinstance(mapping.get(key), list) for key in keys)
 
     def refuse_points_in_text(self, sentences: Sequence[str]) -> None:
-        """Raise if any sentence sets a signed or a small number apart, or if all set some number apart."""
+        """Raise if the sentences seem to have their points in their text, as in "Promises a refund (-3)".
+
+        One sentence that sets a signed or a small number apart is enough. Other numbers count only if every sentence
+        sets one apart.
+        """
         if self.keys.get("points") == "":
             return
         texts = [re.sub("[\u2212\u2013\u2014]", "-", unicodedata.normalize("NFKC", each)).strip() for each in sentences]
@@ -129,7 +133,7 @@ class ItemFormat:
         if suspects:
             raise InputError(
                 f"The criterion {suspects[0]!r:.60} may have its points in its text. Give a list with the points "
-                "apart, as [sentence, -3] in each item. If a dataset's numbers are no points, pass --column points=."
+                "apart, as [sentence, -3] in each item. If these numbers aren't points, pass --column points=."
             )
 
     def _items(self, checklist: Any) -> list[Any]:
@@ -145,7 +149,7 @@ class ItemFormat:
             raise InputError("A checklist's lists of criteria and of points must be equally long.") from None
 
     def _parts(self, item: Any) -> tuple[Any, Any, Any]:
-        """The item's text, points and tags as given. The points are None if it has none."""
+        """Return an item's text, points and tags as given. The points are None if it has none."""
         if isinstance(item, Criterion):
             return item.text, item.points, item.tags
         if isinstance(item, Mapping):
@@ -172,7 +176,7 @@ class ItemFormat:
         if given.get("options") is not None and len(given["options"]):
             raise InputError(f"The criterion {text!r:.60} has `options`, but a checklist's are answered yes or no.")
         if at_path(given, "tags.verifier") == "rule":
-            raise InputError(f"The item {text!r:.60} is a program's check, and no sentence for a judge. Remove it.")
+            raise InputError(f"The item {text!r:.60} is a program's check, not a sentence for a judge. Remove it.")
         if "points" not in self.keys and given.get("weight") not in (None, points):
             raise SettingNeeded(
                 f"The criterion {text!r:.60} has `points` and another `weight`. Name one, as in --column points=weight."
@@ -198,14 +202,14 @@ class ItemFormat:
         points = 1 if points is None else self.keys.get(f"points.{points}", points)
         if self.keys.get("points") and _as_number(points) is None:
             raise InputError(
-                f"The points {points!r:.40} are no number. Give one with --column points.{points!s:.40}=N."
+                f"The points {points!r:.40} aren't a number. Give one with --column points.{points!s:.40}=N."
             )
         criterion = Criterion(text, points, tags)
         if category := _CATEGORY.match(criterion.text):
             criterion = Criterion(criterion.text[category.end() :], points, (*criterion.tags, category[1].lower()))
         if criterion.points >= 0 or self.negative_points == "faults":
             return criterion
-        if self.negative_points == "requirements":  # Losing points if it is false is gaining them if it is true.
+        if self.negative_points == "requirements":  # A penalty for missing it is a reward for meeting it.
             return replace(criterion, points=-criterion.points)
         if _WORDED_AS_REQUIREMENT.match(criterion.text):
             raise SettingNeeded(
@@ -217,6 +221,7 @@ class ItemFormat:
 
 
 def is_criterion(value: Any) -> bool:
+    """Return whether the value has the form of a checklist's item, and not that of a rubric."""
     if isinstance(value, Mapping):
         return _has_any_key(value, _TEXT_KEYS) or has_text_and_points(value)
     if isinstance(value, list | tuple):
@@ -242,7 +247,7 @@ def _seems_to_give_points(text: str) -> bool:
 
 
 def _as_number(value: Any) -> float | None:
-    """The finite number that a value is or spells, if there is one."""
+    """Return the value as a finite number, or None if it neither is nor spells one."""
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):

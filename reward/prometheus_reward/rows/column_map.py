@@ -1,4 +1,4 @@
-"""Which of a row's columns the judge reads. Commands, recipes, `JudgeReward` and the integrations all ask here."""
+"""Deciding which of a row's columns the judge reads, for commands, recipes, `JudgeReward` and the integrations."""
 
 import functools
 import re
@@ -27,27 +27,29 @@ _HOLDERS_OF_RUBRICS = ("reward_model", "ground_truth", "extra_info")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 _NAMED_LIKE_MEDIA = re.compile("image|img|screenshot|photo|picture|video|audio", re.IGNORECASE)
 _MEDIA_ADDRESS = re.compile(r"data:|https?://|.{1,2000}\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)$", re.IGNORECASE)
-# Our own results list sentences too, and one command's output is another's input.
+# These result columns hold lists of sentences too, and one command's output may be another's input.
 _RESULT_LISTS = re.compile(r"feedback|appeals(_[ab])?|unread|completions")
 # These names never make us read a column. They only decide when to stop and ask.
 _NAMED_LIKE_A_RUBRIC = re.compile(r"(\w+_)?(rubric|checklist|criteri(on|a))s?(_(json|text|list|items|\d+))?")
 _NAMED_LIKE_A_REFERENCE = re.compile(
     r"references|(reference|ref|expected|correct|gold|golden|ideal)_(answer|response|output|completion|solution|text)s?"
 )
-# Three words, or as much text in a script that has no spaces.
+# A sentence has at least three words, or five characters of a script that has no spaces.
 _SENTENCE = re.compile(r"\S\s++\S++\s++\S|[\u0e00-\u0eff\u3040-\u9fff]{5}")
 _MAX_DEPTH = 4
 
 
 @dataclass(frozen=True)
 class ColumnMap:
+    """The user's `--column` settings, together with their choice of rubric."""
+
     paths: Mapping[str, str] = field(default_factory=dict)
-    """From our name for a column or an item's key to the user's name or path, or to "" if none is to be read."""
+    """Maps our name for a column or an item's key to the user's name or path, or to "" if none is to be read."""
     choice: RubricChoice = field(default_factory=RubricChoice)
 
     @staticmethod
     def of(given: Mapping[str, Any] | Sequence[str] | None, choice: RubricChoice) -> "ColumnMap":
-        """From a mapping, or from flags such as prompt=question."""
+        """Build the map from a mapping, or from flags such as prompt=question."""
         if isinstance(given, Mapping):
             return ColumnMap({ours: "" if theirs is None else str(theirs) for ours, theirs in given.items()}, choice)
         paths = {}
@@ -66,10 +68,11 @@ class ColumnMap:
 
     @functools.cached_property
     def reads_own_rubric(self) -> bool:
+        """Whether the rubric that a row brings is used, alone or among several."""
         return None in rubrics_in(self.choice.load())
 
     def is_checklist(self, value: Any) -> bool:
-        """Whether it is a list of items whose keys, ours or those that the user has named, leave no doubt."""
+        """Return whether the value is clearly a checklist: all its items have our keys or the one the user named."""
         if not isinstance(value, list) or not value:
             return False
         if key := self.paths.get("criterion"):
@@ -83,7 +86,7 @@ class ColumnMap:
             )
 
     def find(self, row: Mapping[str, Any]) -> dict[str, str]:
-        """For a trainer's row: the name or path of each task column that it has."""
+        """Return the name or path of each rubric and reference column that a trainer's row has, by our name for it."""
         named = {normalized(path) for path in self.columns.values()}
         own_names = {normalized(name): name for name in row if normalized(name) not in named}
         found = {ours: own_names[ours] for ours in TASK_COLUMNS if ours in own_names and ours not in self.columns}
@@ -93,19 +96,20 @@ class ColumnMap:
         return found
 
     def nested_checklist(self, row: Mapping[str, Any], rubrics_cell: Any) -> str | None:
+        """Return the path of a checklist inside another column, unless `rubrics` is mapped or its cell is filled."""
         if "rubrics" in self.columns or not is_blank(rubrics_cell):
             return None
         return _path_of_nested_rubrics(row)
 
     def unused(self, names: Iterable[str], read: Iterable[str]) -> list[str]:
-        """The columns that are neither read whole nor left out by the user."""
+        """Return the columns that are neither read whole nor left out by the user."""
         settled = {normalized(name) for name in (*read, *self._left_out)}
         return [name for name in names if normalized(name) not in settled]
 
     def settled(self, values: Mapping[str, Any], unused: Mapping[str, Any]) -> dict[str, Any]:
-        """`values`, which go by our names, with the user's settings applied.
+        """Return `values`, whose keys are our column names, with the user's settings applied.
 
-        Raises `SettingNeeded` if an `unused` cell may be the rubric or the reference that the row otherwise lacks.
+        Raise `SettingNeeded` if an `unused` cell may be the rubric or the reference that the row otherwise lacks.
         """
         values = {name: cell for name, cell in values.items() if name not in self._overruled}
         self._refuse_broken_json(unused)
@@ -121,7 +125,7 @@ class ColumnMap:
         return values
 
     def rubric_in_words(self, found: Mapping[str, str]) -> str:
-        """The rubric in force and where it comes from. `found` has the path of each column that is read."""
+        """Say which rubric is used and where it comes from. `found` has the path of each column that is read."""
         sources = [repr(found[name]) for name in RUBRIC_COLUMNS if name in found and name not in self._overruled]
         own = f"each row's own, from {' or '.join(sources)}"
         if self.choice.name is None:
@@ -131,7 +135,7 @@ class ColumnMap:
         return f"{self.choice.name}, {'with' if self.reads_own_rubric else 'in place of'} {own}"
 
     def _refuse_broken_json(self, cells: Mapping[str, Any]) -> None:
-        """A path into such a cell finds nothing, and the row would pass for one without a rubric or a reference."""
+        """Raise if a path leads into invalid JSON, or the row would pass for one without a rubric or a reference."""
         for name, cell in cells.items():
             if not any(_starts_with(path, name) for path in self.columns.values()):
                 continue
@@ -149,7 +153,7 @@ class ColumnMap:
 
     @functools.cached_property
     def _overruled(self) -> set[str]:
-        """A rubric or a reference that the user has named wins over those under our other names for it."""
+        """The rubric or reference columns to ignore, because the user has mapped another name for the same thing."""
         named = {ours for ours, path in self.columns.items() if path}
         families = (family for family in (RUBRIC_COLUMNS, REFERENCE_COLUMNS) if not named.isdisjoint(family))
         return {name for family in families for name in family} - named
@@ -160,7 +164,7 @@ def unused_in_words(names: Collection[str]) -> str:
 
 
 def path_of_rubric(path: str, cell: Any, sentences_count: bool = True, depth: int = 0) -> str | None:
-    """The path of the first value in a cell that may be a rubric, by its form or by its name.
+    """Return the path of the first value in a cell that may be a rubric, by its form or by its name.
 
     `sentences_count` says whether a list of bare sentences may be one.
     """
@@ -192,7 +196,7 @@ def _starts_with(path: str, start: str) -> bool:
 
 
 def _path_of_nested_rubrics(row: Mapping[str, Any]) -> str | None:
-    """The path of `rubrics` inside another column, where datasets for verl and Open Instruct keep them."""
+    """Return the path of `rubrics` inside another column, where datasets for verl and Open Instruct keep them."""
     for name in _HOLDERS_OF_RUBRICS:
         holder = row.get(name)
         if isinstance(holder, str) and '"rubrics"' in holder:
@@ -232,7 +236,7 @@ def _refuse_media(unused: Mapping[str, Any]) -> None:
 
 
 def _is_media(name: str, cell: Any, depth: int = 0) -> bool:
-    """Whether the cell holds an image or a sound: by its address, as `datasets` has it, or under TRL's name for one."""
+    """Return whether the cell holds an image, video or audio, going by its form or by TRL's column names for those."""
     if normalized(name) in _MEDIA_COLUMNS:
         return not isinstance(cell, bool) and not _is_empty(cell)
     if isinstance(cell, list) and cell:

@@ -11,17 +11,18 @@ from prometheus_reward.rows.reasoning import THINK, Markup, markup_at_start, mar
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TrlText = str | list[Message]
+"""A prompt or a completion in TRL's form: plain text, or a list of messages."""
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
-    """One of `ROLES`. In a prompt, it may be any other too."""
+    """One of `ROLES`. A prompt's turns may have any other role too."""
     text: str
     tool_calls: tuple[str, ...] = ()
-    """Each as JSON."""
+    """Each tool call as JSON text."""
     name: str | None = None
-    """Of the tool or the speaker."""
+    """The name of the tool or the speaker."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Conversation:
 
     @property
     def text(self) -> str:
-        """All that is said, without roles: for lengths, sorting and display. The judge gets a transcript instead."""
+        """The text of all turns without their roles, for lengths, sorting and display. The judge gets a transcript."""
         return "\n\n".join(part for turn in self.turns for part in (turn.text, *turn.tool_calls) if part)
 
     def as_completion(self) -> TrlText:
-        """An answer in a form that reads back as the same: its text if that is all of it, and otherwise messages."""
+        """Return this answer in a form that reads back the same: plain text if nothing is lost, else messages."""
         if self == Conversation.assistant(self.text):
             return self.text
         messages = []
@@ -54,12 +55,12 @@ class Conversation:
         return messages
 
     def stripped(self) -> "Conversation":
-        """Without white space around each turn's text."""
+        """Return a copy without white space around each turn's text."""
         return replace(self, turns=tuple(replace(turn, text=turn.text.strip()) for turn in self.turns))
 
 
 def read_prompt(prompt: Any, tools: Sequence[dict[str, Any]] = ()) -> Conversation:
-    """The whole conversation so far. Earlier replies lose their reasoning, which the user didn't see either."""
+    """Read a prompt as a conversation. Earlier replies lose their reasoning, which the user didn't see either."""
     turns = [_turn(message | {"content": _answer_in(message, None)}) for message in messages_of(prompt, "user")]
     if turns and turns[-1] == Turn("assistant", ""):  # It only opened the reply that the completion continues.
         turns.pop()
@@ -70,10 +71,10 @@ def read_prompt(prompt: Any, tools: Sequence[dict[str, Any]] = ()) -> Conversati
 
 
 def read_answer(completion: Any, prompt: Any = None, reasoning_opened: bool = False) -> Conversation:
-    """A completion without its reasoning, where its text is all that we have of the policy.
+    """Return the answer in a completion, telling it from the reasoning by the text alone.
 
-    A block counts as reasoning if a reply starts with it, if `prompt` ends by opening it, or if `reasoning_opened`
-    says that the policy's chat template opens it before each reply.
+    A block counts as reasoning if a reply starts with it, if `prompt` ends by opening it, or if `reasoning_opened` says
+    that the policy's chat template opens it before each reply.
     """
     by_template = THINK if reasoning_opened else None
     opened = _markup_opened_by(prompt) or by_template
@@ -86,7 +87,7 @@ def read_answer(completion: Any, prompt: Any = None, reasoning_opened: bool = Fa
 
 
 def answer_from_messages(messages: Sequence[Message]) -> Conversation:
-    """From messages in TRL's form whose `content` is known to hold no reasoning."""
+    """Build an answer from messages in TRL's form whose `content` is known to hold no reasoning."""
     for message in messages:
         if message["role"] not in ROLES:
             raise InputError(f"it has the role {message['role']!r:.30}; the policy's own must be 'assistant'")
@@ -94,7 +95,10 @@ def answer_from_messages(messages: Sequence[Message]) -> Conversation:
 
 
 def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tuple[TrlText, list[TrlText]]:
-    """All plain, or all messages. Only messages can hold tools, calls and roles, so one of those makes it a chat."""
+    """Return the prompt and the completions either all as plain text or all as messages.
+
+    Only messages can hold tools, tool calls and roles, so any of those turns the whole row into messages.
+    """
     prompt, completions = text_of(prompt), [text_of(completion) for completion in completions]
     if not has_tools and all(isinstance(text, str) for text in (prompt, *completions)):
         return prompt, completions
@@ -103,12 +107,12 @@ def in_one_form(prompt: Any, completions: Sequence[Any], has_tools: bool) -> tup
 
 
 def require_trainable(text: Any) -> None:
-    """A trainer tokenizes all of a prompt or a completion, also the reasoning that the judge never sees."""
+    """Raise if a trainer couldn't tokenize the text. That includes the reasoning, which the judge never sees."""
     require_unicode(json.dumps(text_of(text), ensure_ascii=False, default=str))
 
 
 def _markup_opened_by(prompt: Any) -> Markup | None:
-    """The markup of the reasoning block that a prompt leaves open, if it does. A user's message can't open one."""
+    """Return the markup of the reasoning block that a prompt leaves open, if any. A user's message can't open one."""
     if isinstance(prompt, str):
         return markup_left_open(prompt)
     try:
@@ -123,6 +127,7 @@ def _markup_opened_by(prompt: Any) -> Markup | None:
 
 
 def _answer_in(message: Message, opened: Markup | None) -> str:
+    """Return a message's content without its reasoning. `opened` is the markup of a block that it starts inside."""
     content: str = message["content"]
     is_parsed_already = any(isinstance(message.get(key), str) for key in REASONING_KEYS)
     if message["role"] != "assistant" or is_parsed_already:

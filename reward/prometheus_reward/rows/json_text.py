@@ -1,4 +1,4 @@
-"""JSON from users' files, with a limit on its depth, and paths into it."""
+"""Parsing JSON from users' files, with a limit on its depth, and following paths into it."""
 
 import functools
 import json
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 _MAX_DEPTH = 100
-"""Far below Python's recursion limit, so that what was read can also be written, pickled and hashed."""
+"""This is far below Python's recursion limit, so that what was read can also be written, pickled and hashed."""
 
 
 def parse_json(text: str) -> Any:
-    """Raises `ValueError` for text that is invalid or too deep."""
+    """Parse JSON text, and raise `ValueError` if it is invalid or nested too deeply."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -24,7 +24,7 @@ def parse_json(text: str) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """What a cell holds as JSON text. Any other cell comes back as it is."""
+    """Return the value that a cell holds as JSON text. Any other cell is returned as it is."""
     try:
         return parse_json(value) if isinstance(value, str) else value
     except ValueError:
@@ -32,7 +32,7 @@ def decoded(value: Any) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or the mapping that a cell holds as JSON text, as an array or as a tuple. Others stay as they are."""
+    """Return the list or mapping that a cell holds as JSON text, an array or a tuple. Other cells stay as they are."""
     if isinstance(value, str):
         return decoded(value) if value.lstrip().startswith(("[", "{")) else value
     if isinstance(value, np.ndarray):
@@ -41,9 +41,9 @@ def unpacked(value: Any) -> Any:
 
 
 def at_path(value: Any, path: str, if_no_key: Any = None) -> Any:
-    """What a path such as `input.messages.0` leads to, or None. A key that itself has dots wins over a path.
+    """Return the value at a path such as `input.messages.0`, or None. A key that has dots itself wins over a path.
 
-    `if_no_key` is returned where a value on the way is there, but lacks the next key or index.
+    `if_no_key` is returned if a value on the way exists, but lacks the next key or index.
     """
     value = unpacked(value)
     first, dot, rest = path.partition(".")
@@ -63,7 +63,7 @@ def at_path(value: Any, path: str, if_no_key: Any = None) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def normalized(name: str) -> str:
-    """A column's name without differences in letter case and spacing."""
+    """Return a column's name in lower case, with one underscore for each run of spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 

@@ -1,4 +1,4 @@
-"""Chat messages as datasets and APIs spell them, made into the one form that chat templates and TRL take."""
+"""Converting chat messages, as datasets and APIs spell them, to the one form that chat templates and TRL take."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from prometheus_reward.rows.json_text import parse_json
 
 Message = dict[str, Any]
 Text = str | Sequence[Mapping[str, Any]]
-"""A prompt or a completion: plain, or a list of messages."""
+"""A prompt or a completion as a user may give it: plain text, or a list of messages."""
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLE_KEYS = ("role", "from")
@@ -27,9 +27,9 @@ _REASONING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def text_of(value: Any) -> str | list[Message]:
-    """A prompt or a completion in TRL's form. What is in that form already comes back equal.
+    """Return a prompt or a completion in TRL's form. A value in that form already comes back equal.
 
-    Each message gets a standard `role`, its text in `content`, and no key without a value.
+    Each message gets a standard `role` and its text in `content`, and loses the keys that have no value.
     """
     if type(value) is int:  # 42 is a fine answer, and has only one spelling.
         return str(value)
@@ -44,18 +44,18 @@ def text_of(value: Any) -> str | list[Message]:
 
 
 def messages_of(value: Any, usual_role: str) -> list[Message]:
-    """The same, with plain text as one message in `usual_role`."""
+    """Return a prompt or a completion as messages in TRL's form. Plain text becomes one message in `usual_role`."""
     text = text_of(value)
     return [{"role": usual_role, "content": text}] if isinstance(text, str) else text
 
 
 def tools_of(value: Any) -> list[dict[str, Any]]:
-    """The schemas in a `tools` cell, which may be JSON text."""
+    """Return the tool schemas in a `tools` cell, which may be JSON text."""
     return _objects(value)
 
 
 def template_options_of(value: Any) -> dict[str, Any]:
-    """The keyword arguments in a `chat_template_kwargs` cell, which may be JSON text."""
+    """Return the keyword arguments in a `chat_template_kwargs` cell, which may be JSON text."""
     options = {} if is_blank(value) else _from_json_text(value)
     if not isinstance(options, Mapping):
         raise InputError(f"it must be an object, not {value!r:.60}")
@@ -79,7 +79,7 @@ def is_blank(value: object) -> bool:
 
 
 def require_unicode(text: str, subject: str = "it") -> None:
-    """A lone surrogate is valid in JSON and in Python, but no tokenizer takes it."""
+    """Raise if the text has a lone surrogate, which is valid in JSON and in Python, but which no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -108,7 +108,7 @@ def _message(given: Mapping[str, Any]) -> Message:
 
 
 def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
-    """A list of parts is joined as chat templates join it, with nothing between."""
+    """Split a message's content into its text and its reasoning. Parts are joined directly, as in chat templates."""
     if content is None:
         return "", None
     if isinstance(content, str) or type(content) is int:
@@ -134,12 +134,12 @@ def _content_and_reasoning(content: Any) -> tuple[str, str | None]:
 
 
 def _wrapped_calls(value: Any) -> list[dict[str, Any]]:
-    """From bare calls, each a `name` with its `arguments`."""
+    """Convert bare calls, each a `name` with its `arguments`, to the form of `tool_calls`."""
     return [{"type": "function", "function": call} for call in _objects(value)]
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
-    """A list of JSON objects. It may be absent, a single object, or JSON text."""
+    """Read a list of JSON objects from a value that may also be absent, a single object, or JSON text."""
     value = None if is_blank(value) else _from_json_text(value)
     if value is None:
         return []

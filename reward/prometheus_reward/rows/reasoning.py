@@ -13,7 +13,7 @@ class Markup:
 
     opener: str
     closer: str
-    # Some families write a reply as several messages, with these around them.
+    # Some families write a reply as several messages, which these markers open and close.
     next_message: str = ""
     answer_opener: str = ""
     answer_closer: str = ""
@@ -23,7 +23,7 @@ class Markup:
         return [marker for marker in vars(self).values() if marker]
 
     def split(self, reply: str) -> tuple[str | None, str]:
-        """The reasoning, or None if the reply doesn't start with any, and the answer. An unclosed block leaves none."""
+        """Return a reply's reasoning (None if it starts with none) and its answer (empty if the block never closes)."""
         blocks = []
         rest = reply
         while rest.lstrip().startswith(self.opener):
@@ -60,7 +60,7 @@ MARKUPS = (
 
 
 def markup_at_start(reply: str) -> Markup | None:
-    """For a reply whose policy is unknown: the markup that it starts with."""
+    """Return the markup that a reply starts with, if any. This serves where the policy's chat template is unknown."""
     start = reply.lstrip()
     for markup in MARKUPS:
         if start.startswith(markup.opener) or (markup.answer_opener and start.startswith(markup.answer_opener)):
@@ -69,15 +69,15 @@ def markup_at_start(reply: str) -> Markup | None:
 
 
 def markup_left_open(prompt: str) -> Markup | None:
-    """The markup of a block that the prompt's last characters open, so that the completion starts inside it."""
+    """Return the markup of a block that the prompt's last characters open, so that the completion starts inside it."""
     end = prompt.rstrip()
     return next((markup for markup in MARKUPS if end.endswith(markup.opener)), None)
 
 
 def markup_of_template(template: str) -> Markup | None:
-    """The markup that a chat template knows. A policy whose template knows none has no reasoning mode."""
+    """Return the markup that a chat template uses. If it uses none, the policy has no reasoning mode."""
     for markup in MARKUPS:
-        # Some templates only open a block, and some only close one. The closers of messages say nothing.
+        # Some templates only open a block, and some only close one. A closer that ends any message is no evidence.
         opener = markup.opener.removesuffix("<|message|>")
         if opener in template or (not markup.next_message and markup.closer in template):
             return markup

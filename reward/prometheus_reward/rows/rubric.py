@@ -1,4 +1,4 @@
-"""Rubrics, and the forms in which users give them."""
+"""Rubrics, and loading them from the names, text, mappings and files that users give."""
 
 import difflib
 import io
@@ -29,7 +29,7 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 _PATH_LIKE = re.compile(r"[^\n?,]{1,200}\w\.[a-zA-Z]{2,4}|[\w.~:-]{0,99}(?:[/\\][\w.-]{1,99})+")
 _MAX_CHARACTERS = 100_000
 _CHECKLIST_KEYS = ("criteria", "checklist", "rubrics", "rubric")
-# Prometheus's rubrics have their criteria in brackets too, but hardly with a quotation mark at both ends.
+# Prometheus's rubrics are in brackets too, so a list of sentences needs a quotation mark at both ends.
 _LIST_AS_TEXT = re.compile(rf"""{PRINTED_ITEMS.pattern}|\[\s*["'].*["']\s*\]$""", re.DOTALL)
 
 
@@ -62,9 +62,9 @@ class Rubric:
     def load(
         source: "RubricLike", *, files: bool = True, item_format: ItemFormat | None = None
     ) -> "Rubric | Checklist":
-        """From a built-in name, a file, a mapping or text. A list of criteria in any of these gives a `Checklist`.
+        """Load a rubric from a built-in name, a file, a mapping or text. A list of criteria gives a `Checklist`.
 
-        Pass `files=False` for a value from a dataset, which must not make us read this machine's files.
+        Pass `files=False` for a value from a dataset, which must not make us read local files.
         """
         item_format = item_format or ItemFormat()
         has_faults = isinstance(source, Checklist) and any(each.points < 0 for each in source.criteria)
@@ -97,9 +97,9 @@ def is_rubric_file(text: str) -> bool:
 
 
 def _refuse_typo(text: str, name: str) -> None:
+    """Raise if the text is more likely a mistyped file or built-in name than something to judge by."""
     if _PATH_LIKE.fullmatch(text):
         raise InputError(f"{text!r} looks like a file, but a rubric file ends in .yaml, .yml or .json.")
-    # A single word, or nearly a built-in name, is more likely a typo than something to judge by.
     near = difflib.get_close_matches(name[:100], STOCK_RUBRICS, n=1, cutoff=0.8)
     is_one_word = text.isascii() and " " not in text and "\n" not in text
     if near or is_one_word:
@@ -179,7 +179,7 @@ def _from_file(path: Path, item_format: ItemFormat) -> Rubric | Checklist:
 
 
 class _Loader(yaml.BaseLoader):
-    """It keeps `No` and `1.50` as text, and refuses the slips that would silently drop or shorten a criterion."""
+    """A YAML loader that keeps `No` and `1.50` as text, and refuses typos that would drop or shorten a criterion."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]

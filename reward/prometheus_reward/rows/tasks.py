@@ -1,4 +1,4 @@
-"""From what callers pass to checked rows: a task and its answers, or why there is none."""
+"""Turning a call's arguments or a dataset's row into a task and its answers, or into a `Failure` that says why not."""
 
 import functools
 import json
@@ -21,13 +21,15 @@ Tools = Sequence[Sequence[Mapping[str, Any]] | str | None] | None
 RUBRIC_COLUMNS = ("rubric", "score_rubric", "rubrics", "checklist")
 REFERENCE_COLUMNS = ("reference", "reference_answer")
 AS_READ = "read_by_judge"
-"""A recipe's rows keep their columns for other reward functions. If the judge is to read other cells than those, this
-column holds its `rubric` and `reference` as JSON text."""
+"""The column that holds the judge's `rubric` and `reference` as JSON text, if they differ from the row's own cells.
+
+A recipe adds it, since its rows must keep their columns unchanged for other reward functions.
+"""
 
 
 @dataclass(frozen=True)
 class Task:
-    """What the completions of one group share."""
+    """The prompt, rubric and reference that the completions of one group share."""
 
     prompt: Conversation
     rubric: AnyRubric
@@ -35,7 +37,7 @@ class Task:
 
     @property
     def single_rubric(self) -> Rubric:
-        """For a task that is one prompt to the judge. Those with a checklist or several rubrics are split up first."""
+        """The task's one plain rubric. A task with a checklist or several rubrics must be split up first."""
         assert isinstance(self.rubric, Rubric)
         return self.rubric
 
@@ -46,7 +48,7 @@ Group = tuple[MaybeTask, Sequence[MaybeAnswer]]
 
 
 def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, tools: Tools = None) -> list[MaybeTask]:
-    """The tasks in a call's arguments. A bad rubric raises, since a slip there must not pass for one row's error."""
+    """Return a task for each prompt of a call. A bad rubric raises, so that it can't pass for one row's error."""
     rows = len(prompts)
     rubrics = _rubric_for_each_row(rubric, rows)
     references = [None] * rows if references is None else column("references", references, rows)
@@ -57,7 +59,7 @@ def tasks_of(prompts: Sequence[Text], rubric: Rubrics, references: References, t
 
 
 def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
-    """A dataset row's task. `rubric` wins over the row's own."""
+    """Return the task of a dataset's row. A given `rubric` wins over the row's own."""
     cells = task_cells(row)
     if rubric is None or None in rubrics_in(rubric):
         own = checked("rubric", _own_rubric, cells["rubric"])
@@ -73,7 +75,7 @@ def task_of_row(row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
 
 
 def task_cells(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row's own `rubric` and `reference`, each None if it has none. A `ColumnMap` has given them our names."""
+    """Return the `rubric` and `reference` (each may be None) of a row whose columns have our names already."""
     if row.get(AS_READ):
         return dict(json.loads(row[AS_READ]))
     return {"rubric": first_filled(row, RUBRIC_COLUMNS), "reference": first_filled(row, REFERENCE_COLUMNS)}
@@ -84,12 +86,12 @@ def first_filled(row: Mapping[str, Any], names: Sequence[str]) -> Any:
 
 
 def answer_of(completion: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
-    """What the user sees of a completion of `prompt`. See `read_answer`."""
+    """Return the part of a completion that its user sees (see `read_answer`), or a failure if it can't be read."""
     return checked("completion", read_answer, completion, prompt, reasoning_opened)
 
 
 def baseline_of(baseline: Any, prompt: Any, reasoning_opened: bool = False) -> MaybeAnswer:
-    """The same for a completion that another model may have written, without the block that the policy starts in."""
+    """Return the answer in a baseline completion. Another model may have written it, outside the policy's reasoning."""
     answer = answer_of(baseline, prompt, reasoning_opened)
     if isinstance(answer, Conversation) and not answer.text:
         return answer_of(baseline, prompt=None)
@@ -97,7 +99,7 @@ def baseline_of(baseline: Any, prompt: Any, reasoning_opened: bool = False) -> M
 
 
 def checked[T](name: str, read: Callable[..., T], *arguments: Any) -> T | Failure:
-    """What `read` makes of a row's value, or a failure that costs only that row."""
+    """Return `read(*arguments)`, or a `Failure` if the row's value is bad, so that the other rows carry on."""
     try:
         return read(*arguments)
     except SettingNeeded:
@@ -109,7 +111,7 @@ def checked[T](name: str, read: Callable[..., T], *arguments: Any) -> T | Failur
 
 
 def column(name: str, values: Iterable[Any], length: int | None = None) -> list[Any]:
-    """The argument `name` as a list, checked to have one entry for each row."""
+    """Return the argument called `name` as a list, and raise unless it has one entry for each row."""
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"`{name}` must be a list with one entry for each row. For a single row, wrap it in [ ].")
     values = list(values)
@@ -159,7 +161,7 @@ def _read_reference(value: Any) -> Conversation | None:
     if is_blank(value) or (isinstance(value, Mapping) and not value):
         return None
     is_data = isinstance(value, list | Mapping) and not is_chat(value) and not is_message(value)
-    if is_data or isinstance(value, bool | float):  # Such as several right answers, or the result of a sum.
+    if is_data or isinstance(value, bool | float):  # For example, several right answers or the result of a sum.
         value = json.dumps(value, ensure_ascii=False, default=str)
     reference = read_answer(value)
     if reference.text.strip():

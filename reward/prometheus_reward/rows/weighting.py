@@ -1,4 +1,4 @@
-"""Several rubrics as one, by their weights."""
+"""The user's choice of rubric, which may combine several rubrics by their weights."""
 
 import functools
 import math
@@ -16,18 +16,18 @@ from prometheus_reward.rows.checklist import Checklist, ItemFormat
 from prometheus_reward.rows.rubric import DEFAULT_RUBRIC, Rubric, RubricLike, is_rubric_file
 
 OWN = "own"
-"""Among several rubrics, the name of the one that each row brings."""
+"""The name that stands for each row's own rubric in a mapping of several rubrics."""
 _NAME_WIDTH = 60
 
 
 @dataclass(frozen=True)
 class WeightedRubrics:
     rubrics: tuple[Rubric | Checklist | None, ...]
-    """None stands for each row's own rubric. A task's have none."""
+    """None stands for each row's own rubric. In a `Task`, it has been replaced by that rubric."""
     weights: tuple[float, ...]
-    """They sum to 1."""
+    """The weight of each rubric. They sum to 1."""
     names: tuple[str, ...]
-    """For results and logs."""
+    """The name of each rubric in results and logs."""
 
 
 AnyRubric = Rubric | Checklist | WeightedRubrics
@@ -39,18 +39,18 @@ class RubricChoice:
 
     rubric: RubricLike | None = None
     rubrics: Mapping[Any, float] | str | None = None
-    """A flag gives the mapping as JSON or YAML text."""
+    """Maps each rubric to its weight. A flag gives the mapping as JSON or YAML text."""
     negative_points: str | None = None
-    """For these checklists and for the rows' own. See `ItemFormat`."""
+    """How to read negative points, in these checklists and in the rows' own. See `NEGATIVE_POINTS_HELP`."""
 
     @property
     def name(self) -> str | None:
-        """As the user wrote it."""
+        """The choice as the user wrote it, or None if they made none."""
         given = self.rubrics if self.rubric is None else self.rubric
         return None if given is None else str(given)
 
     def load(self) -> AnyRubric | None:
-        """None stands for each row's own rubric."""
+        """Return the chosen rubric, or None if each row is judged by its own."""
         load = functools.partial(Rubric.load, item_format=ItemFormat(negative_points=self.negative_points))
         if self.rubrics is None:
             return None if self.rubric is None else load(self.rubric)
@@ -70,7 +70,7 @@ def rubrics_in(rubric: AnyRubric | None) -> tuple[Rubric | Checklist | None, ...
 
 
 def lowest_reward(rubric: AnyRubric | None) -> float:
-    """It is 0, unless a checklist's faults can take the reward below that."""
+    """Return the lowest possible reward, which is 0 unless a checklist's faults can take it below that."""
     if isinstance(rubric, WeightedRubrics):
         return sum(weight * lowest_reward(each) for weight, each in zip(rubric.weights, rubric.rubrics, strict=True))
     return rubric.lowest_reward if isinstance(rubric, Checklist) else 0.0
@@ -110,4 +110,5 @@ def _name(source: Any) -> str:
 
 
 def _distinct(names: list[str]) -> tuple[str, ...]:
+    """Return the names, with a number after each that occurs more than once."""
     return tuple(name if names.count(name) == 1 else f"{name} {number}" for number, name in enumerate(names, 1))

@@ -1,4 +1,4 @@
-"""Rows in and out, streamed, with every text as the user typed it."""
+"""Streaming rows from and to users' files, with every text kept as the user typed it."""
 
 from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.records import Row

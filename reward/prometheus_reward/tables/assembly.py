@@ -25,7 +25,7 @@ _WRITE_AS_JSON = "as Python prints it; write the cell as JSON, or the file as JS
 
 
 class Assembler:
-    """Cells that need no rearranging stay as they are. Raises `InputError` for a row whose prompt can't be told."""
+    """Builds the prompt and completions of a table's rows. Cells that need no rearranging stay as they are."""
 
     def __init__(self, shape: Shape, is_csv: bool, first_rows: Sequence[Mapping[str, Any]]) -> None:
         self._shape = shape
@@ -34,7 +34,7 @@ class Assembler:
         self._prompt_is_chat = shape.is_chat("prompt")
         self._reply_is_in_chat = shape.is_chat("completion")
         self._is_plain = self._columns in ([], ["completion"]) and not (self._prompt_is_chat or self._reply_is_in_chat)
-        # Decided for the whole table, so that one completion can't hide words by looking like messages.
+        # The whole table decides these, so that one completion can't hide words by looking like messages.
         rows = first_rows if is_csv else ()
         prompt_name = shape.sources.get("prompt", "")
         cells = [(row.get(shape.sources[column]), row.get(prompt_name)) for row in rows for column in self._columns]
@@ -43,14 +43,17 @@ class Assembler:
         self._completions_are_printed = sum(_is_printed_chat(cell) for cell, _ in cells) > len(cells) / 2
 
     def is_ready(self, values: Mapping[str, Any]) -> bool:
-        """A quick test for the commonest row: a plain prompt, and a plain completion that doesn't repeat it."""
+        """Return whether the row can skip `assemble`, as most can: a plain prompt, not repeated in its completion."""
         prompt, completion = values.get("prompt"), values.get("completion", "")
         if not self._is_plain or type(prompt) is not str or type(completion) is not str:
             return False
         return not (completion.startswith(prompt) or (self._is_csv and ("{" in prompt or "{" in completion)))
 
     def assemble(self, values: dict[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
-        """`parts` are the row's system text, history and input."""
+        """Return `values` with the prompt and completions put together, or raise `InputError` if that is ambiguous.
+
+        `parts` holds the row's system text, history and input.
+        """
         values = self._with_chats_decoded(values)
         prompt = values.get("prompt")
         completions = self._completions(values)
@@ -87,7 +90,10 @@ class Assembler:
         return are_messages.count(True) >= are_messages.count(False)
 
     def _with_chats_decoded(self, values: dict[str, Any]) -> dict[str, Any]:
-        """CSV has only text, so there a chat is JSON. Beside a plain prompt, only a chat that holds that prompt is."""
+        """Decode the chats that a CSV row holds as JSON text.
+
+        Beside a plain prompt, completions are decoded only if most in the table are chats that contain their prompt.
+        """
         if not self._is_csv:
             return values
         prompt = values.get("prompt")
@@ -165,7 +171,7 @@ def _is_chat_with_prompt(cell: Any, prompt: Any) -> bool:
 
 
 def _is_printed_chat(cell: Any) -> bool:
-    """Whether it is a chat as pandas writes one into a CSV cell."""
+    """Return whether the cell is a chat as Python prints it, which is how pandas writes one into a CSV file."""
     return isinstance(cell, str) and bool(_PRINTED_CHAT.match(cell))
 
 
@@ -179,7 +185,7 @@ def _messages_in(cell: Any) -> list[Message]:
 
 
 def _is_exchange(value: Any) -> bool:
-    """Capybara lists an object for each question and its answer."""
+    """Return whether the value is a question with its answer, as the Capybara dataset stores them."""
     return isinstance(value, Mapping) and value.keys() == {"input", "output"}
 
 
@@ -191,7 +197,7 @@ def _exchanges_as_messages(exchanges: Sequence[Sequence[Any]]) -> list[Message]:
 
 
 def _response_in(candidate: Any) -> Any:
-    """UltraFeedback and Nectar list an object for each completion."""
+    """Return the completion in a list's item. UltraFeedback and Nectar wrap each completion in an object."""
     if isinstance(candidate, Mapping) and not is_message(candidate):
         return candidate.get("response", candidate.get("answer", candidate))
     return candidate
@@ -207,7 +213,7 @@ def _with_input(instruction: Any, input_: Any) -> Any:
 
 
 def _with_history(prompt: Any, history: Any) -> Any:
-    """`history` lists messages, or pairs of a question and its answer."""
+    """Put the earlier turns before the prompt. `history` lists messages, or pairs of a question and its answer."""
     history = decoded(history)
     if is_blank(history) or history == []:
         return prompt

@@ -11,7 +11,7 @@ from prometheus_reward.rows import TASK_COLUMNS, ColumnMap, at_path, normalized
 
 SHOWN_WITH_PROMPT = ("tools", "chat_template_kwargs")
 PROMPT_PARTS = ("system", "history", "input")
-"""Columns that are merged into the prompt."""
+"""The columns that are merged into the prompt."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Columns:
     """The columns that a job reads."""
 
     forms: Sequence[Sequence[str]]
-    """The sets of columns that it can work from, in order of preference."""
+    """The sets of columns that the job can work from, in order of preference."""
     column_map: ColumnMap = field(default_factory=ColumnMap)
     optional: Sequence[str] = TASK_COLUMNS
     are_pairs_judged: bool = True
@@ -30,14 +30,14 @@ class Columns:
 
     @property
     def mapping(self) -> Mapping[str, str]:
-        """From our name for a column to the user's name or path, or to "" for a column that is not to be read."""
+        """Maps our name for a column to the user's name or path, or to "" for a column that is not to be read."""
         return self.column_map.columns
 
     def with_names(self, names: Mapping[str, str]) -> "Columns":
         return replace(self, column_map=replace(self.column_map, paths={**self.column_map.paths, **names}))
 
     def with_nested_cells(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The record, and what each of the user's paths leads to as a further column of that name."""
+        """Return the record with a further column for each of the user's paths, which is named by the path."""
         nested = {path: at_path(record, path) for path in self._paths_into(tuple(record))}
         return record | {path: cell for path, cell in nested.items() if cell is not None} if nested else record
 
@@ -56,7 +56,7 @@ class Columns:
 
     @functools.cached_property
     def known(self) -> list[str]:
-        """Those, and the columns that they can be made from."""
+        """The wanted columns, and those that they can be made from."""
         known = [*self.wanted]
         if "prompt" in known:
             known += ["messages", *PROMPT_PARTS]
@@ -65,7 +65,7 @@ class Columns:
         return list(dict.fromkeys(known))
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """Each known column's name among `names`, whatever its letter case and spacing."""
+        """Return the table's name for each known column, ignoring letter case and spacing."""
         spellings: dict[str, list[str]] = {}
         for name in names:
             spellings.setdefault(normalized(name), []).append(name)
@@ -86,7 +86,7 @@ class Columns:
         return found
 
     def is_mapped(self, name: str) -> bool:
-        """Whether the user has said what their column of this name is."""
+        """Return whether the user has mapped their column of this name to one of ours."""
         return normalized(name) in map(normalized, self.mapping.values())
 
 

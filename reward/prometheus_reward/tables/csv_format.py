@@ -1,7 +1,8 @@
-"""Records from CSV and TSV.
+"""Reading records from CSV and TSV.
 
 `csv` splits the cells. The header is found here, by the names that the job wants: `csv.Sniffer` guesses from the
-frequency of characters, which prose misleads, and `csv.DictReader` knows no titles and drops columns of equal name.
+frequency of characters, which prose misleads, and `csv.DictReader` can't skip title lines and drops columns of equal
+name.
 """
 
 import csv
@@ -20,7 +21,7 @@ from prometheus_reward.tables.records import (
 )
 
 HeaderScore = Callable[[list[str]], int]
-"""How much a line's cells look like the header."""
+"""A function that scores how much a line's cells look like the header."""
 
 _LINES_TO_SEARCH = 30
 _FENCE = "```"
@@ -60,7 +61,7 @@ def parse_csv(lines: Iterator[str], separators: str, header_score: HeaderScore) 
 
 
 def _find_header(head: list[str], separators: str, header_score: HeaderScore) -> _Header:
-    """The line and separator with the best score. Ties go to the earlier line, then to more columns."""
+    """Return the line and separator with the best score. Ties go to the earlier line, then to more columns."""
     candidates = [_Header(number, text, separator) for number, text in enumerate(head, 1) for separator in separators]
     return max(candidates, key=lambda header: (header_score(header.names), -header.line_number, len(header.names)))
 
@@ -95,7 +96,7 @@ def _parse_body(lines: Iterator[str], header: _Header, is_fenced: bool) -> Recor
 
 
 def _holds_whole_rows(cells: list[str], columns: int) -> bool:
-    """Whether the cells hold one row's worth of tabs for each of their line breaks.
+    """Return whether the cells hold one row's worth of tabs for each of their line breaks.
 
     TSV is often written without quoting. Two stray quotes then turn all the rows between them into one cell.
     """

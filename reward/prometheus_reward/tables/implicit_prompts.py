@@ -12,11 +12,11 @@ _ASSISTANT_TURN = "\nAssistant:"
 _REPLY_CUE = re.compile(r"(Assistant:|### Response:|\[/INST\]|<\|assistant\|>|<\|im_start\|>assistant)\s*\Z")
 _REPLY_ROLES = ("assistant", "tool")
 _MIN_PROMPT_WORDS = 3
-"""Answers often start with the same word or two, or return a greeting. That makes no prompt."""
+"""A shorter shared start is no prompt, since answers often begin with the same word or two, or return a greeting."""
 
 
 def split_prompt(prompt: Any, *completions: Any) -> tuple[Any, ...]:
-    """The prompt and each completion, also where the completions begin with the prompt. `prompt` may be missing."""
+    """Return the prompt and each completion, cutting the prompt off if they begin with it. `prompt` may be missing."""
     if completions and all(isinstance(each, list) for each in completions):
         return _split_chats(prompt, completions)
     if completions and all(isinstance(each, str) for each in completions):
@@ -25,7 +25,7 @@ def split_prompt(prompt: Any, *completions: Any) -> tuple[Any, ...]:
 
 
 def split_shared_words(chosen: str, rejected: str) -> tuple[str | None, str, str]:
-    """For plain texts without turns or a prompt: the words that both start with, if they are enough for one."""
+    """Split off the words that two plain texts start with as their prompt. The prompt is None if they are too few."""
     common = _common_start([chosen, rejected])
     end = max(common.rfind(" "), common.rfind("\n"), 0)
     if len(common[:end].split()) < _MIN_PROMPT_WORDS:
@@ -34,7 +34,7 @@ def split_shared_words(chosen: str, rejected: str) -> tuple[str | None, str, str
 
 
 def split_last_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """A conversation up to its last user turn, and the reply after that with its tool calls and their results."""
+    """Split a conversation before its last reply, which includes the reply's tool calls and their results."""
     start = len(messages)
     while start and messages[start - 1]["role"] in _REPLY_ROLES:
         start -= 1
@@ -46,10 +46,11 @@ def _split_chats(prompt: Any, completions: Sequence[list[Any]]) -> tuple[Any, ..
         chats = [messages_of(each, "assistant") for each in completions]
         given = [] if is_blank(prompt) else messages_of(prompt, "user")
     except InputError:
-        return prompt, *completions  # Whoever reads them says which one is bad.
+        return prompt, *completions  # The error is reported later, when each is read by itself.
     if not all(chat and chat[0]["role"] not in _REPLY_ROLES for chat in chats):
         return prompt, *completions
 
+    # A single chat is compared with the given prompt. The empty message lets all of that prompt count as shared.
     shared = _shared_messages(chats if len(chats) > 1 else [chats[0], [*given, {}]])
     if len(chats) > 1 and any(chat[shared]["role"] not in _REPLY_ROLES for chat in chats):
         raise InputError("the conversations don't share one; they differ before the reply, or have no reply")
@@ -63,7 +64,7 @@ def _split_chats(prompt: Any, completions: Sequence[list[Any]]) -> tuple[Any, ..
 
 
 def _shared_messages(chats: Sequence[list[Message]]) -> int:
-    """How many opening messages all have in common. Each keeps at least its last message."""
+    """Count the opening messages that all chats have in common. Each chat keeps at least its last message."""
     shared, most = 0, min(map(len, chats)) - 1
     while shared < most and all(chat[shared] == chats[0][shared] for chat in chats):
         shared += 1
@@ -81,7 +82,7 @@ def _split_texts(prompt: Any, texts: Sequence[str]) -> tuple[Any, ...]:
 
 
 def _is_repeated(prompt: str, texts: Sequence[str]) -> bool:
-    """Whether the dataset put the prompt before each completion. If the policy did, the judge must see that."""
+    """Return whether the dataset put the prompt before each completion. If the policy did, the judge must see that."""
     if not all(text.startswith(prompt) for text in texts):
         return False
     if _REPLY_CUE.search(prompt):

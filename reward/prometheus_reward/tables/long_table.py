@@ -23,7 +23,7 @@ _TOO_MANY = f"bad completions: a prompt has at most {MAX_CANDIDATES:,}"
 
 
 class LongTable:
-    """Reads all of `rows` at once. A bad row stays a row of its own."""
+    """The rows of a long table, grouped by prompt. It reads all of `rows` at once, and a bad row stays on its own."""
 
     def __init__(self, rows: Iterable[Row], completion_name: str) -> None:
         self._database = sqlite3.connect("")  # With no name, it is a file that disappears when closed.
@@ -39,7 +39,7 @@ class LongTable:
             self.per_completion |= _differing_columns(group)
 
     def rows(self) -> Iterator[Row]:
-        """In the order in which the prompts first appear."""
+        """Yield one row for each prompt, in the order in which the prompts first appear."""
         with closing(self._database):
             yield from map(self._gathered, self._groups())
 
@@ -76,6 +76,7 @@ def gathered_name(name: str) -> str:
 
 
 def _key_and_pickle(row: Row) -> tuple[bytes, bytes]:
+    """Return a key that is equal for rows with the same task, and the row pickled."""
     task: Any = [None if is_blank(cell) else cell for cell in map(row.values.get, _TASK_COLUMNS)]
     if is_blank(row.values.get("prompt")):
         task = row.position
@@ -88,5 +89,5 @@ def _names(group: list[Row]) -> Iterable[str]:
 
 
 def _differing_columns(group: list[Row]) -> set[str]:
-    # By their spelling, since NaN doesn't equal itself.
+    # Cells are compared by `repr`, since NaN doesn't equal itself.
     return {name for name in _names(group) if len({repr(row.given.get(name)) for row in group}) > 1}

@@ -24,7 +24,7 @@ _Group = list[dict[str, Any]]
 
 
 def read_parquet(path: Path) -> tuple[Iterator[dict[str, Any]], int, dict[str, Any]]:
-    """The rows, their number, and the types of the columns that hold no JSON."""
+    """Return a file's rows, their number, and the Arrow types of the columns that hold no JSON."""
     from pyarrow import parquet
 
     # With these settings pyarrow streams a row group instead of loading it whole.
@@ -52,7 +52,11 @@ def _with_json_decoded(value: Any, arrow_type: Any) -> Any:
 
 
 def write_parquet(rows: Iterable[dict[str, Any]], file: IO[bytes], scratch: Path, types: Mapping[str, Any]) -> None:
-    """The rows wait in a file, since Parquet wants the types first, and a column may be empty until the last row."""
+    """Write the rows to `file`, keeping the Arrow `types` of the columns that have one.
+
+    The rows wait in a temporary file in `scratch`, since Parquet needs all types first, and a column may be empty until
+    the last row.
+    """
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -80,7 +84,7 @@ def _column_types(groups: Callable[[], Iterator[_Group]], known: Mapping[str, An
     import pyarrow as pa
 
     types: dict[str, Any] = {}
-    for _ in range(2):  # The second time, the early rows are checked against the types that the late ones widened.
+    for _ in range(2):  # The second pass checks the early rows against the types that the late ones widened.
         for group in groups():
             for name in dict.fromkeys(name for row in group for name in row):
                 if name in known:
@@ -91,7 +95,7 @@ def _column_types(groups: Callable[[], Iterator[_Group]], known: Mapping[str, An
 
 
 def _widened(arrow_type: Any, values: list[Any]) -> Any:
-    """The type that holds these values as well as those of `arrow_type`."""
+    """Return an Arrow type that holds these values as well as those of `arrow_type`, or else the JSON type."""
     import pyarrow as pa
 
     if isinstance(arrow_type, pa.JsonType) or is_deeper_than(_MAX_DEPTH, values):

@@ -1,4 +1,4 @@
-"""What every format is parsed into (records, each with its position), and the rows that a job gets."""
+"""The records that every file format is parsed into, and the rows that a job gets."""
 
 import base64
 import json
@@ -9,9 +9,9 @@ from typing import Any
 from prometheus_reward.errors import Failure
 
 Record = dict[str, Any] | Failure
-"""A row under the user's column names, or why it can't be read."""
+"""A row under the user's column names, or a failure that says why it can't be read."""
 Records = Iterator[tuple[str, Record]]
-"""With positions such as "line 3" or "row 3"."""
+"""A stream of records, each with its position, such as "line 3" or "row 3"."""
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 NOT_UTF8 = "it isn't UTF-8 text; save the file as UTF-8"
@@ -21,9 +21,9 @@ NOT_UTF8 = "it isn't UTF-8 text; save the file as UTF-8"
 class Row:
     position: str
     given: dict[str, Any]
-    """As the user wrote it."""
+    """The row as the user wrote it."""
     values: dict[str, Any]
-    """The wanted columns, by our names."""
+    """The cells that the job wants, under our column names."""
     error: str | None = None
     consumed: frozenset[str] = frozenset()
     """The user's columns that went into the prompt, its tools and options, and the completions."""
@@ -36,7 +36,7 @@ def bad_row(cause: str) -> Failure:
 
 
 def has_undecodable_bytes(text: str) -> bool:
-    """Decoding keeps such bytes as surrogates, which can't be encoded again."""
+    """Return whether the text has lone surrogates, which is how decoding keeps bytes that it can't read."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Which of a job's forms a table has, under our names or under those of well-known datasets."""
+"""Recognising which of a job's forms (sets of columns) a table has, under our names or those of well-known datasets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,19 +20,19 @@ _ALIASES = {
     "input": ("context",),
 }
 _TASK_NAMES = ("instruction", "question")
-"""A prompt of such a name is only the task. Its input and the earlier turns are in other columns."""
+"""A prompt column of such a name holds only the instruction. Its input and the earlier turns are in other columns."""
 _COMPLETION_COLUMNS = ("completion", "completions", "completion_a", "completion_b", "chosen", "rejected")
 
 
 @dataclass(frozen=True)
 class Shape:
-    """How a table gives one of a job's forms."""
+    """One of a job's forms, and the table's columns that it is read from."""
 
     form: Sequence[str]
     columns: Columns
-    """As the job and the user gave them."""
+    """The columns that the job asked for, with the user's mapping."""
     sources: dict[str, str]
-    """From our name for each column that makes the form to the table's. A labelled pair may have no `prompt`."""
+    """Maps our name for each column of the form to the table's. A labelled pair may have no `prompt`."""
 
     @property
     def is_long(self) -> bool:
@@ -44,11 +44,11 @@ class Shape:
         return [column for column in self.sources if column in _COMPLETION_COLUMNS]
 
     def is_chat(self, column: str) -> bool:
-        """Whether it is read from a column of whole conversations."""
+        """Return whether our `column` is read from a column of whole conversations."""
         return column in self.sources and bool(_chats_among([self.sources[column]], self.columns))
 
     def find(self, names: Sequence[str]) -> dict[str, str]:
-        """The columns to read in a row with these names. A later row may have more, or spell them otherwise."""
+        """Return the columns to read in a row with these names. A later row may have more, or spell them otherwise."""
         aliases = {column: name for column, name in self.sources.items() if normalized(name) != normalized(column)}
         columns = self.columns.with_names(aliases)
         found = columns.find(names)
@@ -63,10 +63,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class _Fit:
+    """How well a table's columns fit one form."""
+
     form: Sequence[str]
     candidates: dict[str, list[str]]
     """For each column that the form is made from, the table's columns that could be it."""
     guesses: int
+    """The number of columns that weren't found under our name or the user's mapping, plus one for a long table."""
 
     @property
     def lacking(self) -> list[str]:
@@ -74,6 +77,7 @@ class _Fit:
 
 
 def shape_of(source: str, columns: Columns, names: list[str], first_rows: list[dict[str, Any]]) -> Shape:
+    """Return the shape of a table with these column names, or raise if a column is missing or ambiguous."""
     found = columns.find(names)
     for column, name in columns.mapping.items():
         if name and column not in found:
@@ -94,7 +98,7 @@ def shape_of(source: str, columns: Columns, names: list[str], first_rows: list[d
 
 
 def header_score(columns: Columns, names: list[str]) -> int:
-    """How much a line looks like the header. Of those with a whole form under our own names, the first is taken."""
+    """Score how much a line looks like the header. All lines with a whole form under our names get the top score."""
     names = columns.with_nested_names(names)
     fit = _best_fit(columns, names)
     if fit.lacking:
@@ -103,7 +107,7 @@ def header_score(columns: Columns, names: list[str]) -> int:
 
 
 def _best_fit(columns: Columns, names: list[str]) -> _Fit:
-    """The user's mapping decides, then our own names, then the job's order. If no form fits, the nearest."""
+    """Choose a form by the user's mapping, then by our names, then by the job's order. If none fits, the nearest."""
     fits = [_fit(form, columns, names) for form in columns.forms]
     whole: list[_Fit] = []
     for fit in fits:
@@ -117,7 +121,7 @@ def _best_fit(columns: Columns, names: list[str]) -> _Fit:
 
 def _fit(form: Sequence[str], columns: Columns, names: list[str]) -> _Fit:
     found = columns.find(names)
-    if "prompt" not in form:  # A caller's own form, such as a benchmark's.
+    if "prompt" not in form:  # The caller has a form of its own, such as a benchmark's.
         return _Fit(form, {column: [found[column]] if column in found else [] for column in form}, guesses=0)
 
     candidates = {column: _candidates(column, columns, found, names) for column in form}

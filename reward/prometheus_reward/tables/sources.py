@@ -27,7 +27,7 @@ class Contents:
     types: Mapping[str, Any] = field(default_factory=dict)
     """The Arrow types, where the source has them."""
     is_csv: bool = False
-    """Or TSV: every cell is text."""
+    """Whether the source is CSV or TSV, in which every cell is text."""
 
 
 def open_source(source: str, header_score: HeaderScore, split: str | None, subset: str | None) -> Contents:
@@ -72,7 +72,7 @@ def _open_dataset(source: str, path: Path, split: str | None, subset: str | None
     import datasets
 
     try:
-        # A folder of loose files is not for `load_dataset`, which would retype their text.
+        # `load_dataset` never gets a folder, since it would change the types of the text in its files.
         data = datasets.load_from_disk(path) if path.is_dir() else datasets.load_dataset(source, subset, split=split)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]

@@ -1,4 +1,4 @@
-"""A user's rows, with the columns that a job needs under our names."""
+"""Opening a user's table, and reading its rows with the columns that a job needs under our names."""
 
 import functools
 import itertools
@@ -31,11 +31,11 @@ _ROWS_TO_PEEK = 100
 class Table:
     rows: Iterator[Row]
     form: Sequence[str]
-    """The one of the job's forms that the rows have."""
+    """The job's form (set of columns) that the rows have."""
     names: list[str]
-    """The columns of the first rows."""
+    """The names of the columns in the first rows."""
     found: dict[str, str]
-    """From our name for a column to the table's."""
+    """Maps our name for a column to the table's."""
     length: int | None
     types: Mapping[str, Any]
     """The Arrow types, where the source has them."""
@@ -49,12 +49,12 @@ class Table:
 
     @property
     def rubric_in_words(self) -> str:
-        """The rubric in force, and where it comes from."""
+        """A description of the rubric that is used, and of where it comes from."""
         return self.reader.rubric_in_words
 
 
 def open_table(source: str, columns: Columns, split: str | None = None, subset: str | None = None) -> Table:
-    """From a file, a saved `datasets` folder, a hub dataset, or "-" for standard input."""
+    """Open a file, a saved `datasets` folder, a hub dataset, or "-" for standard input."""
     opened = open_source(source, functools.partial(header_score, columns), split, subset)
     head = list(itertools.islice(opened.records, _ROWS_TO_PEEK))
     names = _column_names(source, head)
@@ -86,9 +86,11 @@ class _Plan:
 
 
 class _RowReader:
+    """Turns records into rows, and notes which columns it has read."""
+
     def __init__(self, shape: Shape, is_csv: bool, first_rows: list[dict[str, Any]]) -> None:
         self.sentences: list[str] = []
-        """Grows as later rows bring other columns."""
+        """Sentences that say how the columns were read. The list grows if later rows bring other columns."""
         self._shape = shape
         self._column_map = shape.columns.column_map
         self._has_prompt = "prompt" in shape.form
@@ -125,7 +127,7 @@ class _RowReader:
         values = {column: cells[name] for column, name in plan.found.items()}
         columns = self._shape.columns
         if not self._has_prompt or "rubrics" not in columns.optional:
-            return values  # A benchmark's rows, or those to train a judge on, have their rubrics in their own way.
+            return values  # Benchmarks and a judge's training data store their rubrics in their own way.
         if path := self._column_map.nested_checklist(cells, values.get("rubrics")):
             values["rubrics"] = at_path(cells, path)
             self._describe({"rubrics": path})
@@ -158,6 +160,7 @@ class _RowReader:
 
 
 def _rearrangements(shape: Shape) -> list[str]:
+    """Return the sentences that tell the user how prompts and completions are split."""
     if shape.is_chat("completion"):
         return ["The completion is each conversation's last reply, and the prompt is all before it."]
     if shape.is_chat("prompt") and not shape.completion_columns:
@@ -178,7 +181,7 @@ def _column_names(source: str, head: list[tuple[str, Record]]) -> list[str]:
 
 
 def _refuse_pairs_without_prompts(source: str, names: list[str], first_rows: list[Row]) -> None:
-    """If most pairs share no start, what the others share is chance and no prompt."""
+    """Raise if most pairs have no shared start to serve as a prompt. What the other pairs share is then chance."""
     without = [row for row in first_rows if row.error and row.error.endswith(NO_PROMPT)]
     if len(without) > len(first_rows) / 2:
         raise InputError(
@@ -188,7 +191,7 @@ def _refuse_pairs_without_prompts(source: str, names: list[str], first_rows: lis
 
 
 def _became_a_chat(row: Row, found: Mapping[str, str]) -> bool:
-    """Whether its system text or its history turned a plain prompt into messages."""
+    """Return whether the row's system text or history turned its plain prompt into messages."""
     if not {"system", "history"} & found.keys():
         return False
     given = decoded(at_path(row.given, found.get("prompt", "")))
@@ -196,7 +199,7 @@ def _became_a_chat(row: Row, found: Mapping[str, str]) -> bool:
 
 
 def _with_chat_prompt(row: Row) -> Row:
-    """Otherwise a trainer would apply the chat template to some rows of one dataset and not to others."""
+    """Turn a plain prompt into messages, or a trainer would apply the chat template to only some of the rows."""
     prompt = row.values.get("prompt")
     if not isinstance(prompt, str) or is_blank(prompt) or markup_left_open(prompt):
         return row
@@ -204,7 +207,7 @@ def _with_chat_prompt(row: Row) -> Row:
 
 
 def _grouped_by_prompt(table: Table) -> Table:
-    """A long table with a row for each prompt."""
+    """Turn a long table, which has a row for each completion, into a table with a row for each prompt."""
     completion_name = table.found["completion"]
     long = LongTable(table.rows, completion_name)
     table.reader.sentences.append(f"Rows with the same prompt are its completions. Prompts: {long.length:,}.")

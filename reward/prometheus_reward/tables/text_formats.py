@@ -26,7 +26,7 @@ from prometheus_reward.tables.records import (
 _SEPARATORS = {"csv": ",\t;|", "tsv": "\t,;|"}  # The first is taken where the header has only one column.
 _CHUNK_CHARACTERS = 2**20
 _UP_TO_PUNCTUATION = re.compile(r'(?:[^"\[\]{},]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{},])', re.DOTALL)
-"""Up to the next bracket or comma that isn't in a string."""
+"""Matches up to the next bracket or comma that isn't in a string."""
 
 
 def decode(stream: Any) -> IO[str]:
@@ -35,7 +35,7 @@ def decode(stream: Any) -> IO[str]:
 
 
 def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tuple[str, Records]:
-    """The format and the records. `format_` is "json", "csv" or "tsv". Without one, the first character tells."""
+    """Return the format ("json", "csv" or "tsv") and the records. Without `format_`, the first character decides."""
     start = _read_past_whitespace(text)
     first_character = start.strip()
     if format_ is None:
@@ -49,7 +49,7 @@ def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tupl
 
 
 def _read_past_whitespace(text: IO[str]) -> str:
-    """The leading whitespace and one more character. A pipe can't rewind, so the caller puts them back in front."""
+    """Read the leading whitespace and one more character. A pipe can't rewind, so the caller must put them back."""
     start = ""
     while character := text.read(1):
         start += character
@@ -59,7 +59,7 @@ def _read_past_whitespace(text: IO[str]) -> str:
 
 
 def _lines(start: str, text: IO[str]) -> Iterator[str]:
-    """With a limit on their length, since iterating over `text` would load a file without line breaks whole."""
+    """Yield lines of a limited length, since iterating over `text` would load a file without line breaks whole."""
     first_lines = io.StringIO(start + text.readline(MAX_ROW_CHARACTERS), newline="")
     other_lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS), "")
     for line in itertools.chain(first_lines, other_lines):
@@ -83,7 +83,7 @@ def _parse_json_lines(lines: Iterable[str]) -> Records:
 
 
 def parse_json_array(chunks: Iterable[str]) -> Records:
-    """Broken JSON stops the reading, since the rows after it can't be told apart."""
+    """Yield the records of a JSON array. Broken JSON raises, since the rows after it can't be told apart."""
     number = 0
     try:
         for item in _items(chunks):
@@ -96,9 +96,9 @@ def parse_json_array(chunks: Iterable[str]) -> Records:
 
 
 def _items(chunks: Iterable[str]) -> Iterator[str]:
-    """The text of each item of an array.
+    """Yield the text of each item of a JSON array.
 
-    The streaming parser ijson ends the whole file at a NaN, which Python writes, and turns a lone surrogate into "?".
+    The streaming parser ijson won't do: it stops at a NaN, which Python writes, and turns a lone surrogate into "?".
     """
     text, scanned, depth, is_closed = "", 0, 0, False
     for chunk in chunks:
@@ -133,7 +133,7 @@ def _record(text: str) -> Record:
         item = parse_json(text)
     except json.JSONDecodeError:
         raise
-    except ValueError as error:  # Valid, but too deep, or with a number that is too long.
+    except ValueError as error:  # The JSON is valid, but too deep, or has a number that is too long.
         return bad_row(f"its JSON can't be read ({error})")
     if isinstance(item, dict):
         return item

@@ -17,13 +17,13 @@ def check_output(output: str) -> None:
 
 
 def write_table(rows: Iterable[dict[str, Any]], path: Path) -> None:
-    """In the format of the path's suffix. The file appears only when it is whole."""
+    """Write the rows in the format of the path's suffix. The file appears only when it is complete."""
     with atomic_write(path) as draft:
         write_rows(rows, draft, path.name, types={})
 
 
 def write_rows(rows: Iterable[dict[str, Any]], draft: Path | None, output: str, types: Mapping[str, Any]) -> None:
-    """To `draft`, or without one to standard output, in the format of the suffix of `output`.
+    """Write the rows to `draft` in the format of the suffix of `output`, or without a draft to standard output.
 
     `types` are Arrow types that Parquet columns should keep.
     """
