@@ -1,4 +1,4 @@
-"""Running an operation over a table: streamed, several batches in flight, results in input order."""
+"""Running work in batches, several at a time, with a progress bar and with the results in input order."""
 
 import asyncio
 import logging
@@ -14,15 +14,7 @@ from rich import progress
 from prometheus_reward.backends import JudgeOptions, options_that_affect_results
 from prometheus_reward.engines import Policy, Sampler
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.jobs.context import (
-    CANDIDATES_A_BATCH,
-    Context,
-    Operation,
-    OutputRow,
-    Result,
-    refuse_to_overwrite,
-    renamed,
-)
+from prometheus_reward.jobs.context import Context, Operation, OutputRow, Result, refuse_to_overwrite, renamed
 from prometheus_reward.jobs.pairs import twin_columns
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import workspace
@@ -33,16 +25,16 @@ from prometheus_reward.tables import Columns, Row, Table, check_output, open_tab
 
 logger = logging.getLogger(__name__)
 
-
-_ROWS_TO_TELL = 32  # With fewer, a majority of errors may be bad luck.
-
-
-_BATCH = 64
-_MIN_IN_FLIGHT = 4
+CANDIDATES_A_BATCH = 128
+_MIN_ROWS_TO_FAIL_JOB = 32  # With fewer rows, a majority of errors may be bad luck.
+_ITEMS_PER_BATCH = 64
+_MIN_BATCHES_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
 class Files:
+    """A job's input and output, as the command line gives them."""
+
     source: str
     output: str
     column: list[str] | None = None
@@ -54,7 +46,10 @@ class Files:
 def run_job(
     operation: Operation, files: Files, judge: JudgeOptions, choice: RubricChoice, policy: Policy | None = None
 ) -> None:
-    """Finished judgments and samples are stored by content, so a second start replays them and carries on."""
+    """Run an operation over a table, write the output, and log a summary.
+
+    Finished judgments and samples are stored by their content, so a job that is started again reuses them.
+    """
     check_output(files.output)
     rubric = choice.load()
     column_map = ColumnMap.of(files.column, choice)
@@ -69,9 +64,9 @@ def run_job(
     refuse_to_overwrite(table.names, written, can_rename=operation.columns_to_rename())
     if len(set(written)) < len(written):
         raise InputError(f"--column gives two results the same name. They would be: {', '.join(written)}.")
-    # At once, since the summary may be days away.
-    told = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
-    logger.info("\n".join(told))
+    # This is logged now, since the summary may be days away.
+    logged = [*table.reading, f"Rubric: {table.rubric_in_words:.200}"]
+    logger.info("\n".join(logged))
     job_settings = [
         type(operation).__name__,
         operation,
@@ -79,33 +74,36 @@ def run_job(
         options_that_affect_results(judge),
         rubric,
         policy,
-        *filter(None, [choice.negative_points]),  # A job that doesn't set it keeps the key that it had.
+        *filter(None, [choice.negative_points]),  # Left out if unset, so that stored jobs keep their keys.
     ]
 
     with workspace(files.source, files.output, job_settings, files.overwrite, judge.cache_path) as space:
         sampler = None if policy is None else loop.run(Sampler.open(policy, judge.seed, space.store))
         connected = connect(judge, space.store)
+        summary = Summary()
         context = Context(
-            connected, rubric, sampler, table.names, table.form, Summary(), judge.reasoning_opened, output_names
+            connected, rubric, sampler, table.names, table.form, summary, judge.reasoning_opened, output_names
         )
         with closing(records(operation, context, table.rows, table.length)) as output:
             write_rows(output, space.draft, files.output, _column_types(table, added_columns, output_names))
         for sentence in table.reading:
-            if sentence not in told:
+            if sentence not in logged:
                 logger.info(sentence)
-        report(context, table.rubric_in_words)
-    summary = context.summary
-    if summary.rows >= _ROWS_TO_TELL and summary.failed > summary.rows / 2:
-        # After the output is in place: its errors say what to fix, and its other rows are right.
+        logger.info("%s", connected.in_words(table.rubric_in_words))
+        logger.info("\n".join(summary.lines(connected.tally, connected.cache.hits)))
+        if summary.failed == summary.rows:
+            raise JudgeError("No row could be judged. The causes are above.")
+    if summary.rows >= _MIN_ROWS_TO_FAIL_JOB and summary.failed > summary.rows / 2:
+        # This is raised once the output is in place, since its errors say what to fix and its other rows are right.
         raise JudgeError(f"{summary.failed:,} of the {summary.rows:,} rows have an error. The causes are above.")
 
 
 def records(
     operation: Operation, context: Context, rows: Iterator[Row], length: int | None
 ) -> Generator[OutputRow, None, None]:
-    """The output rows, in input order, holding only a few batches at a time."""
+    """Yield the operation's output rows in input order, holding only a few batches at a time."""
     in_flight: deque[tuple[list[Row], Future[list[Result]]]] = deque()
-    bar = progress_bar()
+    bar = _progress_bar()
     bar_task = bar.add_task("", total=length)
 
     def finish_oldest_batch() -> Iterator[OutputRow]:
@@ -129,17 +127,26 @@ def records(
             future.cancel()
 
 
-def report(context: Context, rubric: str) -> None:
-    """Print the summary, and fail if no row could be judged."""
-    judge, summary = context.judge, context.summary
-    logger.info("%s", judge.in_words(rubric))
-    logger.info("\n".join(summary.lines(judge.tally, judge.cache.hits)))
-    if summary.failed == summary.rows:
-        raise JudgeError("No row could be judged. The causes are above.")
+def work_through[Item, Output](
+    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Output]]], concurrency: int
+) -> list[Output]:
+    """Run `work` on batches of the items, enough at once to keep a model busy, and return the results in order."""
+    slots = asyncio.Semaphore(max(_MIN_BATCHES_IN_FLIGHT, concurrency))
+    with _progress_bar() as bar:
+        bar_task = bar.add_task("", total=len(items))
+
+        async def run_batch(batch: list[Item]) -> list[Output]:
+            async with slots:
+                results = await work(batch)
+            bar.advance(bar_task, len(batch))
+            return results
+
+        batches = loop.run(loop.gather(map(run_batch, in_batches(items, _ITEMS_PER_BATCH))))
+    return [result for batch in batches for result in batch]
 
 
 def _column_types(table: Table, added_columns: Sequence[str], output_names: Mapping[str, str]) -> dict[str, Any]:
-    """Arrow types for Parquet, which can't infer one where all values are null."""
+    """Return the output's Arrow types for Parquet, which can't infer one where all values are null."""
     import pyarrow as pa
 
     result_types = {
@@ -171,7 +178,7 @@ def _candidate_count(context: Context, row: Row) -> int:
     return max(1, len(completions)) if isinstance(completions, list) else 1
 
 
-def progress_bar() -> progress.Progress:
+def _progress_bar() -> progress.Progress:
     return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -183,21 +190,3 @@ def progress_bar() -> progress.Progress:
         redirect_stdout=False,
         disable=not stderr.is_terminal,
     )
-
-
-def work_through[Item, Result](
-    items: Sequence[Item], work: Callable[[list[Item]], Awaitable[list[Result]]], concurrency: int
-) -> list[Result]:
-    """The results in order. Enough batches are in flight to keep a model of that `concurrency` busy."""
-    turn = asyncio.Semaphore(max(_MIN_IN_FLIGHT, concurrency))
-    with progress_bar() as bar:
-        bar_task = bar.add_task("", total=len(items))
-
-        async def in_turn(batch: list[Item]) -> list[Result]:
-            async with turn:
-                results = await work(batch)
-            bar.advance(bar_task, len(batch))
-            return results
-
-        batches = loop.run(loop.gather(map(in_turn, in_batches(items, _BATCH))))
-    return [result for batch in batches for result in batch]

@@ -12,9 +12,10 @@ from typing import Any
 
 from prometheus_reward.errors import Failure
 from prometheus_reward.judging import MAX_CANDIDATES
-from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, checked, is_blank, split_prompt
+from prometheus_reward.rows import REFERENCE_COLUMNS, RUBRIC_COLUMNS, checked, is_blank
 from prometheus_reward.runtime import digest
 from prometheus_reward.tables.columns import SHOWN_WITH_PROMPT
+from prometheus_reward.tables.implicit_prompts import split_prompt
 from prometheus_reward.tables.records import Row
 
 _TASK_COLUMNS = ("prompt", *SHOWN_WITH_PROMPT, *RUBRIC_COLUMNS, *REFERENCE_COLUMNS)
@@ -22,12 +23,12 @@ _TOO_MANY = f"bad completions: a prompt has at most {MAX_CANDIDATES:,}"
 
 
 class LongTable:
-    """Reads all of `rows` at once. A bad row stays a row of its own."""
+    """The rows of a long table, grouped by prompt. It reads all of `rows` at once, and a bad row stays on its own."""
 
     def __init__(self, rows: Iterable[Row], completion_name: str) -> None:
         self._database = sqlite3.connect("")  # With no name, it is a file that disappears when closed.
         self._database.execute("CREATE TABLE rows (task BLOB, row BLOB)")
-        self._database.executemany("INSERT INTO rows VALUES (?, ?)", map(_spooled, rows))
+        self._database.executemany("INSERT INTO rows VALUES (?, ?)", map(_key_and_pickle, rows))
         self._database.execute("CREATE INDEX by_task ON rows (task)")
 
         self.length = 0
@@ -38,14 +39,14 @@ class LongTable:
             self.per_completion |= _differing_columns(group)
 
     def rows(self) -> Iterator[Row]:
-        """In the order in which the prompts first appear."""
+        """Yield one row for each prompt, in the order in which the prompts first appear."""
         with closing(self._database):
             yield from map(self._gathered, self._groups())
 
     def _groups(self) -> Iterator[list[Row]]:
         for task, size in self._database.execute("SELECT task, count(*) FROM rows GROUP BY task ORDER BY min(rowid)"):
-            spooled = self._database.execute("SELECT row FROM rows WHERE task = ? ORDER BY rowid", [task])
-            rows = (Row(*pickle.loads(row)) for (row,) in spooled)
+            stored = self._database.execute("SELECT row FROM rows WHERE task = ? ORDER BY rowid", [task])
+            rows = (Row(*pickle.loads(row)) for (row,) in stored)
             if size <= MAX_CANDIDATES:
                 yield list(rows)
             else:
@@ -74,7 +75,8 @@ def gathered_name(name: str) -> str:
     return "completions" if name == "completion" else name
 
 
-def _spooled(row: Row) -> tuple[bytes, bytes]:
+def _key_and_pickle(row: Row) -> tuple[bytes, bytes]:
+    """Return a key that is equal for rows with the same task, and the row pickled."""
     task: Any = [None if is_blank(cell) else cell for cell in map(row.values.get, _TASK_COLUMNS)]
     if is_blank(row.values.get("prompt")):
         task = row.position
@@ -87,5 +89,5 @@ def _names(group: list[Row]) -> Iterable[str]:
 
 
 def _differing_columns(group: list[Row]) -> set[str]:
-    # By their spelling, since NaN doesn't equal itself.
+    # Cells are compared by `repr`, since NaN doesn't equal itself.
     return {name for name in _names(group) if len({repr(row.given.get(name)) for row in group}) > 1}

@@ -27,7 +27,7 @@ class Contents:
     types: Mapping[str, Any] = field(default_factory=dict)
     """The Arrow types, where the source has them."""
     is_csv: bool = False
-    """Or TSV: every cell is text."""
+    """Whether the source is CSV or TSV, in which every cell is text."""
 
 
 def open_source(source: str, header_score: HeaderScore, split: str | None, subset: str | None) -> Contents:
@@ -43,7 +43,8 @@ def open_source(source: str, header_score: HeaderScore, split: str | None, subse
         raise InputError(f"{source} is a spreadsheet. Save it as CSV UTF-8.")
     try:
         if suffix == ".parquet":
-            return _open_parquet(path)
+            rows, length, types = read_parquet(path)
+            return Contents(_numbered(rows), length, types)
         text = text_formats.decode(_open_bytes(source, path))
         format_, records = text_formats.parse(text, _TEXT_FORMATS.get(suffix), header_score)
     except (OSError, ValueError, EOFError, zlib.error) as error:
@@ -67,16 +68,11 @@ def _text_records(source: str, text: IO[str], records: Records) -> Records:
         raise InputError(f"{source} is damaged: {error}.") from error
 
 
-def _open_parquet(path: Path) -> Contents:
-    rows, length, types = read_parquet(path)
-    return Contents(_numbered(rows), length, types)
-
-
 def _open_dataset(source: str, path: Path, split: str | None, subset: str | None) -> Contents:
     import datasets
 
     try:
-        # A folder of loose files is not for `load_dataset`, which would retype their text.
+        # `load_dataset` never gets a folder, since it would change the types of the text in its files.
         data = datasets.load_from_disk(path) if path.is_dir() else datasets.load_dataset(source, subset, split=split)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]

@@ -25,10 +25,8 @@ from prometheus_reward.tables.records import (
 
 _SEPARATORS = {"csv": ",\t;|", "tsv": "\t,;|"}  # The first is taken where the header has only one column.
 _CHUNK_CHARACTERS = 2**20
-
-
 _UP_TO_PUNCTUATION = re.compile(r'(?:[^"\[\]{},]++|"(?:[^"\\]++|\\.)*+")*+([\[\]{},])', re.DOTALL)
-"""Up to the next bracket or comma that isn't in a string."""
+"""Matches up to the next bracket or comma that isn't in a string."""
 
 
 def decode(stream: Any) -> IO[str]:
@@ -37,7 +35,7 @@ def decode(stream: Any) -> IO[str]:
 
 
 def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tuple[str, Records]:
-    """The format and the records. `format_` is "json", "csv" or "tsv". Without one, the first character tells."""
+    """Return the format ("json", "csv" or "tsv") and the records. Without `format_`, the first character decides."""
     start = _read_past_whitespace(text)
     first_character = start.strip()
     if format_ is None:
@@ -45,12 +43,13 @@ def parse(text: IO[str], format_: str | None, header_score: HeaderScore) -> tupl
     if format_ != "json":
         return format_, parse_csv(_lines(start, text), _SEPARATORS[format_], header_score)
     if first_character == "[":
-        return format_, parse_json_array(_chunks(first_character, text))
-    return format_, parse_json_lines(_lines(start, text))
+        chunks = iter(lambda: text.read(_CHUNK_CHARACTERS), "")
+        return format_, parse_json_array(itertools.chain("[", chunks))
+    return format_, _parse_json_lines(_lines(start, text))
 
 
 def _read_past_whitespace(text: IO[str]) -> str:
-    """The leading whitespace and one more character. A pipe can't rewind, so the caller puts them back in front."""
+    """Read the leading whitespace and one more character. A pipe can't rewind, so the caller must put them back."""
     start = ""
     while character := text.read(1):
         start += character
@@ -59,14 +58,8 @@ def _read_past_whitespace(text: IO[str]) -> str:
     return start
 
 
-def _chunks(start: str, text: IO[str]) -> Iterator[str]:
-    yield start
-    while chunk := text.read(_CHUNK_CHARACTERS):
-        yield chunk
-
-
 def _lines(start: str, text: IO[str]) -> Iterator[str]:
-    """With a limit on their length, since iterating over `text` would load a file without line breaks whole."""
+    """Yield lines of a limited length, since iterating over `text` would load a file without line breaks whole."""
     first_lines = io.StringIO(start + text.readline(MAX_ROW_CHARACTERS), newline="")
     other_lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS), "")
     for line in itertools.chain(first_lines, other_lines):
@@ -75,7 +68,7 @@ def _lines(start: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def parse_json_lines(lines: Iterable[str]) -> Records:
+def _parse_json_lines(lines: Iterable[str]) -> Records:
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.
         if line.rstrip() == "{":
@@ -90,7 +83,7 @@ def parse_json_lines(lines: Iterable[str]) -> Records:
 
 
 def parse_json_array(chunks: Iterable[str]) -> Records:
-    """Broken JSON stops the reading, since the rows after it can't be told apart."""
+    """Yield the records of a JSON array. Broken JSON raises, since the rows after it can't be told apart."""
     number = 0
     try:
         for item in _items(chunks):
@@ -99,13 +92,13 @@ def parse_json_array(chunks: Iterable[str]) -> Records:
             yield f"row {number}", record
     except ValueError as error:
         cause = getattr(error, "msg", error)
-        raise InputError(f"The JSON is invalid after row {number} ({cause}). Mend it, or use JSON Lines.") from error
+        raise InputError(f"The JSON is invalid after row {number} ({cause}). Fix it, or use JSON Lines.") from error
 
 
 def _items(chunks: Iterable[str]) -> Iterator[str]:
-    """The text of each item of an array.
+    """Yield the text of each item of a JSON array.
 
-    The streaming parser ijson ends the whole file at a NaN, which Python writes, and turns a lone surrogate into "?".
+    The streaming parser ijson won't do: it stops at a NaN, which Python writes, and turns a lone surrogate into "?".
     """
     text, scanned, depth, is_closed = "", 0, 0, False
     for chunk in chunks:
@@ -140,7 +133,7 @@ def _record(text: str) -> Record:
         item = parse_json(text)
     except json.JSONDecodeError:
         raise
-    except ValueError as error:  # Valid, but too deep, or with a number that is too long.
+    except ValueError as error:  # The JSON is valid, but too deep, or has a number that is too long.
         return bad_row(f"its JSON can't be read ({error})")
     if isinstance(item, dict):
         return item
