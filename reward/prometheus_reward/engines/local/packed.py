@@ -30,7 +30,7 @@ class PackedRunner:
     def __init__(self, model: Any) -> None:
         self._device, self._pool, self._packed = model.device, Pool(model), PackedModel(model)
         has_flash = all(flash.supports(device, model.dtype, self._pool.head_size) for device in self._pool.devices)
-        self._kernels = flash if has_flash and not caps_attention_scores(model.config) else sdpa
+        self._uses_flash = has_flash and not caps_attention_scores(model.config)
         self._pass_tokens = _GPU_PASS_TOKENS if self._device.type == "cuda" else _CPU_PASS_TOKENS
         self._tree = PrefixTree(0)
         self.computed_tokens = 0
@@ -88,6 +88,7 @@ class PackedRunner:
 
     def _prefill(self, prompts: Iterable[Prompt]) -> Iterator[Tensor]:
         """Takes the prompts as it needs them, so that later ones enter the tree while a GPU works on earlier ones."""
+        prefill = flash.FlashPrefill if self._uses_flash else sdpa.SdpaPrefill
         for batch in by_budget(prompts, lambda prompt: prompt.new_tokens, self._pass_tokens):
             tokens: list[int] = []
             positions: list[int] = []
@@ -98,7 +99,7 @@ class PackedRunner:
                 positions += range(prompt.start, len(prompt.tokens))
                 slots += prompt.slots[prompt.start :]
                 ends.append(len(tokens) - 1)
-            attentions = [self._kernels.Prefill(part, batch) for part in self._pool.parts]
+            attentions = [prefill(part, batch) for part in self._pool.parts]
             yield self._forward(tokens, positions, slots, attentions, ends)
 
     def _decode(self, stems: Sequence[Stem], samples: list[Prompt], logits: Tensor) -> Steps:
@@ -113,7 +114,8 @@ class PackedRunner:
         sample_of_stem = dict(zip(stem_of.tolist(), samples, strict=True))
         prompt_slots = [sample.slots[: len(stems[i].prompt)] for i, sample in sample_of_stem.items()]
         cohorts = list(split([len(stem.prompt) for stem in stems], [stem.age for stem in stems], self._max_padding()))
-        attentions = [Cohorts(self._kernels.Decode, part, prompt_slots, cohorts) for part in self._pool.parts]
+        decode = flash.FlashDecode if self._uses_flash else sdpa.SdpaDecode
+        attentions = [Cohorts(decode, part, prompt_slots, cohorts) for part in self._pool.parts]
 
         while True:
             next_tokens = yield logits
@@ -129,7 +131,7 @@ class PackedRunner:
             logits = self._forward(list(next_tokens.values()), positions, slots, attentions, range(len(live)))
 
     def _max_padding(self) -> float:
-        if self._kernels is flash:
+        if self._uses_flash:
             return math.inf  # It pads nothing.
         return self.capacity * (_GPU_PADDING if self._device.type == "cuda" else _CPU_PADDING)
 
