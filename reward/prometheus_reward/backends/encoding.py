@@ -1,4 +1,4 @@
-"""From a task and its answers to the token ids of the judge's prompt, within the length budget.
+"""Encoding a task and its answers as the token ids of the judge's prompt, in its chat template and within `max_length`.
 
 A prompt is a list of sections, and each distinct section is encoded once however many rows share it. A layout cuts its
 sections where no tokenizer merges, so the ids are those of the whole text.
@@ -20,11 +20,9 @@ from prometheus_reward.prompts import Case, Kind, Renderer, end_of_stated_grade,
 from prometheus_reward.rows import Conversation, Message, Task, markup_at_start, markup_left_open
 from prometheus_reward.runtime import short_digest
 
-# With less room than this for an answer, the task is at fault and not the answer.
-_MIN_ROOM = 16
+# If fewer tokens than this are left for an answer, the task is at fault and not the answer.
+_MIN_ANSWER_TOKENS = 16
 _SECTIONS_GO_HERE = "\x00seam\x00"
-
-
 _THINKING_OFF = {"enable_thinking": False, "thinking": False}
 _FIXED_CLOCK = clock_stopped_at(datetime.datetime(2026, 1, 1))
 _REPLY = "PROBE-OF-REPLY"
@@ -35,8 +33,8 @@ class _Frame:
     """A task's encoded sections, with None where an answer goes."""
 
     sections: list[Tokens | None]
-    room: int
-    """The tokens that each answer's section may take, heading included."""
+    answer_limit: int
+    """The most tokens that each answer's section may take, heading included."""
     group: int
 
 
@@ -57,13 +55,13 @@ class PromptEncoder:
         self._answer_heading = max(map(len, self._encode(self._renderer.answer_sections(Conversation(()))).values()))
 
     def prompts(self, cases: Sequence[Case]) -> list[Request | Failure]:
-        """Each case's prompt up to where the critique starts, or why it doesn't fit. Nothing is truncated."""
+        """Return each case's prompt up to where the critique starts, or why it doesn't fit. Nothing is truncated."""
         frames = self._frames(case.task for case in cases)
         answers = self._encode_answers(answer for case in cases for answer in case.answers)
         return [self._fill(frames[case.task], [answers[each] for each in case.answers], case.group) for case in cases]
 
     def up_to_label(self, prompt: Tokens, critique: str = "") -> Tokens:
-        """The prompt, the critique and the cue, so that the next token is the label."""
+        """Return the prompt, the critique and the cue, so that the next token is the label."""
         if not critique:
             return np.concatenate([prompt, self.cue_ids])
         if self._cue_starts_line:
@@ -71,43 +69,43 @@ class PromptEncoder:
         return np.concatenate([prompt, self._tokenizer.encode(critique)[: self._critique_tokens], self.cue_ids])
 
     def up_to_stated_grade(self, prompt: Tokens, critique: str, verdict: str) -> Tokens | None:
-        """The prompt and the critique up to where its conclusion states its grade. None if it states none.
+        """Return the prompt and the critique up to where its conclusion states its grade, or None if it states none.
 
-        After such a statement the judge only copies its own label, and is all but certain of it.
+        The labels are read there, because afterwards the judge only copies its own label and is all but certain of it.
         """
-        if self._renderer.kind != "grading" or not end_of_stated_grade(
-            critique, self.format.labels, verdict, row_text=""
-        ):
+        labels = self.format.labels
+        if self._renderer.kind != "grading" or not end_of_stated_grade(critique, labels, verdict, row_text=""):
             return None
         row_text = self._tokenizer.decode(prompt.tolist()).replace(self.format.opening_with_reference, "")
-        end = end_of_stated_grade(critique, self.format.labels, verdict, row_text)
+        end = end_of_stated_grade(critique, labels, verdict, row_text)
         if end is None:
             return None
         *before, label = self._tokenizer.encode(critique[:end])
-        if label not in self.label_ids or len(before) > self._critique_tokens:  # It is spelled otherwise there.
+        # In the middle of a sentence, the label may be encoded as another token.
+        if label not in self.label_ids or len(before) > self._critique_tokens:
             return None
         return np.concatenate([prompt, before], dtype=np.int32)
 
     def task_failure(self, task: Task, answer_tokens: int) -> Failure | None:
-        """Return why the task leaves no room for an answer of that many tokens, if it doesn't."""
+        """Return why an answer of that many tokens can't fit in `max_length` with this task, or None if it can."""
         frame = self._frames([task])[task]
         if isinstance(frame, Failure):
             return frame
-        if frame.room - self._answer_heading < answer_tokens:
+        if frame.answer_limit - self._answer_heading < answer_tokens:
             return Failure(
-                f"the judge's budget of {self._max_length} tokens has no room for a completion of {answer_tokens}, "
+                f"the judge's max_length of {self._max_length} tokens has no room for a completion of {answer_tokens}, "
                 "which would get the lowest reward; raise the judge's max_length or lower max_completion_length"
             )
         return None
 
     def _fill(self, frame: _Frame | Failure, answers: list[list[Tokens]], group: int | None) -> Request | Failure:
-        """`answers` has each answer's section as encoded for each place, so that one fits in both orders or in none."""
+        """Put the answers in the frame. Each comes encoded for every place, so it fits in both orders or in none."""
         if isinstance(frame, Failure):
             return frame
-        if any(len(section) > frame.room for places in answers for section in places):
+        if any(len(section) > frame.answer_limit for places in answers for section in places):
             return Failure(
-                f"completion too long: the budget of {self._max_length} tokens leaves it "
-                f"{frame.room - self._answer_heading}; raise max_length",
+                f"completion too long: a max_length of {self._max_length} tokens leaves it "
+                f"{frame.answer_limit - self._answer_heading}; raise max_length",
                 blame="completion",
             )
         placed = (places[place] for place, places in enumerate(answers))
@@ -127,13 +125,13 @@ class PromptEncoder:
         sections = [opening, *middle, self._closing]
         used = sum(len(section) for section in sections if section is not None)
         # Each side of a pair gets half, so that a long opponent never makes a short answer fail.
-        room = (self._max_length - self._reserved - used) // len(self.format.answer_sections)
-        if room - self._answer_heading < _MIN_ROOM:
+        answer_limit = (self._max_length - self._reserved - used) // len(self.format.answer_sections)
+        if answer_limit - self._answer_heading < _MIN_ANSWER_TOKENS:
             return Failure(
                 f"prompt too long: with the rubric, the reference and {self._reserved} tokens kept for the "
-                f"critique and verdict, it fills the budget of {self._max_length} tokens; raise max_length"
+                f"critique and verdict, it fills a max_length of {self._max_length} tokens; raise max_length"
             )
-        return _Frame(sections, room, group=short_digest(task.prompt.text.encode()))
+        return _Frame(sections, answer_limit, group=short_digest(task.prompt.text.encode()))
 
     def _encode_answers(self, answers: Iterable[Conversation]) -> dict[Conversation, list[Tokens]]:
         sections = {answer: self._renderer.answer_sections(answer) for answer in dict.fromkeys(answers)}
@@ -141,7 +139,7 @@ class PromptEncoder:
         return {answer: [encoded[text] for text in texts] for answer, texts in sections.items()}
 
     def _encode(self, sections: Iterable[str]) -> dict[str, Tokens]:
-        """Each distinct section's tokens. One that can't possibly fit gets a stand-in that is over the budget too."""
+        """Return each distinct section's tokens. One that is far too long gets a stand-in that is too long as well."""
         encoded = dict.fromkeys(sections, np.zeros(self._max_length + 1, np.int32))
         plausible = [text for text in encoded if len(text) <= self._max_length * MAX_CHARACTERS_PER_TOKEN]
         for text, tokens in zip(plausible, self._tokenizer.encode_inner(list(map(_continued, plausible))), strict=True):
@@ -149,14 +147,14 @@ class PromptEncoder:
         return encoded
 
     def _encode_ends(self, with_reference: bool) -> tuple[Tokens, Tokens]:
-        """What stands before and after the sections, the chat template's own tokens included."""
+        """Return the tokens before and after the sections, including those of the chat template."""
         messages = self._renderer.messages_around([_SECTIONS_GO_HERE], with_reference)
         before, _, after = as_chat(self._tokenizer, messages).partition(_SECTIONS_GO_HERE)
         [closing] = self._tokenizer.encode_inner([after], controls=True)
         return _without_continuation(before, self._tokenizer.encode_opening(_continued(before))), closing
 
     def _encode_cue_and_labels(self) -> tuple[Tokens, list[int]]:
-        """Both depend on what precedes them, so they are encoded as after a critique. A label's first token is read."""
+        """Return the cue's tokens and each label's first token, encoded as after a critique, since context matters."""
         labels = self.format.labels
         critique = "" if self._cue_starts_line else "Done"
         start, *endings = self._tokenizer.encode_inner([critique, *(f"{critique}{self.format.cue}{x}" for x in labels)])
@@ -173,15 +171,6 @@ class PromptEncoder:
 
 def encoder_for(settings: Settings, tokenizer: Tokenizer, kind: Kind) -> PromptEncoder:
     return PromptEncoder(tokenizer, Renderer(load_layout(settings.layout), kind), settings)
-
-
-def _continued(text: str) -> str:
-    """Some tokenizers join line breaks only at the very end of a text, so a letter stands in for what follows."""
-    return f"{text}A" if text.endswith("\n") else text
-
-
-def _without_continuation(text: str, tokens: Tokens) -> Tokens:
-    return tokens[:-1] if text.endswith("\n") else tokens
 
 
 def as_chat(tokenizer: Tokenizer, messages: list[Message]) -> str:
@@ -203,11 +192,11 @@ def _as_chat(tokenizer: Tokenizer, given: list[Message]) -> str:
 
 
 def _before_answer(tokenizer: Tokenizer, messages: list[Message], prompt: str) -> str:
-    """What skips the reasoning, for a template that can't switch it off."""
+    """Return the text that skips the reasoning, for a template that can't switch it off."""
     if markup := markup_left_open(prompt):
         return f"\n{markup.closer}\n\n" if prompt.endswith("\n") else markup.closer
 
-    # A model that writes in channels names the answer's. A finished reply shows how.
+    # Some models write in channels, and name the answer's channel first. Rendering a finished reply shows how.
     with contextlib.suppress(jinja2.TemplateError, TypeError):
         finished = _render(tokenizer, [*messages, {"role": "assistant", "content": _REPLY}])
         header = re.match(rf"{re.escape(prompt)}(.*?){_REPLY}", finished, re.DOTALL)
@@ -218,3 +207,12 @@ def _before_answer(tokenizer: Tokenizer, messages: list[Message], prompt: str) -
 
 def _render(tokenizer: Tokenizer, messages: list[Message]) -> str:
     return tokenizer.chat(messages, _FIXED_CLOCK, **_THINKING_OFF)
+
+
+def _continued(text: str) -> str:
+    """Add a letter in place of what follows, since some tokenizers merge line breaks only at the very end of a text."""
+    return f"{text}A" if text.endswith("\n") else text
+
+
+def _without_continuation(text: str, tokens: Tokens) -> Tokens:
+    return tokens[:-1] if text.endswith("\n") else tokens

@@ -17,9 +17,10 @@ from prometheus_reward.runtime import Cache, Store
 @dataclass(frozen=True)
 class Reading:
     distributions: tuple[tuple[float, ...], ...]
-    """Over the labels, after each critique that could be read."""
+    """The distribution over the labels after each critique that could be read."""
     critiques: list[str]
     label_mass: float
+    """The mean probability that the judge put on all labels together, before they were normalized."""
 
     @property
     def probs(self) -> tuple[float, ...]:
@@ -49,18 +50,18 @@ class Reader(Protocol):
         """Return what `read` would say of each case that is too long, without asking the judge."""
 
     def task_failure(self, task: Task, answer_tokens: int) -> Failure | None:
-        """Return why the task leaves no room for a policy's completion of that length, if that is known."""
+        """Return why a completion of that many tokens can't fit in `max_length` with this task, if that is known."""
 
 
 class Backend(Protocol):
     """A judge model that is loaded or reachable, with the seed that it samples by and the cache that it fills."""
 
     model: str
-    """Its name, for messages and reports."""
+    """The model's name, for messages and reports."""
     context: int
-    """Its context length, which `Settings.max_length` may not exceed."""
+    """The model's context length, which `Settings.max_length` may not exceed."""
     concurrency: int
-    """How many batches it can work on at once. It is 1 for a model in this process."""
+    """How many batches the model can work on at once. It is 1 for a model in this process."""
     cache: Cache
 
     def reader(self, renderer: Renderer, settings: Settings) -> Reader:

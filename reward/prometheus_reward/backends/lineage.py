@@ -13,7 +13,7 @@ from prometheus_reward.engines import Tokenizer, hub
 
 _FROM_ITS_MAKERS = re.compile(r"(prometheus-eval|kaist-ai)/prometheus-.+|unbabel/m-prometheus-.+")
 _BASE_MODEL_MAKERS = ("meta-llama/", "mistralai/", "qwen/")
-# Llama 2's and the first Mistrals', also with a padding token added.
+# The vocabulary size of Llama 2 and the first Mistral models, without and with an added padding token.
 _SENTENCEPIECE_SIZES = (32000, 32001)
 # Hidden and intermediate sizes: Llama 2 7B and 13B, and Qwen2.5 3B, 7B and 14B.
 _PROMETHEUS_1_WIDTHS = [(4096, 11008), (5120, 13824)]
@@ -40,7 +40,7 @@ def _is_hub_name(model: str) -> bool:
 
 
 def _by_files(model: str, tokenizer: Tokenizer | None) -> str | None:
-    """The layout of the Prometheus that has such files, if one has."""
+    """Return the layout of the Prometheus whose config or vocabulary this model has, or None if there is none."""
     if path := _own_config(model, tokenizer):
         with hub.loading(model):
             layout = _by_config(json.loads(path.read_bytes()))
@@ -59,7 +59,7 @@ def _by_files(model: str, tokenizer: Tokenizer | None) -> str | None:
 def _own_config(model: str, tokenizer: Tokenizer | None) -> Path | None:
     if tokenizer is None or tokenizer.source == model or Path(model).is_dir():
         return hub.model_file(model, "config.json")
-    # A folder stands in for the served model's. A tokenizer from the hub may be that of another size of the model.
+    # A tokenizer's folder stands in for the served model's. One from the hub may belong to another size of the model.
     if Path(tokenizer.source).is_dir():
         return hub.model_file(tokenizer.source, "config.json")
     return None

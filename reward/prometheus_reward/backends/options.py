@@ -19,7 +19,7 @@ DEFAULT_JUDGE = "prometheus-eval/prometheus-7b-v2.0"
 
 
 def _option(default: Any, flag_type: Any, help_: str) -> Any:
-    """`flag_type` is what a flag or a recipe's key is parsed as."""
+    """Declare an option. `flag_type` is the type that its flag and its key in a recipe are parsed as."""
     if default is None:
         flag_type = flag_type | None
     return field(default=default, metadata={"flag_type": flag_type, "help": help_})
@@ -27,7 +27,7 @@ def _option(default: Any, flag_type: Any, help_: str) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class JudgeOptions:
-    """It holds no key and no connection, so it is safe to log and to pickle."""
+    """The options of a `Judge`. They hold no API key and no connection, so they are safe to log and to pickle."""
 
     model: str | Path | None = _option(
         None, str, "The judge's hub name or folder. Default: the server's model, or Prometheus 2 7B."
@@ -51,8 +51,8 @@ class JudgeOptions:
     max_length: int | None = _option(
         None,
         int,
-        f"The judge's length budget in tokens. Default: the model's own, or {Settings.max_length} for a Prometheus, "
-        f"or the model's context up to {MAX_DEFAULT_LENGTH}.",
+        f"The most tokens in one judgment. Default: the model's own, or {Settings.max_length} for a Prometheus, "
+        f"or the model's context length up to {MAX_DEFAULT_LENGTH}.",
     )
     max_feedback_tokens: int | None = _option(
         None, int, f"The longest critique. Default: the model's own, or {Settings.max_feedback_tokens}."
@@ -60,7 +60,7 @@ class JudgeOptions:
     reasoning_opened: bool = _option(
         False, bool, "Given completions start inside a <think> block, which the policy's chat template opened."
     )
-    seed: int = _option(0, int, "With a row's content, it decides what is sampled.")
+    seed: int = _option(0, int, "Seeds the critiques, together with the row's content.")
     cache: str | Path | bool | None = _option(None, Path, "A SQLite file that keeps judgments for other jobs.")
     tokenizer: str | None = _option(
         None, str, "Where a served judge's tokenizer and judge.json are, if the server's path doesn't exist here."
@@ -77,7 +77,7 @@ class JudgeOptions:
     deadline: float = _option(Source.deadline, float, "Seconds for which a failing server is tried again.")
 
     def __post_init__(self) -> None:
-        # Both check their values, so that a slip shows here and not at the first judgment.
+        # Both check their values, so that a mistake shows here and not at the first judgment.
         Settings(**given_settings(self))
         source_of(self)
 
@@ -101,7 +101,7 @@ async def open_backend(options: JudgeOptions) -> Backend:
 
 
 def given_settings(options: JudgeOptions) -> dict[str, Any]:
-    """The settings that the user chose. The model's `judge.json` and our defaults fill in the rest."""
+    """Return the settings that the user chose. The model's `judge.json` and our defaults fill in the rest."""
     values = {setting.name: getattr(options, setting.name) for setting in fields(Settings)}
     if isinstance(options.layout, Path):
         values["layout"] = str(options.layout)
@@ -126,7 +126,7 @@ def source_of(options: JudgeOptions) -> Source:
 
 
 def options_that_affect_results(options: JudgeOptions) -> list[object]:
-    """As far as that is known without connecting. Two jobs that differ in these are not the same job."""
+    """Return the options that change results, as far as is known without connecting. They tell jobs apart."""
     source = source_of(options)
     settings = given_settings(options)
     if options.reasoning_opened:

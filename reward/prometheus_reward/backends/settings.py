@@ -12,14 +12,14 @@ from prometheus_reward.prompts import is_layout_file, load_layout
 from prometheus_reward.runtime import write_json
 
 FORMAT_VERSION = 1
-MAX_FEEDBACKS = 64
-# For a judge that is no Prometheus. One row can take this many tokens of memory, and a server must have room for it.
+_MAX_FEEDBACKS = 64
+# This caps the default `max_length` of a judge that isn't a Prometheus, since a server needs memory for it.
 MAX_DEFAULT_LENGTH = 32768
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of these names in `JudgeOptions`, with every default filled in."""
+    """The judge's settings with every default filled in. `JudgeOptions` describes each of them."""
 
     feedbacks: int = 3
     layout: str = "published"
@@ -28,8 +28,8 @@ class Settings:
     discount_appeals: bool = True
 
     def __post_init__(self) -> None:
-        if type(self.feedbacks) is not int or not 0 <= self.feedbacks <= MAX_FEEDBACKS:
-            raise InputError(f"`feedbacks` must be a whole number from 0 to {MAX_FEEDBACKS}, not {self.feedbacks!r}.")
+        if type(self.feedbacks) is not int or not 0 <= self.feedbacks <= _MAX_FEEDBACKS:
+            raise InputError(f"`feedbacks` must be a whole number from 0 to {_MAX_FEEDBACKS}, not {self.feedbacks!r}.")
         load_layout(self.layout)
         if type(self.discount_appeals) is not bool:
             raise InputError(f"`discount_appeals` must be true or false, not {self.discount_appeals!r}.")
@@ -55,10 +55,10 @@ class LayoutUnknown(SettingNeeded):
 def default_settings(
     model: str, tokenizer: Tokenizer | None = None, context: int | None = None, layout_if_unknown: str | None = None
 ) -> Settings:
-    """What the model judges with if no option is given: its `judge.json`, and for the rest what suits its lineage.
+    """Return the model's settings when no option is given: its `judge.json`, and otherwise what suits its lineage.
 
-    Give `tokenizer` and `context` for a model that is running. Otherwise its own files are read. If it may or may not
-    be a Prometheus, this raises without a `layout_if_unknown`.
+    Give `tokenizer` and `context` for a model that is running. Otherwise its own files are read. Raise `LayoutUnknown`
+    if it may or may not be a Prometheus, unless `layout_if_unknown` is given.
     """
     stored = model_defaults(model if tokenizer is None else tokenizer.source)
     layouts = possible_layouts(model, tokenizer)
@@ -78,18 +78,8 @@ def check_layout_is_known(source: Source) -> None:
         default_settings(source.model, Tokenizer(source.tokenizer or source.model, source.chat_template))
 
 
-def _context_in_config(model: str) -> int | None:
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    except ValueError:  # vLLM can serve architectures that this transformers doesn't know.
-        return None
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def model_defaults(model: str) -> dict[str, Any]:
-    """The settings in the model's `judge.json`, if it has one. Other keys there are the model's own notes."""
+    """Return the settings in the model's `judge.json`, if it has one. Other keys there are ignored as notes."""
     path = hub.model_file(model, "judge.json")
     if path is None:
         return {}
@@ -108,17 +98,27 @@ def model_defaults(model: str) -> dict[str, Any]:
     return defaults
 
 
+def write_defaults(folder: Path, settings: Settings, **notes: Any) -> None:
+    stored = {"version": FORMAT_VERSION, **vars(settings), **notes}
+    if is_layout_file(settings.layout):  # The file is copied, so that it travels with the model.
+        stored["layout"] = "layout.yaml"
+        (folder / "layout.yaml").write_bytes(Path(settings.layout).expanduser().read_bytes())
+    write_json(folder / "judge.json", stored)
+
+
+def _context_in_config(model: str) -> int | None:
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except ValueError:  # vLLM can serve architectures that this transformers doesn't know.
+        return None
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def _own_layout_file(model: str, name: str) -> str:
-    """Only a file beside `judge.json`, since a model from the hub mustn't make us read others on this machine."""
+    """Return the path of a layout file beside `judge.json`. A hub model mustn't make us read any other local file."""
     path = hub.model_file(model, name) if Path(name).name == name else None
     if path is None:
         raise InputError(f"its layout {name!r} must be a file in the model's own folder.")
     return str(path)
-
-
-def write_defaults(folder: Path, settings: Settings, **notes: Any) -> None:
-    stored = {"version": FORMAT_VERSION, **vars(settings), **notes}
-    if is_layout_file(settings.layout):  # It goes with the model.
-        stored["layout"] = "layout.yaml"
-        (folder / "layout.yaml").write_bytes(Path(settings.layout).expanduser().read_bytes())
-    write_json(folder / "judge.json", stored)

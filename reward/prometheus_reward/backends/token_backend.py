@@ -20,13 +20,13 @@ from prometheus_reward.rows import Task
 from prometheus_reward.runtime import Cache, Store, fits, in_batches, loop
 
 # Below this, the ratios among the labels say nothing about what the judge thinks.
-MIN_LABEL_MASS = 1e-3
+_MIN_LABEL_MASS = 1e-3
 _MAX_LABEL_MASS = 1.01  # Rounding may take it a little over 1.
 _MAX_TOKENS_OF_TEXT = 32
 _LOWEST_LOG_PROB = -100.0  # JSON has no infinity.
 
 Judgment = dict[str, Any]
-"""What the cache keeps: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`.
+"""A cached judgment: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`.
 
 `at_conclusion` says that a critique which states its grade was read there. Release 0.1.0 read them all at the cue.
 """
@@ -35,11 +35,11 @@ Judgment = dict[str, Any]
 @dataclass(frozen=True)
 class _Critique:
     text: str
-    """Without verdicts."""
+    """The critique with its verdicts removed."""
     verdict: str = ""
-    """The last one that the judge wrote."""
+    """The last verdict that the judge wrote."""
     has_conclusion: bool = False
-    """False if the token limit cut it off."""
+    """False if the token limit cut the critique off."""
 
 
 class TokenBackend:
@@ -53,10 +53,10 @@ class TokenBackend:
 
     def reader(self, renderer: Renderer, settings: Settings) -> Reader:
         encoder = PromptEncoder(self.engine.tokenizer, renderer, settings)
-        return TokenReader(encoder, self.engine, self._scheduler, self.critique_sampling(settings))
+        return _TokenReader(encoder, self.engine, self._scheduler, self.critique_sampling(settings))
 
     def critique_sampling(self, settings: Settings) -> Sampling:
-        """Critiques are sampled as in the Prometheus papers."""
+        """Return the settings for sampling critiques, which are those of the Prometheus papers."""
         return Sampling(settings.feedbacks, settings.max_feedback_tokens, top_p=0.9, repetition_penalty=1.03)
 
     def stored_settings(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class TokenBackend:
         self.engine.share_with_other_clients()
 
 
-class TokenReader:
+class _TokenReader:
     """Samples critiques from an engine, writes the cue after each, and reads the labels' probabilities there."""
 
     def __init__(self, encoder: PromptEncoder, engine: Engine, scheduler: Scheduler, sampling: Sampling) -> None:
@@ -102,7 +102,7 @@ class TokenReader:
         encode = self._engine.tokenizer.encode
         whole = encode(before + text)
         # A space before the text becomes part of its first token.
-        shared = len(commonprefix([encode(before).tolist(), whole[:-1].tolist()]))  # noqa: RUF071 (these are no paths)
+        shared = len(commonprefix([encode(before).tolist(), whole[:-1].tolist()]))  # noqa: RUF071 (these aren't paths)
         start, ids = whole[:shared], whole[shared:][:_MAX_TOKENS_OF_TEXT]
         labels = list(dict.fromkeys(ids.tolist()))
 
@@ -110,7 +110,7 @@ class TokenReader:
             # vLLM's own scoring of a prompt bypasses its prefix cache, so each token is read like a label.
             reads = [replace(each, tokens=each.tokens[:end]) for each in requests for end in range(-len(ids), 0)]
             all_log_probs = in_batches(await self._engine.read(reads, labels), len(ids))
-            return [_of_tokens(ids.tolist(), labels, log_probs) for log_probs in all_log_probs]
+            return [_token_log_probs(ids.tolist(), labels, log_probs) for log_probs in all_log_probs]
 
         prompts = self._encoder.prompts(cases)
         fitting = [prompt for prompt in prompts if isinstance(prompt, Request)]
@@ -131,7 +131,7 @@ class TokenReader:
         if not fits(stored, {"feedback": (str,) * critiques, "label_probs": (one_read,) * max(1, critiques)}):
             return False
         reads = stored["label_probs"]
-        return min(map(min, reads)) >= 0 and MIN_LABEL_MASS <= max(map(sum, reads)) <= _MAX_LABEL_MASS
+        return min(map(min, reads)) >= 0 and _MIN_LABEL_MASS <= max(map(sum, reads)) <= _MAX_LABEL_MASS
 
     async def _judge(self, requests: list[Request]) -> list[Judgment | Failure]:
         return await self._read_after(requests, await self._critiques(requests))
@@ -160,7 +160,7 @@ class TokenReader:
         ]
 
     def _reads(self, request: Request, critiques: list[_Critique] | Failure) -> list[Request]:
-        """A read for each critique. Without critiques, one read right after the prompt."""
+        """Return a request for the labels after each critique, or right after the prompt if there are no critiques."""
         if isinstance(critiques, Failure):
             return []
         reads = []
@@ -177,7 +177,7 @@ class TokenReader:
         return self._encoder.up_to_stated_grade(request.tokens, critique.text, critique.verdict)
 
     async def _migrated(self, request: Request, judgment: Judgment | Failure) -> Judgment | Failure:
-        """A judgment from release 0.1.0 keeps its critiques, and is read again if one of them states its grade."""
+        """Update a judgment from release 0.1.0: keep its critiques, and read them again if one states its grade."""
         if isinstance(judgment, Failure) or judgment.get("at_conclusion"):
             return judgment
         critiques = [
@@ -194,8 +194,8 @@ class TokenReader:
         return migrated
 
 
-def _of_tokens(ids: list[int], labels: list[int], reads: list[list[float] | Failure]) -> list[float] | Failure:
-    """Each token's log-probability, from the read of all `labels` at its place."""
+def _token_log_probs(ids: list[int], labels: list[int], reads: list[list[float] | Failure]) -> list[float] | Failure:
+    """Return each token's log-probability, from the read of all `labels` at its position."""
     log_probs = []
     for token, read in zip(ids, reads, strict=True):
         if isinstance(read, Failure):
@@ -213,7 +213,7 @@ def _judgment(critiques: list[_Critique] | Failure, reads: list[list[float] | Fa
             return replace(log_probs, blame="judge")
         label_probs.append([math.exp(log_prob) for log_prob in log_probs])
     highest_mass = max(map(sum, label_probs))
-    if highest_mass < MIN_LABEL_MASS:
+    if highest_mass < _MIN_LABEL_MASS:
         return Failure(
             f"no verdict: the judge put a probability of only {highest_mass:.1e} on the labels",
             "completion",
@@ -229,6 +229,6 @@ def _reading(judgment: Judgment | Failure) -> Reading | Failure:
     distributions = tuple(
         tuple(p / mass for p in probs)
         for probs, mass in zip(judgment["label_probs"], masses, strict=True)
-        if mass >= MIN_LABEL_MASS
+        if mass >= _MIN_LABEL_MASS
     )
     return Reading(distributions, [text.strip() for text in judgment["feedback"]], sum(masses) / len(masses))

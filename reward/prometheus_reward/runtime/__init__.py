@@ -1,4 +1,4 @@
-"""What every layer needs and no layer owns: the background loop, ranks, batching, the cache and files."""
+"""Utilities for every layer: the background event loop, ranks, batching, the cache, digests, files and the console."""
 
 from prometheus_reward.runtime import console, loop
 from prometheus_reward.runtime.batching import Allowance, Batcher, Item, by_budget, in_batches

@@ -1,4 +1,4 @@
-"""Cutting work into batches, joining that of concurrent calls, and limiting how much is in progress."""
+"""Splitting work into batches, merging the work of concurrent calls, and limiting how much is in progress."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def by_budget[T](items: Iterable[T], cost: Callable[[T], int], budget: int) -> Iterator[list[T]]:
-    """Consecutive batches that cost at most `budget`. An item that costs more goes alone."""
+    """Yield consecutive batches whose total cost is at most `budget`. An item that costs more goes alone."""
     batch: list[T] = []
     spent = 0
     for item in items:
@@ -24,7 +24,7 @@ def by_budget[T](items: Iterable[T], cost: Callable[[T], int], budget: int) -> I
 
 
 def in_batches[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Consecutive batches of `size` items. The last may be shorter."""
+    """Yield consecutive batches of `size` items. The last may be shorter."""
     return by_budget(items, lambda _: 1, size)
 
 
@@ -61,12 +61,12 @@ class _Entry:
 
     @property
     def waiting_calls(self) -> list[_Call]:
-        """Those that haven't failed or been cancelled."""
+        """The calls that haven't failed or been cancelled."""
         return [call for call in self.calls if not call.finished.done()]
 
 
 class Batcher:
-    """Starts a batch whenever a slot is free, with whatever has been queued until then.
+    """Merges the items of concurrent calls into batches, and starts one whenever a slot is free.
 
     So a lone call never waits for others, and under load the batches grow to `budget`.
     """
@@ -83,7 +83,7 @@ class Batcher:
         self._dispatcher: asyncio.Task[None] | None = None
 
     async def run(self, items: Sequence[Item]) -> dict[bytes, Any]:
-        """The results by key, for items with distinct keys. An error reaches every call with an item in that batch."""
+        """Return the results by key. Keys must be distinct. A batch's error reaches every call with an item in it."""
         if not items:
             return {}
         call = _Call(len(items), asyncio.get_running_loop().create_future())
@@ -113,18 +113,18 @@ class Batcher:
             self._running[task] = batch
 
     def _take_batch(self) -> list[_Entry]:
-        """The oldest whole groups that fit the budget, or the first part of a group that is over it."""
+        """Dequeue the oldest whole groups that fit the budget, or the first part of a group that is over it."""
         batch: list[_Entry] = []
-        room = self._budget
+        budget_left = self._budget
         while self._queues:
             queue = next(iter(self._queues.values()))
-            if batch and sum(entry.item.cost for entry in queue) > room:
+            if batch and sum(entry.item.cost for entry in queue) > budget_left:
                 break
-            while queue and (not batch or queue[0].item.cost <= room):
+            while queue and (not batch or queue[0].item.cost <= budget_left):
                 entry = queue.popleft()
                 if entry.waiting_calls:
                     batch.append(entry)
-                    room -= entry.item.cost
+                    budget_left -= entry.item.cost
                 else:
                     del self._unfinished[entry.item.key]
             if queue:
@@ -149,7 +149,7 @@ class Batcher:
         for task, batch in list(self._running.items()):
             if not any(entry.waiting_calls for entry in batch):
                 task.cancel()
-                self._forget(task)  # At once, so that no new call joins the cancelled batch.
+                self._forget(task)  # Forget it at once, so that no new call joins the cancelled batch.
 
     def _forget(self, task: Any) -> None:
         for entry in self._running.pop(task, ()):
@@ -157,7 +157,7 @@ class Batcher:
 
 
 class Allowance:
-    """A semaphore whose holders have sizes. They enter in order, and one that is over the limit enters alone."""
+    """A weighted semaphore. Holders enter in order, and one that is larger than the limit enters alone."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

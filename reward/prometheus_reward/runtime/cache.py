@@ -1,4 +1,4 @@
-"""Finished work in SQLite, by a key made of everything that decides it."""
+"""Storing finished work in SQLite, under a key made of everything that decides it."""
 
 import os
 import sqlite3
@@ -18,30 +18,12 @@ from prometheus_reward.runtime.digests import key_of
 
 FORMAT_VERSION = 1
 SHARED_BYTES = 2 * 2**30
-_KEYS_A_QUERY = 500
+_KEYS_PER_QUERY = 500
 _APPLICATION_ID = 0x50526577  # Release 0.2.0 and earlier ones set none.
 _ANY_ENTRY = "SELECT 1 FROM entries LIMIT 1"
 
 IsSound = Callable[[Any], bool]
-"""Whether a stored value is one that its reader could have written."""
-
-
-def default_path() -> Path:
-    named = os.environ.get("PROMETHEUS_REWARD_CACHE")
-    return Path(named) if named else platformdirs.user_cache_path("prometheus-reward") / "cache.sqlite"
-
-
-def fits(value: Any, shape: Any) -> bool:
-    """Whether JSON data has a shape: a type, `[shape]` for any list, a tuple for a fixed list, or a dict of shapes."""
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(fits(value.get(name), each) for name, each in shape.items())
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(fits(each, shape[0]) for each in value)
-    if isinstance(shape, tuple):
-        return isinstance(value, list) and len(value) == len(shape) and all(map(fits, value, shape))
-    if shape is float:
-        return type(value) in (int, float)
-    return isinstance(value, shape)
+"""A check that a stored value is undamaged."""
 
 
 def _anything(value: Any) -> bool:
@@ -73,10 +55,10 @@ class Store:
             self.is_from_earlier_release = self._pragma("application_id") != _APPLICATION_ID
 
     def get(self, keys: Sequence[bytes], is_sound: IsSound = _anything) -> dict[bytes, Any]:
-        """A damaged value counts as missing, so that it is computed again and replaced."""
+        """Return the stored values by key. A damaged one is left out, so that it is computed again and replaced."""
         found: dict[bytes, Any] = {}
         with self._locked():
-            for some in in_batches(keys, _KEYS_A_QUERY):
+            for some in in_batches(keys, _KEYS_PER_QUERY):
                 query = f"SELECT key, CAST(value AS BLOB) FROM entries WHERE key IN ({','.join('?' * len(some))})"
                 for key, text in self._db.execute(query, some):
                     with suppress(orjson.JSONDecodeError):
@@ -112,7 +94,7 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """One thread at a time, and SQLite's errors as messages that say what to do."""
+        """Admit one thread at a time, and turn SQLite's errors into messages that say what to do."""
         try:
             with self._lock:
                 yield
@@ -126,7 +108,7 @@ class Store:
 
 
 class Cache:
-    """The finished work of one model's weights: all of a job's own, and what jobs share within a size limit."""
+    """The finished work of one model's weights, in a job's own store and in the size-limited one that jobs share."""
 
     def __init__(self, identity: str = "", *, job: Store | None = None, shared: Store | None = None) -> None:
         self.hits = 0
@@ -152,3 +134,24 @@ class Cache:
             self._job.put(stored)
         if self._shared and shared:
             self._shared.put(stored)
+
+
+def default_path() -> Path:
+    named = os.environ.get("PROMETHEUS_REWARD_CACHE")
+    return Path(named) if named else platformdirs.user_cache_path("prometheus-reward") / "cache.sqlite"
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """Return whether JSON data has a shape.
+
+    A shape is a type, `[shape]` for a list of any length, a tuple of shapes for a fixed list, or a dict of shapes.
+    """
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(fits(value.get(name), each) for name, each in shape.items())
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(fits(each, shape[0]) for each in value)
+    if isinstance(shape, tuple):
+        return isinstance(value, list) and len(value) == len(shape) and all(map(fits, value, shape))
+    if shape is float:
+        return type(value) in (int, float)
+    return isinstance(value, shape)

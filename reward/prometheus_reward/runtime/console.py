@@ -1,4 +1,4 @@
-"""How both commands talk: messages and progress on standard error, and expected failures as one message."""
+"""The commands' output on standard error: logging, progress, and one message for each expected failure."""
 
 import errno
 import logging
@@ -14,22 +14,18 @@ from prometheus_reward.errors import InputError, JudgeError
 
 # Users' text is never markup.
 stderr = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-# Control characters but tab and newline, those that reorder text, and surrogates, which can't be encoded.
+# This matches control characters except tab and newline, characters that reorder text, and unencodable surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """The text with escapes such as `\\x1b` in place of the characters that a terminal would obey."""
+    """Return the text with escapes such as `\\x1b` in place of the characters that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(printable(record.getMessage()))
 
 
 @contextmanager
 def command() -> Iterator[None]:
+    """Set up a command's logging, and turn an expected failure into one message and an exit status."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", str(int(not stderr.is_terminal)))
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     for name in ("prometheus_reward", "prometheus_train"):
@@ -39,7 +35,7 @@ def command() -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit would fail.
         sys.exit(1)
     except (InputError, JudgeError, OSError) as error:
         full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -49,3 +45,8 @@ def command() -> Iterator[None]:
     except KeyboardInterrupt:
         stderr.print("Interrupted. The same command carries on from here.")
         sys.exit(130)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(printable(record.getMessage()))

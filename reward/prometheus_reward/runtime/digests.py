@@ -14,17 +14,17 @@ def digest(content: bytes) -> bytes:
 
 
 def short_digest(content: bytes, seed: int = 0) -> int:
-    """64 bits: enough to group or order things by their content."""
+    """Return a 64-bit digest, which is enough to group or order things by their content."""
     return xxhash.xxh3_64_intdigest(content, seed=seed)
 
 
 def key_of(settings: object, content: bytes = b"") -> bytes:
-    """A digest of JSON-like data, in which a dataclass counts by its fields' names and values."""
+    """Return a digest of JSON-like data, in which a dataclass counts by its fields' names and values."""
     return digest(orjson.dumps(settings, default=str) + content)
 
 
 def digest_of_files(paths: Iterable[Path], suffix: bytes = b"", algorithm: Any = xxhash.xxh3_128) -> bytes:
-    """A digest of the files' contents followed by `suffix`, read in constant memory."""
+    """Return a digest of the files' contents followed by `suffix`, read in constant memory."""
     state = algorithm()
     for path in paths:
         with path.open("rb") as file:

@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def atomic_write(path: Path, draft_folder: Path | None = None) -> Iterator[Path]:
-    """Yields a draft to write to, which replaces `path` if the block ends without an error."""
+    """Yield the path of a draft to write to, which replaces `path` if the block ends without an error."""
     draft = (draft_folder or path.parent) / f"{path.name}.partial"
     try:
         yield draft

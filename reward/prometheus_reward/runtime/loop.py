@@ -18,18 +18,6 @@ _starting = threading.Lock()
 _shielded: set[asyncio.Task[Any]] = set()
 
 
-@functools.cache
-def _loop_of(process_id: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="prometheus-reward", daemon=True).start()
-    return loop
-
-
-def _background_loop() -> asyncio.AbstractEventLoop:
-    with _starting:
-        return _loop_of(os.getpid())  # A forked child doesn't inherit its parent's thread, so it starts its own.
-
-
 def submit[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     """Start `work` on the background loop."""
     return asyncio.run_coroutine_threadsafe(work, _background_loop())
@@ -49,7 +37,7 @@ def wait[T](future: Future[T]) -> T:
 
 
 def in_background[**P, T](function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Makes an async function run on the background loop, whichever loop awaits it. Cancelling reaches it there."""
+    """Make an async function run on the background loop, whichever loop awaits it. Cancellation reaches it there."""
 
     @functools.wraps(function)
     async def from_any_loop(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -70,7 +58,7 @@ async def shielded[T](work: Coroutine[Any, Any, T]) -> T:
 
 
 def finish_shielded_work() -> None:
-    """After Ctrl-C, block until it has ended."""
+    """Block until all work started by `shielded` has ended. Call it after Ctrl-C, so that the work is kept."""
 
     async def all_ended() -> None:
         await asyncio.gather(*map(asyncio.shield, _shielded), return_exceptions=True)
@@ -81,10 +69,22 @@ def finish_shielded_work() -> None:
 
 
 async def gather[T](work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    """Await all the work like `asyncio.gather`, but cancel the rest at the first failure."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _loop_of(os.getpid())  # A forked child doesn't inherit its parent's thread, so it starts its own.
+
+
+@functools.cache
+def _loop_of(process_id: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="prometheus-reward", daemon=True).start()
+    return loop

@@ -1,4 +1,4 @@
-"""Exchanging values between the ranks of a training run, without importing torch where nobody has."""
+"""Exchanging values between the ranks of a training run. It never imports torch, and uses it only if it is loaded."""
 
 import sys
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from prometheus_reward.errors import InputError, JudgeError
 
 
 class Ranks:
-    """This process's place among those that train together; alone where `together` is false."""
+    """This process's rank among those that train together. With `together=False`, it acts as the only one."""
 
     def __init__(self, together: bool = True) -> None:
         distributed: Any = sys.modules.get("torch.distributed")
@@ -18,18 +18,18 @@ class Ranks:
         self.size: int = distributed.get_world_size() if active else 1
 
     def share[T](self, items: list[T]) -> list[T]:
-        """This rank's part, such that `gather` gives the whole again."""
+        """Return this rank's part of the items, such that `gather` gives the whole list again."""
         return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
 
     def wait(self) -> None:
         self._exchange(None)
 
     def gather[T](self, own: list[T]) -> list[T]:
-        """Every rank's list, joined in rank order."""
+        """Return every rank's list, joined in rank order."""
         return [item for part in self._exchange(own) for item in part]
 
     def gather_from[T](self, work: Callable[[], list[T] | None]) -> list[T]:
-        """The same for what `work` returns. If it fails on one rank it fails on all, so that none is left waiting."""
+        """Gather what `work` returns on each rank. If it fails on one it fails on all, so that none is left waiting."""
         own: list[T] | Exception
         try:
             own = work() or []
