@@ -1,6 +1,7 @@
-"""Reading what a policy wrote, with what its tokenizer and chat template know about reasoning and tool calls.
+"""Splitting what a policy wrote into reasoning, answer and tool calls, by its own tokenizer and chat template.
 
-A trainer's own text won't do: decoding drops markers that are special tokens, and parsing drops unexpected text.
+`CompletionReader` reads one reply, and `AnswerReader` reads an episode of several. Both start from token ids, because
+a trainer's text is lossy: decoding drops markers that are special tokens, and parsing drops unexpected text.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ from prometheus_reward.rows import (
     tools_of,
 )
 
-_PROMPT_TAIL = 64  # Tokens: more than any template writes after a block's opener or closer.
+_PROMPT_TAIL = 64  # In tokens. No template writes this many after the opener or closer of a reasoning block.
 _PROBE = "PROBE-OF-REASONING"
 
 
@@ -43,7 +44,7 @@ class PolicyPrompt:
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_options: dict[str, Any] = field(default_factory=dict)
     date: datetime | None = None
-    """What a chat template takes for now, if not the clock's time."""
+    """The date that the chat template should write. None means today's."""
 
     @staticmethod
     def of_row(row: Mapping[str, Any]) -> "PolicyPrompt":
@@ -58,11 +59,11 @@ class PolicyPrompt:
 
     @property
     def clock(self) -> str:
-        """What goes before the chat template, so that it writes `date`."""
+        """The Jinja to put before the chat template, so that it writes `date`."""
         return "" if self.date is None else clock_stopped_at(self.date)
 
     def options_and_clock(self, tokenizer: Any) -> dict[str, Any]:
-        """For the `apply_chat_template` of a transformers tokenizer."""
+        """Return the options for a transformers tokenizer's `apply_chat_template`, with the date fixed if it is set."""
         if self.date is None:
             return self.template_options
         template = tokenizer.get_chat_template(self.template_options.get("chat_template"), self.tools or None)
@@ -74,11 +75,11 @@ class Completion:
     text: str
     """All that the policy wrote. If its chat template opened the reasoning block, this starts with that opener."""
     message: Message
-    """The same for a chat: the reasoning is under the key from which the policy's template renders it, if any."""
+    """The completion as a chat message. Reasoning is under the key that the policy's template renders, if any."""
     answer: Conversation
     """What the policy's user would see."""
     finished: bool
-    """False if the token limit cut it off."""
+    """False if the token limit cut the completion off."""
 
 
 class CompletionReader:
@@ -86,27 +87,27 @@ class CompletionReader:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        # Not its `response_template`: TRL gives Qwen2.5, which doesn't reason, that of Qwen3.
+        # `response_template` would mislead: TRL gives Qwen3's to Qwen2.5, which doesn't reason.
         self.markup: Markup | None = markup_of_template(str(tokenizer.chat_template))
-        """None for a policy without a reasoning mode."""
+        """How the policy marks its reasoning, or None if it has no reasoning mode."""
         self._controls = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def kept_controls(self, prompt: PolicyPrompt) -> tuple[int, ...]:
-        """The control tokens that carry meaning in a completion. A user sees none of the others."""
-        if prompt.tools:  # Calls are often written with them.
+        """Return the ids of the control tokens that carry meaning in a completion. A user sees none of the others."""
+        if prompt.tools:  # Tool calls are often written with control tokens.
             return tuple(self._controls)
         markers = " ".join(self.markup.markers) if self.markup else ""
         return tuple(i for i, content in self._controls.items() if content in markers)
 
     def decode(self, prompt_ids: Sequence[int], ids: Sequence[int], kept_controls: Sequence[int]) -> str:
-        """The text that `ids` add to the prompt. Decoded alone, SentencePiece would drop their first space."""
+        """Return the text that `ids` add to the prompt. Decoded alone, SentencePiece would drop their first space."""
         dropped = self._controls.keys() - set(kept_controls)
         tail, ids = ([i for i in each if i not in dropped] for each in (prompt_ids[-4:], ids))
         before, whole = self._decode(tail), self._decode(tail + ids)
         return whole.removeprefix(before) if whole.startswith(before) else self._decode(ids)
 
     def without_controls(self, text: str, kept_controls: Sequence[int]) -> str:
-        """What `decode` gives, for a completion that was decoded with all its control tokens."""
+        """Remove the control tokens that `decode` would drop, from a text that was decoded with all of them."""
         kept = {self._controls[i] for i in kept_controls}
         return self._any_control.sub(lambda control: control[0] if control[0] in kept else "", text)
 
@@ -116,7 +117,7 @@ class CompletionReader:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def read(self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, finished: bool) -> Completion:
-        """`written` is what `decode` gives for the completion, without its end token."""
+        """Split a completion into its parts. `written` is what `decode` returns for it, without its end token."""
         markup, opening = self._markup_after(self._decode(prompt_ids[-_PROMPT_TAIL:]))
         reply = opening + written
         reasoning, answer = markup.split(reply) if markup else (None, reply)
@@ -138,7 +139,7 @@ class CompletionReader:
         return Completion(reply, message, visible, finished)
 
     def _markup_after(self, prompt_end: str) -> tuple[Markup | None, str]:
-        """The markup in which the policy may reason after this prompt, and the prompt's own opening of a block."""
+        """Return the markup in which the policy may reason next, and the text with which the prompt opened a block."""
         if opened := markup_left_open(prompt_end):
             return opened, prompt_end[prompt_end.rindex(opened.opener) :]
         if self.markup and prompt_end.rstrip().endswith(self.markup.closer):
@@ -146,15 +147,15 @@ class CompletionReader:
         return self.markup, ""
 
     def _reasoning_key(self, prompt: PolicyPrompt) -> str | None:
-        """The key of a message whose value the chat template renders as reasoning. Without one, it goes in the text."""
-        return next((key for key in REASONING_KEYS if _PROBE in self._trial(prompt, {key: _PROBE})), None)
+        """Return the message key that the chat template renders as reasoning, or None if it belongs in the content."""
+        return next((key for key in REASONING_KEYS if _PROBE in self._trial_chat(prompt, {key: _PROBE})), None)
 
     def _renders_opener(self, prompt: PolicyPrompt, opening: str) -> bool:
-        """Whether the chat template opens the reasoning block of a finished reply too, and not only of a new one."""
-        return opening + _PROBE in self._trial(prompt, {"content": _PROBE})
+        """Return whether the chat template opens the reasoning block of a finished reply, as it does for a new one."""
+        return opening + _PROBE in self._trial_chat(prompt, {"content": _PROBE})
 
-    def _trial(self, prompt: PolicyPrompt, reply: Message) -> str:
-        """A short chat that ends with `reply`. It takes the prompt's options, which may switch reasoning on."""
+    def _trial_chat(self, prompt: PolicyPrompt, reply: Message) -> str:
+        """Render a short chat that ends with `reply`, using the prompt's options, which may switch reasoning on."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello", **reply}]
         with contextlib.suppress(jinja2.TemplateError, TypeError):
             return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **prompt.template_options))
@@ -163,9 +164,9 @@ class CompletionReader:
     def _with_tool_calls(
         self, prompt: PolicyPrompt, prompt_ids: Sequence[int], written: str, message: Message
     ) -> Message:
-        """The message with its calls parsed, if the template turns them back into what the policy wrote.
+        """Return the message with its tool calls parsed, if the template renders them back into what the policy wrote.
 
-        The parser drops text that it doesn't expect, which would hide it from the judge. Then the calls stay text.
+        Otherwise the calls stay text, because the parser drops unexpected text, which would hide it from the judge.
         """
         if self._parser is None:
             return message
@@ -175,16 +176,16 @@ class CompletionReader:
                 with_calls = message | {"content": parsed.get("content") or "", "tool_calls": parsed["tool_calls"]}
                 chat = [*prompt.prompt, with_calls]
                 rendered = self._tokenizer.apply_chat_template(chat, tokenize=False, **prompt.template_arguments)
-                without = self._tokenizer.apply_chat_template(
+                prompt_alone = self._tokenizer.apply_chat_template(
                     prompt.prompt, tokenize=False, **prompt.template_arguments
                 )
-                if _squeezed(rendered).count(_squeezed(written)) > _squeezed(without).count(_squeezed(written)):
+                if _occurrences(written, rendered) > _occurrences(written, prompt_alone):
                     return with_calls
         return message
 
     @functools.cached_property
     def _parser(self) -> Any:
-        """A tokenizer that can parse this policy's responses. TRL, if it is installed, knows many that can't alone."""
+        """A tokenizer that can parse this policy's responses, or None. TRL, if installed, has schemas for many."""
         if getattr(self._tokenizer, "response_template", None):
             return self._tokenizer
         try:
@@ -198,11 +199,9 @@ class CompletionReader:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
 class AnswerReader:
+    """Reads the answer of a rollout, in which the policy's replies may alternate with the results of tools."""
+
     def __init__(self, tokenizer: Any, end_ids: Sequence[int]) -> None:
         self._reader = CompletionReader(tokenizer)
         self._ends = {*end_ids, tokenizer.pad_token_id}
@@ -210,20 +209,23 @@ class AnswerReader:
     def read(
         self, prompt: PolicyPrompt, prompt_ids: Sequence[int], ids: Sequence[int], mask: Sequence[int], completion: Any
     ) -> Conversation:
-        """`mask` is 0 on what tools or an environment wrote between the policy's replies. `completion` is TRL's."""
+        """Return the rollout's turns, without the policy's reasoning.
+
+        `mask` is 0 on the tokens that tools or an environment wrote. `completion` is TRL's text or list of messages.
+        """
         ran_tools = not isinstance(completion, str) and any(message["role"] == "tool" for message in completion)
-        messages_by_stretch = _grouped_by_role(completion if ran_tools else [])
+        messages_by_span = _grouped_by_role(completion if ran_tools else [])
         context = list(prompt_ids)
         turns: list[Turn] = []
-        for is_policys, stretch in _stretches(ids, mask):
-            messages = next(messages_by_stretch, [])
-            if is_policys:
-                turns.append(self._reply(prompt, context, stretch, messages))
+        for by_policy, span in _spans(ids, mask):
+            messages = next(messages_by_span, [])
+            if by_policy:
+                turns.append(self._reply(prompt, context, span, messages))
             elif messages:
                 turns += _turns_of(messages)
             else:
-                turns.append(Turn("tool", self._reader.decode(context, stretch, kept_controls=())))
-            context += stretch
+                turns.append(Turn("tool", self._reader.decode(context, span, kept_controls=())))
+            context += span
         return Conversation(tuple(turns))
 
     def _reply(self, prompt: PolicyPrompt, context: list[int], ids: list[int], parsed: list[Message]) -> Turn:
@@ -237,9 +239,14 @@ class AnswerReader:
         return turn
 
 
-def _stretches(ids: Sequence[int], mask: Sequence[int]) -> Iterator[tuple[bool, list[int]]]:
-    for is_policys, tokens in itertools.groupby(zip(ids, mask, strict=True), key=lambda token: bool(token[1])):
-        yield is_policys, [token for token, _ in tokens]
+def _occurrences(part: str, text: str) -> int:
+    """Count how often `part` occurs in `text`, ignoring whitespace."""
+    return "".join(text.split()).count("".join(part.split()))
+
+
+def _spans(ids: Sequence[int], mask: Sequence[int]) -> Iterator[tuple[bool, list[int]]]:
+    for by_policy, tokens in itertools.groupby(zip(ids, mask, strict=True), key=lambda token: bool(token[1])):
+        yield by_policy, [token for token, _ in tokens]
 
 
 def _grouped_by_role(messages: list[Message]) -> Iterator[list[Message]]:

@@ -28,7 +28,7 @@ def cannot_load(model: str, error: Exception) -> InputError:
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
-    """The file's local path, or None if the model has no such file."""
+    """Return the local path of one of a model's files, downloading it if need be, or None if there is no such file."""
     if os.path.isdir(model):  # noqa: PTH112 (`Path("")` is the current folder.)
         path = Path(model, name)
         return path if path.is_file() else None
@@ -45,7 +45,7 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
 
 
 def snapshot_folder(model: str, revision: str | None) -> Path:
-    """Where the hub's cache keeps those files of this revision that have been loaded."""
+    """Return the folder in which the hub's cache keeps the downloaded files of this revision."""
     config = model_file(model, "config.json", revision) or model_file(model, "adapter_config.json", revision)
     if config is None:
         raise InputError(f"{model} has no config.json. Give a model's folder or its hub name.")
@@ -53,7 +53,7 @@ def snapshot_folder(model: str, revision: str | None) -> Path:
 
 
 def fingerprint(model: str, revision: str | None = None) -> str:
-    """Changes whenever the weights do: a hub model's commit, or a digest of a folder's contents."""
+    """Return a name that changes whenever the weights do: a hub model's commit, or a digest of a folder's files."""
     folder = Path(model)
     if not folder.is_dir():
         return snapshot_folder(model, revision).name  # The hub's cache names each snapshot after its commit.
@@ -67,12 +67,12 @@ def fingerprint(model: str, revision: str | None = None) -> str:
 
 
 def base_of(model: str) -> str | None:
-    """The model that a LoRA adapter belongs to. None for whole weights."""
+    """Return the base model of a LoRA adapter, or None if the model isn't an adapter."""
     return _adapter_config(model).get("base_model_name_or_path")
 
 
 def base_revision(model: str) -> str | None:
-    """The revision of the base that a LoRA adapter was trained on, if it names one."""
+    """Return the revision of the base model that a LoRA adapter was trained on, if it names one."""
     return _adapter_config(model).get("revision")
 
 

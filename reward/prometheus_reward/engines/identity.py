@@ -1,4 +1,4 @@
-"""Which stored work belongs to an engine's weights."""
+"""Identifying an engine's weights, so that cached results are reused only with the weights that produced them."""
 
 import logging
 import uuid
@@ -14,11 +14,11 @@ from prometheus_reward.runtime import Cache, Store, fits, key_of
 logger = logging.getLogger(__name__)
 
 _PROBE = "The quick brown fox, asked to grade 17 answers from 1 to 5, wrote"
-_PROBE_TOLERANCE = 0.15  # Nats: above the noise of 16-bit weights.
+_PROBE_TOLERANCE = 0.15  # In nats. This is above the noise of 16-bit weights.
 
 
 class Probe:
-    """Short prompts whose log-probabilities tell weights apart. Jobs store the results, so the prompts must stay."""
+    """Short prompts whose log-probabilities tell weights apart. Jobs store the results, so don't change the prompts."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokens = tokenizer.encode(_PROBE)
@@ -31,7 +31,7 @@ class Probe:
 
 
 async def open_cache(engine: Engine, job: Store | None, shared: Store | None) -> Cache:
-    """A cache on those of the two stores that are safe to use with this engine's weights."""
+    """Return a cache on the given stores. The shared store is left out if the engine can't identify its weights."""
     if job is None and shared is None:
         return Cache()
     identity = engine.identity()
@@ -44,7 +44,7 @@ async def open_cache(engine: Engine, job: Store | None, shared: Store | None) ->
 
 
 async def _identity_by_probe(engine: Engine, job: Store) -> str:
-    """A name for unidentified weights. The job uses it again for as long as they answer a probe the same way."""
+    """Return a name for unidentified weights, which the job reuses while they give the same results on a probe."""
     probe = Probe(engine.tokenizer)
     log_probs = await engine.read(probe.requests, probe.labels)
     if any(isinstance(each, Failure) for each in log_probs):

@@ -1,4 +1,4 @@
-"""What every engine can do (sample, and read log-probabilities), and connecting to one wherever its model runs."""
+"""The protocol that every engine implements, and `Source`, which says where a model runs and connects to it."""
 
 import asyncio
 import importlib.util
@@ -27,17 +27,19 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     ignore_eos: bool = False
-    """For benchmarks, which fix the length."""
+    """Whether to write on past the end-of-sequence token. Benchmarks use it to fix the length."""
 
 
 @dataclass(frozen=True)
 class Sample:
     tokens: list[int]
     finished: bool
-    """Whether the model ended it. The end-of-sequence token is not in `tokens`."""
+    """Whether the model ended the sample before the token limit. The end-of-sequence token is not in `tokens`."""
 
 
 class Engine(Protocol):
+    """A model that samples continuations and reads log-probabilities, on token ids."""
+
     model: str
     tokenizer: Tokenizer
     context: int
@@ -50,22 +52,22 @@ class Engine(Protocol):
         """How many tokens one call should carry."""
 
     def room_for(self, sampling: Sampling) -> int:
-        """How many of those tokens one prompt's samples count for."""
+        """Return how many of `batch_tokens` to reserve for the samples of one prompt."""
 
     def identity(self) -> str | None:
-        """A name for exactly these weights, or None where they can't be told from others."""
+        """Return a name for exactly these weights, or None if they can't be told from others."""
 
     def forget(self) -> None:
-        """Reuse no prefix computed so far, so that a timing starts cold."""
+        """Stop reusing the prefixes computed so far, so that a timing starts cold."""
 
     def share_with_other_clients(self) -> None:
-        """Other processes judge samples of the same prompts, so choose a prompt's replica as they do."""
+        """Choose each prompt's replica as other processes do, since they judge completions of the same prompts."""
 
     async def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample] | Failure]:
-        """`sampling.n` continuations of each prompt."""
+        """Return `sampling.n` continuations of each prompt."""
 
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
-        """The log-probability of each label as the next token of each prompt."""
+        """Return the log-probability of each label as the next token of each prompt."""
 
 
 @dataclass(frozen=True)

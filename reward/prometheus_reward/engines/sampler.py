@@ -1,4 +1,4 @@
-"""Sampling completions from a policy, on the engines that the judge uses."""
+"""Sampling completions from a policy, with the same engines, batching and cache that the judge uses."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Policy:
     source: Source
     sampling: Sampling
     chat: bool = True
-    """Whether a plain prompt is a user's message, for a model with a chat template. Otherwise it is continued."""
+    """Whether to send a plain prompt as a user's message, if the model has a chat template, or to continue it."""
 
     def __post_init__(self) -> None:
         sampling = self.sampling
@@ -38,7 +38,7 @@ class Policy:
 @dataclass(frozen=True)
 class Samples:
     prompt: PolicyPrompt
-    """As the policy saw it: messages, if a plain prompt was made a user's message."""
+    """The prompt as the policy saw it. A plain prompt may have become a user's message."""
     completions: list[Completion]
 
 
@@ -58,13 +58,13 @@ class Sampler:
 
     @staticmethod
     async def on(engine: Engine, policy: Policy, seed: int, job: Store | None) -> "Sampler":
-        """For an engine that already runs the policy."""
+        """Return a sampler on an engine that already runs the policy."""
         scheduler = Scheduler(engine, seed, await open_cache(engine, job, None))
         writes_date = TEMPLATE_CLOCK in str(engine.tokenizer.pretrained.chat_template)
         return Sampler(engine, scheduler, policy, _start_of(job) if writes_date else None)
 
     async def sample(self, rows: Sequence[Mapping[str, Any]], attempt: int = 0) -> list[Samples | Failure]:
-        """For each row's `prompt`, `tools` and `chat_template_kwargs`.
+        """Sample completions for each row's `prompt`, `tools` and `chat_template_kwargs`.
 
         Equal rows get equal completions, unless `attempt` differs.
         """
@@ -129,7 +129,7 @@ class Sampler:
 
 
 def _start_of(job: Store | None) -> datetime:
-    """When the job first started. With the clock's date, its prompts would change at midnight and be sampled again."""
+    """Return when the job first started. With today's date, prompts would change at midnight and be sampled again."""
     now = datetime.now().replace(microsecond=0)
     if job is None:
         return now

@@ -1,4 +1,4 @@
-"""A model's tokenizer, which tells the text that we write from the text that users bring."""
+"""A model's tokenizer and chat template. Users' text never becomes a control token, and the date can be fixed."""
 
 import functools
 import json
@@ -19,19 +19,13 @@ from prometheus_reward.rows import Message
 from prometheus_reward.runtime import in_batches
 
 Tokens = NDArray[np.int32]
-# No real text has this many, so longer text can be refused without encoding it.
+# Real text averages far fewer, so a text that is much too long can be refused without encoding it.
 MAX_CHARACTERS_PER_TOKEN = 32
-_TEXTS_AT_ONCE = 1024
-_HIDDEN = "\uffff"  # A noncharacter, which no text needs.
-
-
 TEMPLATE_CLOCK = "strftime_now"
 """The function through which a chat template reads the date."""
-_FIELDS = ["%-d", "%-m", *(f"%{letter}" for letter in "YymdebBaAHMS")]
-
-
-def as_tokens(ids: Iterable[int]) -> Tokens:
-    return np.array(ids, dtype=np.int32)
+_TEXTS_AT_ONCE = 1024
+_MARK = "\uffff"  # Encloses a placeholder for a control token. It is a noncharacter, which no text needs.
+_DATE_CODES = ["%-d", "%-m", *(f"%{letter}" for letter in "YymdebBaAHMS")]
 
 
 class Tokenizer:
@@ -81,11 +75,11 @@ class Tokenizer:
         return dict(self._with_controls.get_vocab())
 
     def all_chat_templates(self) -> str | dict[str, str] | None:
-        """The only one, or several by name."""
+        """Return the model's chat template, or all of them by name if it has several."""
         return self.cache.get("chat templates", lambda: self.pretrained.chat_template)
 
     def chat_template(self, tools: Any = None) -> str:
-        """A model may have a template of its own for a chat with tools."""
+        """Return the chat template to use. A model may have a separate one for chats with tools."""
         if not self.pretrained.chat_template:
             raise InputError(
                 f"{self.source} has no chat template. Supply the one that it was trained with: pass "
@@ -94,7 +88,7 @@ class Tokenizer:
         return str(self.pretrained.get_chat_template(tools=tools))
 
     def chat(self, messages: Sequence[Message], clock: str = "", /, **template_arguments: Any) -> str:
-        """The messages in the model's own chat template, ready for its reply. `clock` is from `engines.clock`."""
+        """Render the messages in the chat template, up to the model's reply. `clock` is from `clock_that_says`."""
         template = template_arguments.get("chat_template") or self.chat_template(template_arguments.get("tools"))
         arguments = template_arguments | {"chat_template": clock + template}
         return str(
@@ -102,28 +96,28 @@ class Tokenizer:
         )
 
     def encode(self, text: str) -> Tokens:
-        """Text in which nothing becomes a control token."""
+        """Encode text so that nothing in it becomes a control token."""
         return as_tokens(self._text_only.encode(text, add_special_tokens=False).ids)
 
     def encode_opening(self, text: str) -> Tokens:
-        """The start of a chat template, control tokens included."""
-        # Training added BOS to the text's tokens. Encoded as one string, some tokenizers drop the space after it.
+        """Encode the start of a rendered chat, with its control tokens."""
+        # BOS is added as a token, as in training. Encoded with the text, some tokenizers drop the space after it.
         bos, bos_id = self.cache.get("BOS", lambda: [self.pretrained.bos_token, self.pretrained.bos_token_id])
         start = [bos_id] if bos and text.startswith(bos) else []
         rest = text.removeprefix(bos) if start else text
         return as_tokens(start + self._with_controls.encode(rest, add_special_tokens=False).ids)
 
     def encode_chat(self, messages: Sequence[Message], clock: str = "", /, **template_arguments: Any) -> Tokens:
-        """A policy's prompt as its trainers encode it, except that a control token in the row's text stays text."""
+        """Encode a policy's chat as its trainers do, except that a control token in the row's text stays text."""
         hidden: list[str] = []
 
         def placeholder(control: re.Match[str]) -> str:
             hidden.append(control[0])
-            return f"{_HIDDEN}{len(hidden) - 1}{_HIDDEN}"
+            return f"{_MARK}{len(hidden) - 1}{_MARK}"
 
         def masked(value: Any) -> Any:
             if isinstance(value, str):
-                return self.controls.sub(placeholder, value.replace(_HIDDEN, ""))
+                return self.controls.sub(placeholder, value.replace(_MARK, ""))
             if isinstance(value, dict):
                 return {key: masked(each) for key, each in value.items()}
             if isinstance(value, list):
@@ -132,7 +126,7 @@ class Tokenizer:
 
         chat = self.chat(masked(messages), clock, **masked(template_arguments))
         pieces = []
-        for i, piece in enumerate(chat.split(_HIDDEN)):
+        for i, piece in enumerate(chat.split(_MARK)):
             is_placeholder = i % 2 == 1
             if is_placeholder:
                 pieces.append(self.encode(hidden[int(piece)]))
@@ -141,15 +135,15 @@ class Tokenizer:
         return np.concatenate(pieces)
 
     def encode_plain(self, prompt: str) -> Tokens:
-        """A policy's plain prompt as TRL encodes it. It may be a chat that the user has rendered, BOS included."""
+        """Encode a policy's plain prompt as TRL does. It may be a chat that the user has rendered, BOS included."""
         bos = self.pretrained.bos_token
         has_bos = bool(bos) and prompt.startswith(bos)
         return as_tokens(self.pretrained(prompt, add_special_tokens=not has_bos)["input_ids"])
 
     def encode_inner(self, texts: Sequence[str], *, controls: bool = False) -> list[Tokens]:
-        """Texts that start with a word, as they are encoded in the middle of a prompt."""
+        """Encode texts that start with a word as they would be encoded in the middle of a prompt."""
         backend = self._with_controls if controls else self._text_only
-        # The newline takes the space that SentencePiece puts at the start of a string.
+        # SentencePiece puts a space at the start of a string. A leading newline absorbs it, and is then cut off.
         encoded = []
         for batch in in_batches((f"\n{text}" for text in texts), _TEXTS_AT_ONCE):
             for encoding in backend.encode_batch_fast(batch, add_special_tokens=False):
@@ -160,8 +154,24 @@ class Tokenizer:
         return str(self._with_controls.decode(ids, skip_special_tokens=True))
 
 
+def as_tokens(ids: Iterable[int]) -> Tokens:
+    return np.array(ids, dtype=np.int32)
+
+
+def clock_that_says(expression: str) -> str:
+    """Return Jinja that, put before a chat template, makes its clock return the value of a Jinja expression.
+
+    It defines a macro, because a template's arguments can't be functions.
+    """
+    return f"{{%- macro {TEMPLATE_CLOCK}(format) -%}}{{{{ {expression} }}}}{{%- endmacro %}}"
+
+
+def clock_stopped_at(date: datetime) -> str:
+    return clock_that_says("format" + "".join(f" | replace('{each}', '{date.strftime(each)}')" for each in _DATE_CODES))
+
+
 def _without_controls(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy that encodes control tokens as text. It shares the vocabulary, which can take half a second to load."""
+    """Return a copy that encodes control tokens as text. It shares the vocabulary, which is slow to load."""
     copy = tokenizers.Tokenizer(backend.model)
     for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
         setattr(copy, part, getattr(backend, part))
@@ -171,7 +181,7 @@ def _without_controls(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 def _restore_merge_order(backend: tokenizers.Tokenizer, source: str, revision: str | None) -> None:
-    """From a bare tokenizer.model, transformers orders merges by id and not by score, which splits spaces wrongly."""
+    """Sort merges by score. From a bare tokenizer.model, transformers sorts them by id and splits spaces wrongly."""
     if not isinstance(backend.model, tokenizers.models.BPE) or model_file(source, "tokenizer.json", revision):
         return
     if path := model_file(source, "tokenizer.model", revision):
@@ -183,18 +193,10 @@ def _restore_merge_order(backend: tokenizers.Tokenizer, source: str, revision: s
 
 
 def _template_text(template: str) -> str:
+    """Return the text of a chat template that is given as Jinja or as a file's path."""
     if "{{" in template:
         return template
     try:
         return Path(template).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Can't read the chat template {template}: {error.strerror}.") from error
-
-
-def clock_that_says(expression: str) -> str:
-    """Jinja to put before a template. A template's arguments can't be functions, so a macro replaces the clock."""
-    return f"{{%- macro {TEMPLATE_CLOCK}(format) -%}}{{{{ {expression} }}}}{{%- endmacro %}}"
-
-
-def clock_stopped_at(date: datetime) -> str:
-    return clock_that_says("format" + "".join(f" | replace('{each}', '{date.strftime(each)}')" for each in _FIELDS))

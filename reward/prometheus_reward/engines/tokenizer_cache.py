@@ -1,9 +1,9 @@
-"""What transformers made of a tokenizer's files, kept so that the next process needn't import it.
+"""A disk cache of what transformers computes from a tokenizer's files, so that the next process needn't import it.
 
 `AutoTokenizer` imports torch, which takes seconds. Reading tokenizer.json instead would give other tokens: transformers
-chooses a class by the model's name and config, and the class may rebuild the tokenizer. So its results are kept.
+chooses a class by the model's name and config, and the class may rebuild the tokenizer. So its results are cached.
 
-Each result is a file of its own, written whole. That needs no lock, and works in a read-only or a network folder.
+Each result is a file of its own, written atomically. That needs no lock, and works in a read-only or a network folder.
 """
 
 import importlib.metadata
@@ -27,12 +27,12 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 class TokenizerCache:
-    """For the tokenizer that these arguments load. A cache that can't be read or written only costs time."""
+    """The cached results of one tokenizer. A cache that can't be read or written only costs time."""
 
     def __init__(self, source: str, revision: str | None, *other_arguments: object) -> None:
         self._source, self._revision = source, revision
         self._identity: bytes | None = None
-        if "transformers" in sys.modules:  # There is little time left to save.
+        if "transformers" in sys.modules:  # The slow import has already happened.
             return
         with suppress(OSError):
             self._files = self._version_of_files()
@@ -40,7 +40,7 @@ class TokenizerCache:
                 self._identity = key_of([source, self._files, other_arguments, _version_of_code()])
 
     def get[T](self, question: object, compute: Callable[[], T]) -> T:
-        """What `compute` returned for this question before, or returns now. Both are JSON data."""
+        """Return the cached result for `question`, or compute and cache it. Both must be JSON data."""
         if self._identity is None:
             return compute()
         path = Path(f"{default_path()}.tokenizers", f"{key_of(question, self._identity).hex()}.entry")
@@ -60,16 +60,16 @@ class TokenizerCache:
         self._identity = None
 
     def _version_of_files(self) -> object:
-        """A hub model's commit, or a digest of each file in a folder that may be the tokenizer's. None if unknown."""
+        """Return a hub model's commit, or digests of a folder's possible tokenizer files. Return None if unknown."""
         folder = Path(self._source)
         if not folder.is_dir():
             config = model_file(self._source, "tokenizer_config.json", self._revision)
             return None if config is None else config.parent.name
         paths = sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")])
-        return [(str(path), digest_of_files([path]).hex()) for path in paths if _may_be_tokenizers(path)]
+        return [(str(path), digest_of_files([path]).hex()) for path in paths if _may_be_tokenizer_file(path)]
 
 
-def _may_be_tokenizers(path: Path) -> bool:
+def _may_be_tokenizer_file(path: Path) -> bool:
     return path.is_file() and path.suffix not in _WEIGHT_SUFFIXES and path.stat().st_size <= _LARGEST_FILE
 
 
@@ -87,7 +87,7 @@ def _checksum(content: bytes) -> bytes:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # A folder for the draft, since another process may be writing the same entry.
+    # The draft gets a folder of its own, since another process may be writing the same entry.
     with tempfile.TemporaryDirectory(dir=path.parent) as own_folder, atomic_write(path, Path(own_folder)) as draft:
         draft.write_bytes(_checksum(content) + b"\n" + content)
 

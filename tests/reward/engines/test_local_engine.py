@@ -22,7 +22,7 @@ from prometheus_reward.backends import Settings, TokenBackend, encoder_for
 from prometheus_reward.engines import Request, Sampling
 from prometheus_reward.engines.local import LocalEngine, can_pack, decoding, flash, forward, packed, pool, sdpa
 from prometheus_reward.engines.local.attention import Plan
-from prometheus_reward.engines.local.decoding import Stem, draw
+from prometheus_reward.engines.local.decoding import PromptGroup, draw
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.engines.tokenizer import Tokenizer, as_tokens
 from prometheus_reward.errors import Failure
@@ -106,8 +106,8 @@ def flash_by_definition(query, keys, values, query_starts, key_starts, most_quer
 
 
 # Three cohorts. The first is past the sliding windows, and the last has just begun.
-STEMS = [
-    Stem(prompt, [list(range(200 + i, 200 + i + age)) for i in range(3)], ahead=17)
+GROUPS = [
+    PromptGroup(prompt, [list(range(200 + i, 200 + i + age)) for i in range(3)], max_new_tokens=17)
     for prompt, age in zip(PROMPTS, [14, 3, 3, 0, 0, 0], strict=True)
 ]
 
@@ -120,8 +120,8 @@ def worst_error(runner, model):
     pairs = []
     for prompts in (PROMPTS, PROMPTS, long):
         pairs += zip(prompts, torch.cat(list(runner.next_logits(prompts))), strict=True)
-    texts = dict(enumerate(stem.prompt + written for stem in STEMS for written in stem.written))
-    steps = runner.steps(STEMS)
+    texts = dict(enumerate(group.prompt + written for group in GROUPS for written in group.written))
+    steps = runner.steps(GROUPS)
     pairs += zip(texts.values(), next(steps), strict=True)
     for step in range(16):
         tokens = {sample: 100 + 20 * sample + step for sample in texts if (sample + 12) % 18 >= step}
@@ -173,9 +173,9 @@ def test_bfloat16_without_flash_attention_is_close_to_the_plain_model(shape):
 
 
 def rounds_of(engine, monkeypatch):
-    """Records the stems of every round."""
+    """Records the groups of every round."""
     rounds, steps = [], engine.runner.steps
-    monkeypatch.setattr(engine.runner, "steps", lambda stems: rounds.append(stems) or steps(stems))
+    monkeypatch.setattr(engine.runner, "steps", lambda groups: rounds.append(groups) or steps(groups))
     return rounds
 
 
@@ -203,7 +203,7 @@ def test_waiting_prompts_take_the_place_of_samples_that_end(tiny_model, monkeypa
     monkeypatch.setattr(decoding, "_MAX_SAMPLES", 8)
     rounds, before = rounds_of(engine, monkeypatch), engine.runner.computed_tokens
     assert loop.run(engine.sample(requests(prompts), sampling)) == at_once
-    assert sum(stems[0].age > 0 and stems[-1].age == 0 for stems in rounds) > 3
+    assert sum(groups[0].num_written > 0 and groups[-1].num_written == 0 for groups in rounds) > 3
     written = sum(len(sample.tokens) for samples in at_once for sample in samples)
     assert engine.runner.computed_tokens - before <= len(STEM) + len(prompts) + written
 
@@ -215,13 +215,13 @@ def test_a_judges_batch_keeps_no_room_for_critiques_that_reach_the_limit(tiny_mo
     rounds, judge = rounds_of(engine, monkeypatch), ConnectedJudge(TokenBackend(engine), settings)
     [task] = tasks_of(["Name a number."], None, None)
     loop.run(judge.grade([(task, answer_of(f"It is {i}.", None)) for i in range(5)]))
-    assert [len(stems) for stems in rounds] == [5]
+    assert [len(groups) for groups in rounds] == [5]
 
 
 def test_a_long_prompt_doesnt_pad_short_ones():
     lengths, ages = [50, 10, 11, 12, 900, 905], [7, 0, 0, 0, 0, 0]
-    assert list(packed.split(lengths, ages, 20)) == [range(1), range(1, 4), range(4, 6)]
-    assert list(packed.split(lengths, ages, math.inf)) == [range(1), range(1, 6)]
+    assert list(packed.split_into_cohorts(lengths, ages, 20)) == [range(1), range(1, 4), range(4, 6)]
+    assert list(packed.split_into_cohorts(lengths, ages, math.inf)) == [range(1), range(1, 6)]
 
 
 def spread(model, devices):
@@ -261,7 +261,7 @@ def test_a_spread_model_mixes_no_tensors_of_two_gpus(kernels, monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True), IndicesStayOnTheirGPU(), torch.no_grad():
         model = spread(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), gpus)
         runner = PackedRunner(model)
-        steps = runner.steps(STEMS)
+        steps = runner.steps(GROUPS)
         all_logits = [*runner.next_logits(PROMPTS), next(steps), steps.send({0: 5, 4: 6, 5: 7, 17: 8})]
     assert [(len(logits), logits.device.index) for logits in all_logits] == [(6, 0), (18, 0), (4, 0)]
     assert [(len(part), part.device.index) for part in runner._pool.parts] == [(1, 0), (2, 1)]

@@ -1,4 +1,4 @@
-"""The in-process engine, on transformers. Only this folder imports torch."""
+"""The in-process engine, on transformers. Only this folder and `private_names.py` import torch."""
 
 from prometheus_reward.engines.local import gpus
 from prometheus_reward.engines.local.architectures import can_pack

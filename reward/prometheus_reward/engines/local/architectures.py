@@ -1,4 +1,4 @@
-"""Which models can be packed. Each architecture named here has a test against its own forward pass."""
+"""Which models the packed runner supports. Each architecture named here has a test against its own forward pass."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _FIXED_ROTARY = {"default", "linear", "llama3", "yarn"}
 
 
 def can_pack(config: Any) -> bool:
-    """Whether packing gives exactly the model's own results."""
+    """Return whether packing sequences into one row gives exactly the model's own results."""
     if config.model_type not in _DENSE | _WITH_EXPERTS or getattr(config, "use_bidirectional_attention", False):
         return False
     return _rotary_kinds(config) <= _FIXED_ROTARY

@@ -20,7 +20,7 @@ from transformers import AttentionInterface
 
 NAME = "prometheus_pooled"
 Slots = list[int]
-"""Where the pool has each token of a text."""
+"""The slot of the pool that holds each token of a text."""
 
 
 class Layer(NamedTuple):
@@ -36,10 +36,10 @@ class Layer(NamedTuple):
 class Prompt:
     tokens: list[int]
     node: int
-    """Where it ends in the prefix tree."""
+    """The node of the prefix tree at which the prompt ends."""
     slots: Slots
     start: int
-    """The first token to compute. The pool has those before it."""
+    """The index of the first token to compute. The pool already holds those before it."""
 
     @property
     def new_tokens(self) -> int:
@@ -47,14 +47,14 @@ class Prompt:
 
 
 class Attention(Protocol):
-    """Knows which of the pool's slots each token of a pass sees."""
+    """Computes a pass's attention, and knows which of the pool's slots each of its tokens sees."""
 
     def attend(self, layer: Layer, query: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Share:
-    """One device's share of a plan."""
+class DevicePlan:
+    """The part of a plan that concerns one device."""
 
     pool: Tensor
     new_slots: Tensor
@@ -65,19 +65,19 @@ class Share:
 class Plan:
     """What one forward pass writes to the pool and reads from it."""
 
-    places: dict[int, tuple[Share, int]]
-    """For each layer, its device's share and its index in the pool there."""
+    places: dict[int, tuple[DevicePlan, int]]
+    """For each layer's number, the plan of its device and its index in that device's pool."""
 
     def store_and_attend(self, layer: Layer, query: Tensor, key_value: Tensor) -> Tensor:
-        share, index = self.places[layer.number]
-        share.pool[index].index_copy_(0, share.new_slots, key_value)
-        return share.attention.attend(layer._replace(number=index), query)
+        on_device, index = self.places[layer.number]
+        on_device.pool[index].index_copy_(0, on_device.new_slots, key_value)
+        return on_device.attention.attend(layer._replace(number=index), query)
 
 
 def _pooled_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, plan: Plan, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    """transformers passes tensors of [1, heads, tokens, head size]."""
+    """Store the keys and values in the pool, and attend. transformers passes [1, heads, tokens, head size]."""
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     layer = Layer(module.layer_idx, scaling, options.get("sliding_window"), options.get("softcap"))
     return plan.store_and_attend(layer, query, torch.stack([key, value], dim=1))[None], None
@@ -87,7 +87,7 @@ AttentionInterface.register(NAME, _pooled_attention)
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
-    """A plain copy to a GPU would wait for all the work queued there. One from pinned memory just joins the queue."""
+    """Copy values to a device. A copy to a GPU goes through pinned memory, so as not to wait for its queued work."""
     tensor = torch.from_numpy(np.array(values, dtype=dtype))
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)

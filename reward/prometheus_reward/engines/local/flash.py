@@ -19,42 +19,6 @@ def supports(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return ampere_or_later and dtype in (torch.bfloat16, torch.float16) and head_size % 8 == 0 and head_size <= 256
 
 
-class _Spans:
-    """Consecutive spans of queries, each of which attends to its own span of keys."""
-
-    def __init__(
-        self, queries: ArrayLike, keys: ArrayLike, device: torch.device, *, only_last: int | None = None
-    ) -> None:
-        """`queries` and `keys` are the spans' lengths. With `only_last`, keys before that many are hidden."""
-        queries, keys = np.append(queries, 0), np.append(keys, 0)  # The kernel wants the end as one more start.
-        seen = keys if only_last is None else keys.clip(max=only_last)
-        table = to_device([queries.cumsum() - queries, keys.cumsum() - seen, seen], device, np.int32)
-        self._query_starts, self._key_starts, self._key_counts = table[0], table[1], table[2, :-1]
-        self._most_queries, self._most_keys = int(queries.max()), int(seen.max())
-
-    def attend(
-        self, query: Tensor, key_value: Tensor, scale: float, *, causal: bool = False, window: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The output, and the log of each softmax's denominator as [heads, queries]."""
-        keys, values = key_value.unbind(1)
-        output, log_sum, *_ = flash_attention(
-            query,
-            keys,
-            values,
-            self._query_starts,
-            self._key_starts,
-            self._most_queries,
-            self._most_keys,
-            dropout_p=0.0,
-            is_causal=causal,
-            return_debug_mask=False,
-            scale=scale,
-            window_size_left=None if window is None else window - 1,
-            seqused_k=self._key_counts,
-        )
-        return output, log_sum
-
-
 class FlashPrefill:
     """Each prompt's new tokens attend to its earlier tokens and to each other."""
 
@@ -69,10 +33,10 @@ class FlashPrefill:
 
 
 class FlashDecode:
-    """One new token for each live sample.
+    """Attention for each live sample's new token.
 
-    A prompt's samples attend to it together, so that its keys are read once. Each attends to its own tokens apart, and
-    the two results are merged.
+    A prompt's samples attend to it together, so that its keys are read once. Each attends to its own tokens
+    separately, and the two results are merged.
     """
 
     def __init__(self, pool: Tensor, prompts: Sequence[Slots]) -> None:
@@ -107,13 +71,49 @@ class FlashDecode:
             output = output.lerp(from_prompt, prompt_share.to(output.dtype))
         return output.view(samples, group, key_heads, size).transpose(1, 2).reshape(query.shape)
 
-    def _own_and_prompt_spans(self, samples: int, group: int, window: int | None) -> tuple[_Spans, _Spans | None]:
+    def _own_and_prompt_spans(self, samples: int, group: int, window: int | None) -> "tuple[_Spans, _Spans | None]":
         device = self._pool.device
         own = _Spans(np.full(samples, group), np.full(samples, self._written), device, only_last=window)
         window_left = None if window is None else window - self._written
         if window_left is not None and window_left <= 0:
             return own, None
         return own, _Spans(self._samples_of * group, self._lengths, device, only_last=window_left)
+
+
+class _Spans:
+    """Consecutive spans of queries, each of which attends to its own span of keys."""
+
+    def __init__(
+        self, queries: ArrayLike, keys: ArrayLike, device: torch.device, *, only_last: int | None = None
+    ) -> None:
+        """`queries` and `keys` are the spans' lengths. With `only_last`, a span sees only that many last keys."""
+        queries, keys = np.append(queries, 0), np.append(keys, 0)  # The kernel wants the end as one more start.
+        seen = keys if only_last is None else keys.clip(max=only_last)
+        table = to_device([queries.cumsum() - queries, keys.cumsum() - seen, seen], device, np.int32)
+        self._query_starts, self._key_starts, self._key_counts = table[0], table[1], table[2, :-1]
+        self._most_queries, self._most_keys = int(queries.max()), int(seen.max())
+
+    def attend(
+        self, query: Tensor, key_value: Tensor, scale: float, *, causal: bool = False, window: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output, and the log of each softmax's denominator as [heads, queries]."""
+        keys, values = key_value.unbind(1)
+        output, log_sum, *_ = flash_attention(
+            query,
+            keys,
+            values,
+            self._query_starts,
+            self._key_starts,
+            self._most_queries,
+            self._most_keys,
+            dropout_p=0.0,
+            is_causal=causal,
+            return_debug_mask=False,
+            scale=scale,
+            window_size_left=None if window is None else window - 1,
+            seqused_k=self._key_counts,
+        )
+        return output, log_sum
 
 
 def _joined(prompts: Sequence[Slots], device: torch.device) -> Tensor:

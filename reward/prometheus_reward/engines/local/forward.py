@@ -1,14 +1,5 @@
-"""One forward pass over packed tokens, as a CUDA graph on a GPU and with oneDNN on a CPU.
+"""One forward pass over packed tokens, sped up by CUDA graphs on a GPU and by oneDNN's linear layers on a CPU."""
 
-A pass is recorded in pieces, from one layer's attention to the next. Attention itself runs as usual between them, so
-the graphs depend on neither the pool nor the sequences' lengths, and all can be recorded while the model loads. Later
-would be unsafe: during a recording, another thread that draws random numbers on the GPU or synchronizes it fails.
-
-torch's own go through MKL, which rearranges the weights at every call and is half as fast on AMD's cores.
-"""
-
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,35 +12,30 @@ from prometheus_reward.engines.local.architectures import has_experts
 from prometheus_reward.engines.local.attention import Layer, Plan, to_device
 from prometheus_reward.private_names import onednn_linear
 
-Forward = Callable[[Tensor, Tensor, Any], Tensor]
-"""From tokens, positions and a plan to every token's logits."""
-
-_SIZES = (16, 32, 64, 128, 192, 256, 384, 512)  # A pass is padded to one of these numbers of tokens.
+_SIZES = (16, 32, 64, 128, 192, 256, 384, 512)  # A CUDA graph's pass is padded to one of these numbers of tokens.
 MAX_TOKENS = _SIZES[-1]
-
-
 _TYPICAL_TOKENS = 64  # oneDNN chooses the weights' layout for this many. Any number works with it.
 
 
 class PackedModel:
-    """It takes the model over: its attention is replaced, and so are some of its layers, by faster ones."""
+    """A model that runs on packed tokens. The given model is modified: its attention and some layers are replaced."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._graphs: Graphs | None = None
+        self._graphs: _Graphs | None = None
         self._is_spread = len({weight.device for weight in model.parameters()}) > 1
         model.set_attn_implementation(attention.NAME)
         if self._is_spread:
-            return  # A graph belongs to one GPU, and a new layer would lack the hook that brings it its inputs.
+            return  # A graph belongs to one GPU, and a new layer would lack the hook that moves inputs to its GPU.
         _fuse_norms(model)
         if supports_onednn(model):
-            swap_linears(model)
+            _swap_linears(model)
         # Routing to experts may wait for the host, which a graph can't.
         if model.device.type == "cuda" and not has_experts(model.config):
-            self._graphs = Graphs(functools.partial(_forward, model), model.device)
+            self._graphs = _Graphs(model)
 
     def logits(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: NDArray[np.int64]) -> Tensor:
-        """The logits after the tokens at the indices `read_at`, on the tokens' device."""
+        """Return the logits after the tokens at the indices `read_at`, on the tokens' device."""
         if self._is_spread:
             # As a tensor, the indices would be moved to the first device, while they are used on the last.
             return _forward(self._model, tokens, positions, plan, read_at.tolist()).to(tokens.device)
@@ -59,29 +45,26 @@ class PackedModel:
         return _forward(self._model, tokens, positions, plan, indices)
 
 
-def _forward(
-    model: Any, tokens: Tensor, positions: Tensor, plan: Plan, read_at: Tensor | list[int] | int = 0
-) -> Tensor:
+def _forward(model: Any, tokens: Tensor, positions: Tensor, plan: Any, read_at: Tensor | list[int] | int = 0) -> Tensor:
+    """Return the logits at `read_at`, where 0 means at every token. `plan` is a `Plan` or a stand-in for one."""
     output = model(tokens[None], position_ids=positions[None], use_cache=False, logits_to_keep=read_at, plan=plan)
     return output.logits[0]
 
 
-def _fuse_norms(model: nn.Module) -> None:
-    """Swap transformers' RMS norms, of eight kernels each, for torch's of one."""
-    for name, module in list(model.named_modules()):
-        # Gemma's norms, which scale by 1 + weight, have no `variance_epsilon`.
-        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
-            fused.weight = module.weight
-            model.set_submodule(name, fused)
+class _Graphs:
+    """The model's forward pass as CUDA graphs, for each of `_SIZES`.
 
+    A pass is recorded in pieces, from one layer's attention to the next. Attention itself runs as usual between them,
+    so the graphs depend on neither the pool nor the sequences' lengths, and all can be recorded while the model loads.
+    Later would be unsafe: during a recording, another thread fails if it synchronizes the GPU or draws random numbers.
+    """
 
-class Graphs:
     @torch.no_grad()
-    def __init__(self, forward: Forward, device: torch.device) -> None:
+    def __init__(self, model: Any) -> None:
+        device = model.device
         self._tokens, self._positions = torch.zeros(2, MAX_TOKENS, dtype=torch.long, device=device)
         shapes = _Shapes()
-        self._logits = forward(self._tokens, self._positions, shapes)
+        self._logits = _forward(model, self._tokens, self._positions, shapes)
         self._layers = shapes.layers
         # A graph reads and writes fixed addresses. Every layer and size uses these.
         self._query, self._key_value, self._attended = shapes.query, shapes.key_value, torch.zeros_like(shapes.query)
@@ -92,11 +75,11 @@ class Graphs:
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.device(device), torch.cuda.stream(stream):
             for size in reversed(_SIZES):  # The smaller passes reuse the largest one's memory.
-                self._record(forward, size)
+                self._record(model, size)
         stream.synchronize()
 
     def run(self, tokens: Tensor, positions: Tensor, plan: Plan, read_at: Tensor) -> Tensor:
-        """The logits at `read_at`. What is left in the padding doesn't matter, as only attention mixes tokens."""
+        """Return the logits at `read_at`. Stale tokens in the padding don't matter, as only attention mixes tokens."""
         count = len(tokens)
         self._tokens[:count], self._positions[:count] = tokens, positions
         query, key_value, attended = self._query[:count], self._key_value[:count], self._attended[:count]
@@ -107,13 +90,13 @@ class Graphs:
             piece.replay()
         return self._logits.index_select(0, read_at)
 
-    def _record(self, forward: Forward, size: int) -> None:
+    def _record(self, model: Any, size: int) -> None:
         tokens, positions = self._tokens[:size], self._positions[:size]
-        forward(tokens, positions, _Shapes())  # Libraries set themselves up on first use, which can't be recorded.
+        _forward(model, tokens, positions, _Shapes())  # Libraries initialize on first use, which can't be recorded.
         self._pieces[size] = []
         self._begin_piece(size)
         try:
-            self._logits[:size] = forward(tokens, positions, self)
+            self._logits[:size] = _forward(model, tokens, positions, self)
         finally:
             self._pieces[size][-1].capture_end()
 
@@ -122,7 +105,7 @@ class Graphs:
         self._pieces[size][-1].capture_begin(self._memory, capture_error_mode="relaxed")
 
     def store_and_attend(self, layer: Layer, query: Tensor, key_value: Tensor) -> Tensor:
-        """Stands in for a plan while recording: one piece ends by writing the inputs, the next reads the output."""
+        """Stand in for a plan while recording: end a piece by writing attention's inputs, and begin the next one."""
         size = len(query)
         self._query[:size], self._key_value[:size] = query, key_value
         self._pieces[size][-1].capture_end()
@@ -142,6 +125,16 @@ class _Shapes:
         return torch.zeros_like(self.query)
 
 
+def _fuse_norms(model: nn.Module) -> None:
+    """Swap transformers' RMS norms, of eight kernels each, for torch's of one."""
+    for name, module in list(model.named_modules()):
+        # Gemma's norms, which scale by 1 + weight, have no `variance_epsilon`.
+        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+            fused = nn.RMSNorm(module.weight.shape, module.variance_epsilon, device="meta")
+            fused.weight = module.weight
+            model.set_submodule(name, fused)
+
+
 def supports_onednn(model: Any) -> bool:
     if model.device.type != "cpu" or model.dtype != torch.float32:
         return False
@@ -151,8 +144,8 @@ def supports_onednn(model: Any) -> bool:
     return x86 and torch.backends.mkldnn.is_available()
 
 
-def swap_linears(model: nn.Module) -> None:
-    # By name, so that each old weight is freed before the next one is copied.
+def _swap_linears(model: nn.Module) -> None:
+    # Only names are listed, so that each old weight is freed before the next one is copied.
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
         old = model.get_submodule(name)
         assert isinstance(old, nn.Linear)
@@ -160,7 +153,7 @@ def swap_linears(model: nn.Module) -> None:
 
 
 class _Linear(nn.Module):
-    """A frozen linear layer on oneDNN."""
+    """A frozen linear layer on oneDNN. torch's MKL rearranges the weights at every call, and is half as fast on AMD."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The in-process engine, on transformers."""
+"""The in-process engine, and the slow runner that it falls back on for models that can't be packed."""
 
 import asyncio
 import copy
@@ -14,7 +14,7 @@ from transformers import Cache
 from prometheus_reward.engines import Request, Sample, Sampling, Source, Tokenizer, hub
 from prometheus_reward.engines.local.architectures import can_pack
 from prometheus_reward.engines.local.attention import to_device
-from prometheus_reward.engines.local.decoding import Decoder, Runner, Stem, Steps, round_tokens
+from prometheus_reward.engines.local.decoding import Decoder, PromptGroup, Runner, Steps, round_tokens
 from prometheus_reward.engines.local.loading import load_model
 from prometheus_reward.engines.local.packed import PackedRunner
 from prometheus_reward.errors import Failure
@@ -28,11 +28,11 @@ class LocalEngine:
     def __init__(self, name: str, model: Any, tokenizer: Tokenizer) -> None:
         self.model, self.tokenizer, self._dtype, self._device = name, tokenizer, model.dtype, model.device
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", 2**20)
-        self.runner: Runner = PackedRunner(model) if can_pack(model.config) else PlainRunner(model)
+        self.runner: Runner = PackedRunner(model) if can_pack(model.config) else _PlainRunner(model)
         self._identity: str | None = None
         ends = model.generation_config.eos_token_id
         self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.pretrained.eos_token_id} - {None}
-        # One thread, so that a cancelled call has left the runner before the next one enters.
+        # With a single thread, a cancelled call has left the runner before the next one enters.
         self._thread = ThreadPoolExecutor(1)
 
     @staticmethod
@@ -57,13 +57,13 @@ class LocalEngine:
             self.runner.forget()
 
     def share_with_other_clients(self) -> None:
-        """There is one replica."""
+        """Do nothing, since there is only one replica."""
 
     async def read(self, requests: Sequence[Request], labels: Sequence[int]) -> list[list[float] | Failure]:
         def work() -> list[list[float]]:
             batches = self.runner.next_logits([request.tokens.tolist() for request in requests])
             columns = to_device(labels, self._device)
-            # Copied to the host only at the end, so that a GPU never waits for the next batch.
+            # The results are copied to the host only at the end, so that a GPU never waits for the next batch.
             log_probs = [logits.float().log_softmax(-1)[:, columns] for logits in batches]
             return torch.cat(log_probs).tolist() if log_probs else []
 
@@ -79,7 +79,9 @@ class LocalEngine:
         return await asyncio.get_running_loop().run_in_executor(self._thread, torch.inference_mode()(work))
 
 
-class PlainRunner:
+class _PlainRunner:
+    """A `Runner` for any model. It runs one sequence at a time through the model's own forward pass."""
+
     capacity = 8192
     resumes = False
 
@@ -90,14 +92,14 @@ class PlainRunner:
         for prompt in prompts:
             yield self._forward(prompt, use_cache=False).logits[:, -1]
 
-    def steps(self, stems: Sequence[Stem]) -> Steps:
-        prefills = [(self._forward(stem.prompt, use_cache=True), len(stem.written)) for stem in stems]
+    def steps(self, groups: Sequence[PromptGroup]) -> Steps:
+        prefills = [(self._forward(group.prompt, use_cache=True), len(group.written)) for group in groups]
         outputs = dict(enumerate(copy.deepcopy(prefill) for prefill, samples in prefills for _ in range(samples)))
         while True:
-            going = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
+            next_tokens = yield torch.cat([output.logits[:, -1] for output in outputs.values()])
             outputs = {
                 index: self._forward([token], use_cache=True, **_cache_of(outputs[index]))
-                for index, token in going.items()
+                for index, token in next_tokens.items()
             }
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
@@ -105,5 +107,5 @@ class PlainRunner:
 
 
 def _cache_of(output: Any) -> dict[str, Cache]:
-    """A model takes its cache under the name that it returns it by, which differs among models and releases."""
+    """Return the output's cache as a keyword argument for the next pass. Its name differs among models and releases."""
     return {name: value for name, value in output.items() if isinstance(value, Cache)}

@@ -1,4 +1,7 @@
-"""The fast runner: only tokens not seen before are computed, packed into one row without padding."""
+"""The fast runner: only tokens not seen before are computed, packed into one row without padding.
+
+While sampling, prompts attend in cohorts: runs of similar length whose samples have written equally many tokens.
+"""
 
 import itertools
 import math
@@ -14,17 +17,19 @@ from torch import Tensor
 from prometheus_reward.engines.local import flash, sdpa
 from prometheus_reward.engines.local.architectures import caps_attention_scores
 from prometheus_reward.engines.local.attention import Attention, Layer, Prompt, Slots, to_device
-from prometheus_reward.engines.local.decoding import Stem, Steps
+from prometheus_reward.engines.local.decoding import PromptGroup, Steps
 from prometheus_reward.engines.local.forward import PackedModel
 from prometheus_reward.engines.local.pool import ROOT, Pool, PrefixTree
 from prometheus_reward.runtime import by_budget
 
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 512, 16384
-# The most padding in a cohort, as a share of the pool. Less makes more cohorts, whose calls cost a GPU more than a CPU.
+# The most padding in a cohort, as a share of the pool. Less padding means more kernel calls, which cost more on a GPU.
 _CPU_PADDING, _GPU_PADDING = 1 / 64, 1 / 8
 
 
 class PackedRunner:
+    """A `Runner` that keeps keys and values in a pool, and reuses them for any prompt with the same prefix."""
+
     resumes = True
 
     def __init__(self, model: Any) -> None:
@@ -37,14 +42,14 @@ class PackedRunner:
 
     @property
     def capacity(self) -> int:
-        """The pool is made on first use, when the job's other models have their memory."""
+        """The pool's size in tokens. It is allocated on first use, when the job's other models have their memory."""
         if not self._tree.capacity:
             self.resize(self._pool.affordable_slots())
         return self._tree.capacity
 
     def resize(self, capacity: int) -> None:
         """Start again with an empty pool of `capacity` tokens."""
-        self._tree = PrefixTree(0)  # In case there isn't the memory.
+        self._tree = PrefixTree(0)  # If the allocation fails, the tree must not list any slots.
         self._pool.resize(capacity)
         self._tree = PrefixTree(capacity)
 
@@ -57,22 +62,23 @@ class PackedRunner:
             with self._holding(sum(map(len, wave))):
                 yield from self._prefill(map(self._enter, wave))
 
-    def steps(self, stems: Sequence[Stem]) -> Steps:
+    def steps(self, groups: Sequence[PromptGroup]) -> Steps:
         texts: list[list[int]] = []
-        text_of: list[int] = []  # For each sample. Those of a new prompt have the same.
-        for stem in stems:
-            for i, written in enumerate(stem.written):
+        text_of: list[int] = []  # Each sample's index in `texts`. Samples that have written nothing share one text.
+        for group in groups:
+            for i, written in enumerate(group.written):
                 if written or i == 0:
-                    texts.append(stem.prompt + written)
+                    texts.append(group.prompt + written)
                 text_of.append(len(texts) - 1)
-        with self._holding(sum(stem.room for stem in stems)):
+        with self._holding(sum(group.max_slots for group in groups)):
             to_prefill, to_keep = itertools.tee(map(self._enter, texts))
             logits = torch.cat(list(self._prefill(to_prefill)))[to_device(text_of, self._device)]
             entered = list(to_keep)
-            yield from self._decode(stems, [entered[text] for text in text_of], logits)
+            yield from self._decode(groups, [entered[text] for text in text_of], logits)
 
     @contextmanager
     def _holding(self, tokens: int) -> Iterator[None]:
+        """Grow the pool to hold this many tokens, and empty the prefix tree if the block fails."""
         if tokens > self.capacity:
             self.resize(tokens)
         try:
@@ -82,12 +88,13 @@ class PackedRunner:
             raise
 
     def _enter(self, tokens: list[int]) -> Prompt:
+        """Add a prompt to the prefix tree, which gives each of its tokens a slot."""
         node, slots, known = self._tree.extend(ROOT, tokens)
         # The last token is always computed, for its logits.
         return Prompt(tokens, node, slots, start=min(known, len(tokens) - 1))
 
     def _prefill(self, prompts: Iterable[Prompt]) -> Iterator[Tensor]:
-        """Takes the prompts as it needs them, so that later ones enter the tree while a GPU works on earlier ones."""
+        """Yield the logits after the prompts. They are taken lazily, so the tree is updated while a GPU computes."""
         prefill = flash.FlashPrefill if self._uses_flash else sdpa.SdpaPrefill
         for batch in by_budget(prompts, lambda prompt: prompt.new_tokens, self._pass_tokens):
             tokens: list[int] = []
@@ -102,20 +109,22 @@ class PackedRunner:
             attentions = [prefill(part, batch) for part in self._pool.parts]
             yield self._forward(tokens, positions, slots, attentions, ends)
 
-    def _decode(self, stems: Sequence[Stem], samples: list[Prompt], logits: Tensor) -> Steps:
-        """What the samples write enters the tree too, so that a read or a round after this one finds it computed."""
-        stem_of = np.repeat(np.arange(len(stems)), [len(stem.written) for stem in stems])
-        lengths = np.array([len(stem.prompt) for stem in stems])[stem_of]
-        written = np.array([stem.age for stem in stems])[stem_of]
+    def _decode(self, groups: Sequence[PromptGroup], samples: list[Prompt], logits: Tensor) -> Steps:
+        """Run the decoding steps. Sampled tokens enter the tree too, so that later reads and rounds reuse them."""
+        group_of = np.repeat(np.arange(len(groups)), [len(group.written) for group in groups])
+        group_lengths = [len(group.prompt) for group in groups]
+        group_written = [group.num_written for group in groups]
+        lengths, written = np.array(group_lengths)[group_of], np.array(group_written)[group_of]
         nodes = [sample.node for sample in samples]
-        own_slots = np.empty((len(samples), max(stem.age + stem.ahead for stem in stems)), dtype=np.int64)
+        most_written = max(group.num_written + group.max_new_tokens for group in groups)
+        own_slots = np.empty((len(samples), most_written), dtype=np.int64)
         for i, sample in enumerate(samples):
             own_slots[i, : written[i]] = sample.slots[lengths[i] :]
-        sample_of_stem = dict(zip(stem_of.tolist(), samples, strict=True))
-        prompt_slots = [sample.slots[: len(stems[i].prompt)] for i, sample in sample_of_stem.items()]
-        cohorts = list(split([len(stem.prompt) for stem in stems], [stem.age for stem in stems], self._max_padding()))
+        sample_of_group = dict(zip(group_of.tolist(), samples, strict=True))
+        prompt_slots = [sample.slots[: group_lengths[i]] for i, sample in sample_of_group.items()]
+        cohorts = list(split_into_cohorts(group_lengths, group_written, self._max_padding()))
         decode = flash.FlashDecode if self._uses_flash else sdpa.SdpaDecode
-        attentions = [Cohorts(decode, part, prompt_slots, cohorts) for part in self._pool.parts]
+        attentions = [_Cohorts(decode, part, prompt_slots, cohorts) for part in self._pool.parts]
 
         while True:
             next_tokens = yield logits
@@ -127,12 +136,12 @@ class PackedRunner:
             positions = (lengths + written)[live].tolist()
             written[live] += 1
             for attention in attentions:
-                attention.advance(stem_of[live], own_slots[live], written[live])
+                attention.advance(group_of[live], own_slots[live], written[live])
             logits = self._forward(list(next_tokens.values()), positions, slots, attentions, range(len(live)))
 
     def _max_padding(self) -> float:
         if self._uses_flash:
-            return math.inf  # It pads nothing.
+            return math.inf  # FlashAttention needs no padding.
         return self.capacity * (_GPU_PADDING if self._device.type == "cuda" else _CPU_PADDING)
 
     def _forward(
@@ -148,29 +157,29 @@ class PackedRunner:
         return self._packed.logits(inputs[0], inputs[1], self._pool.plan(slots, attentions), np.array(read_at))
 
 
-class Decode(Attention, Protocol):
-    """Attention for one cohort."""
-
-    def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64]) -> None: ...
-
-
-def split(lengths: Sequence[int], ages: Sequence[int], max_padding: float) -> Iterator[range]:
-    """The cohorts among prompts of these lengths, whose samples have written `ages` tokens."""
+def split_into_cohorts(lengths: Sequence[int], written: Sequence[int], max_padding: float) -> Iterator[range]:
+    """Yield each cohort's range of prompts, given their lengths and how many tokens their samples have written."""
     start = 0
     for newest in range(1, len(lengths)):
         together = lengths[start : newest + 1]
-        if ages[newest] != ages[start] or len(together) * max(together) - sum(together) > max_padding:
+        if written[newest] != written[start] or len(together) * max(together) - sum(together) > max_padding:
             yield range(start, newest)
             start = newest
     yield range(start, len(lengths))
 
 
-class Cohorts:
-    """One new token for each live sample. The cohorts attend apart, and share the rest of the forward pass."""
+class _CohortAttention(Attention, Protocol):
+    """The attention of one cohort while decoding."""
+
+    def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64]) -> None: ...
+
+
+class _Cohorts:
+    """The attention of one decoding step. The cohorts attend separately, and share the rest of the forward pass."""
 
     def __init__(
         self,
-        decode: Callable[[Tensor, Sequence[Slots]], Decode],
+        decode: Callable[[Tensor, Sequence[Slots]], _CohortAttention],
         pool: Tensor,
         prompts: Sequence[Slots],
         cohorts: Sequence[range],
@@ -179,7 +188,7 @@ class Cohorts:
 
     def advance(self, prompt_of: NDArray[np.int64], own_slots: NDArray[np.int64], written: NDArray[np.int64]) -> None:
         """Set up a step, given each live sample's prompt (in rising order) and its first `written` slots."""
-        self._live: list[tuple[slice, Decode]] = []
+        self._live: list[tuple[slice, _CohortAttention]] = []
         for prompts, decode in self._cohorts:
             start, end = np.searchsorted(prompt_of, [prompts.start, prompts.stop]).tolist()
             if start < end:

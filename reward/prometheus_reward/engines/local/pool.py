@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prometheus_reward.engines.local.attention import Attention, Plan, Share, to_device
+from prometheus_reward.engines.local.attention import Attention, DevicePlan, Plan, to_device
 
-# Decoding copies its prompts' part of the pool, and a policy may need the rest of a GPU.
+# The pool takes only some memory: decoding copies its prompts' keys and values, and a policy may share the GPU.
 _CPU_BYTES = 2 * 2**30
 _SHARE_OF_FREE_GPU_MEMORY = 0.3
 _MAX_SLOTS = 2**19
-
-
-ROOT = -1
+ROOT = -1  # The prefix tree's node for the empty sequence.
 
 
 class Pool:
+    """The keys and values, with one slot for each token. `parts` has a tensor for the layers on each device."""
+
     def __init__(self, model: Any) -> None:
         layers = model.base_model.layers
         self.head_size: int = layers[0].self_attn.head_dim
@@ -34,7 +34,7 @@ class Pool:
         return list(self._layers_on)
 
     def affordable_slots(self) -> int:
-        """A token takes a slot on every device, so the one with the least room for each of its layers decides."""
+        """Return how many slots fit. A token takes one on every device, so the least memory for a layer decides."""
         bytes_a_layer = min(_affordable_bytes(device) / len(layers) for device, layers in self._layers_on.items())
         slots = int(bytes_a_layer // (math.prod(self._slot_shape) * self._dtype.itemsize))
         return max(1, min(slots, _MAX_SLOTS))
@@ -47,11 +47,11 @@ class Pool:
         ]
 
     def plan(self, new_slots: Sequence[int], attentions: Sequence[Attention]) -> Plan:
-        """For a pass that writes to `new_slots`, with an attention for each of `parts`."""
-        places: dict[int, tuple[Share, int]] = {}
+        """Return the plan of a pass that writes to `new_slots`, given an attention for each of `parts`."""
+        places: dict[int, tuple[DevicePlan, int]] = {}
         for part, layers, attention in zip(self.parts, self._layers_on.values(), attentions, strict=True):
-            share = Share(part, to_device(new_slots, part.device), attention)
-            places |= {number: (share, index) for index, number in enumerate(layers)}
+            on_device = DevicePlan(part, to_device(new_slots, part.device), attention)
+            places |= {number: (on_device, index) for index, number in enumerate(layers)}
         return Plan(places)
 
 
@@ -63,7 +63,7 @@ def _affordable_bytes(device: torch.device) -> float:
 
 
 class PrefixTree:
-    """A tree of token sequences in `capacity` slots. The token that was used longest ago gives up its slot."""
+    """A tree of token sequences in `capacity` slots. When it is full, the least recently used token is evicted."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -73,7 +73,7 @@ class PrefixTree:
         self._nodes = 0
 
     def extend(self, node: int, tokens: Iterable[int]) -> tuple[int, list[int], int]:
-        """Walk down from `node`. Returns the last node, each token's slot, and how many of them were there already."""
+        """Add tokens below `node`. Return the last node, each token's slot, and how many were there already."""
         children, slots, known = self._children, [], 0
         for token in tokens:
             edge = (node, token)

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from prometheus_reward.engines.local.attention import Layer, Prompt, Slots, to_device
 
-QUERIES_A_CALL = 256  # A block skips the keys after its last query, and its mask stays small.
-_MIN_LIVE_SHARE = 0.75  # Of the rows of a decoding batch. Dropping the others means copying the rest again.
+QUERIES_A_CALL = 256  # Each block of queries skips the keys after its last one, and its mask stays small.
+_MIN_LIVE_SHARE = 0.75  # Finished prompts stay in a batch until fewer are live, since dropping them copies the rest.
 
 
 class SdpaPrefill:
@@ -47,14 +47,14 @@ class SdpaPrefill:
         return output[0].transpose(0, 1)
 
     def _mask(self, window: int | None) -> Tensor:
-        """For the last block of the longest prompt. Any other block's mask is its lower right corner."""
+        """Return the mask for the last block of the longest prompt. Any other block's is its lower right corner."""
         positions = torch.arange(self._longest, device=self._pool.device)
         distance = positions[-QUERIES_A_CALL:, None] - positions
         return _additive((distance >= 0) & (distance < (window or self._longest)), self._pool.dtype)
 
 
 class SdpaDecode:
-    """One new token for each live sample, in a grid with a row for each prompt and a column for each of its samples.
+    """Attention for each live sample's new token, in a grid with a row for each prompt and a column for each sample.
 
     The keys come in three parts, so that each is read once: the opening that all prompts share, the rest of each
     prompt, and what each sample has written. Only the last part is gathered from the pool at every step.
@@ -103,13 +103,13 @@ class SdpaDecode:
         self._prompt_positions = np.arange(lengths.max()) - lengths[:, None]
 
     def _addresses(self, slots: NDArray[np.int64]) -> Tensor:
-        """[key or value, key heads, *slots.shape]: the number of each head's vector among all of a layer's."""
+        """Return the indices of the slots' vectors in a flattened layer, as [key or value, key heads, *slots.shape]."""
         vectors = 2 * self._pool.size(3)
         within_slot = torch.arange(vectors, device=self._pool.device).view(2, -1, 1, 1)
         return to_device(slots * vectors, self._pool.device) + within_slot
 
     def _mask(self, window: int | None) -> Tensor:
-        """[places, keys]"""
+        """Return the additive mask, as [places in the grid, keys]."""
         earliest = -np.inf if window is None else self._written - window
         sees_prompt = (earliest <= self._prompt_positions) & (self._prompt_positions < 0)
         sees_own = np.tile(earliest <= np.arange(self._written), (len(self._rows), 1))
@@ -126,9 +126,9 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attend_in_parts(layer: Layer, query: Tensor, parts: Sequence[Tensor], mask: Tensor) -> Tensor:
-    """Attention in float32 over the parts' keys, one part after the other. `mask` is [tokens, all the keys].
+    """Attend in float32 to the keys of all parts, in their order. `mask` is [tokens, all the keys].
 
-    A part is [key or value, key heads, owners, keys, head size]. The tokens are divided evenly among its owners.
+    A part is [key or value, key heads, groups, keys, head size]. The tokens are divided evenly among its groups.
     """
     tokens, _, size = query.shape
     key_heads = parts[0].size(1)

@@ -52,14 +52,14 @@ _RAY_DEFAULTS = {
 class Launch:
     argv: list[str]
     variables: dict[str, str]
-    """To add to the environment. The key is not among them."""
+    """The variables to add to the environment. The API key is not among them."""
 
 
 @dataclass(frozen=True)
 class Serving:
     model: str
-    budget: int
-    """The judge's own length budget, which is the context unless `max_length` is given."""
+    default_length: int
+    """The judge's default `max_length`. It sets the context length, unless `max_length` is given."""
     gpus: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
@@ -124,17 +124,17 @@ class Serving:
         return argv
 
     def _fingerprint(self, weights: str, extra_flags: Flags) -> str:
-        """A name for all that can change the results. Users' caches are keyed by it, so its inputs must stay."""
-        significant = sorted((flag, values) for flag, values in extra_flags.items() if not flag.startswith(_HARMLESS))
-        return WEIGHTS_PREFIX + key_of([weights, self.fp8, significant]).hex()
+        """Return a name for all that can change the results. It keys users' caches, so don't change its inputs."""
+        relevant = sorted((flag, values) for flag, values in extra_flags.items() if not flag.startswith(_HARMLESS))
+        return WEIGHTS_PREFIX + key_of([weights, self.fp8, relevant]).hex()
 
     def _context(self, config: Mapping[str, int]) -> int:
         if self.max_length:
             return self.max_length
-        return min(self.budget, config.get("max_position_embeddings", self.budget))
+        return min(self.default_length, config.get("max_position_embeddings", self.default_length))
 
     def _count_gpus(self, environment: Mapping[str, str]) -> int:
-        """Those that this machine gives to the judge. Without Ray, 0 leaves vLLM its default, which is the first."""
+        """Count the GPUs that this machine gives the judge. Without Ray, 0 lets vLLM use its default, the first."""
         if self.gpus is None:
             return _count_visible_gpus(environment) if self.ray else 0
         gpus = self.gpus.split(",")
@@ -145,26 +145,34 @@ class Serving:
     def _gpus_per_replica(self, config: Mapping[str, object], gpus: int) -> int:
         if self.tensor_parallel:
             return self.tensor_parallel
-        # The 8x7B has 87 GiB of 16-bit weights, more than an 80 GB GPU holds.
+        # Prometheus 2 8x7B has 87 GiB of 16-bit weights, more than an 80 GB GPU holds.
         needs_two = "num_local_experts" in config and not self.fp8
         may_have_two = self.ray or gpus > 1
         return 2 if needs_two and may_have_two else 1
 
     def _replicas(self, tensor_parallel: int, gpus: int) -> tuple[int, int]:
-        """In all, and on this machine."""
-        room, spare_gpus = divmod(gpus, tensor_parallel)
+        """Return the number of replicas in all, and on this machine."""
+        fitting, spare_gpus = divmod(gpus, tensor_parallel)
         if self.ray:
             if self.replicas is None:
                 raise InputError("--ray needs --replicas, the number of replicas on all machines together.")
-            return self.replicas, min(self.replicas, room)
+            return self.replicas, min(self.replicas, fitting)
         if spare_gpus:
             raise InputError(f"{gpus} GPUs don't divide into replicas of {tensor_parallel}. Set --tensor-parallel.")
-        replicas = self.replicas or max(1, room)
+        replicas = self.replicas or max(1, fitting)
         return replicas, replicas
 
 
+def key_to_listen_on(host: str, environment: Mapping[str, str]) -> str:
+    """Return the API key that a server on `host` must require. Raise if there is none, unless `host` is loopback."""
+    key = environment.get(Source.key_variable, "").strip()
+    if not key and not _is_loopback(host):
+        raise InputError(f"Other machines can reach {host}, so it needs a key. Set {Source.key_variable}.")
+    return key
+
+
 def _count_visible_gpus(environment: Mapping[str, str]) -> int:
-    """Without torch, which this environment may lack."""
+    """Count the GPUs without torch, which this environment may lack."""
     if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(gpu not in ("", "-1") for gpu in visible.split(","))
     if not shutil.which("nvidia-smi"):
@@ -202,14 +210,6 @@ def _refuse_reserved(flags: Flags) -> None:
             # vLLM also takes abbreviations, such as --hos. Those of one letter are ambiguous.
             if reserved.startswith(flag) and len(flag) > len("--h"):
                 raise InputError(f"{reserved} can't be passed on to vLLM: {advice}.")
-
-
-def key_to_listen_on(host: str, environment: Mapping[str, str]) -> str:
-    """The key that a server must ask for, which may be empty only on loopback."""
-    key = environment.get(Source.key_variable, "").strip()
-    if not key and not _is_loopback(host):
-        raise InputError(f"Other machines can reach {host}, so it needs a key. Set {Source.key_variable}.")
-    return key
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""Running vLLM as a child that never outlives us."""
+"""Running vLLM as a child process that never outlives this one."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from prometheus_reward.errors import InputError, JudgeError
 logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 20
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-# Waits for its input to close, which happens however we die, kill -9 included. Then it ends vLLM's process group.
+# This program waits for its input to close, which happens even after kill -9. Then it ends vLLM's process group.
 _REAPER = f"""
 import contextlib, os, signal, sys, time
 sys.stdin.read()
@@ -35,7 +35,7 @@ with contextlib.suppress(ProcessLookupError):
 
 
 def serve(launch: Launch, host: str, port: int) -> None:
-    """Until vLLM ends or we are told to stop."""
+    """Run vLLM until it ends or a signal tells us to stop."""
     program = _find_program(launch.argv[0])
     _check_free(host, port)
     _exit_on_stop_signals()
@@ -50,13 +50,13 @@ def serve(launch: Launch, host: str, port: int) -> None:
         raise JudgeError(f"vLLM ended with status {vllm.wait()}. Its log above gives the cause.")
     finally:
         assert reaper.stdin is not None
-        reaper.stdin.close()  # The reaper now ends vLLM.
+        reaper.stdin.close()  # This makes the reaper end vLLM.
         vllm.wait()
         reaper.wait()
 
 
 def _find_program(name: str) -> str:
-    """Beside this Python first, since its environment may not be activated."""
+    """Look beside this Python first, since its environment may not be activated, and then on the PATH."""
     folders = [str(Path(sys.executable).parent), *os.get_exec_path()]
     program = shutil.which(name, path=os.pathsep.join(folders))
     if program is None:
@@ -74,13 +74,13 @@ def _environment(launch: Launch) -> dict[str, str]:
 
 def _exit_on_stop_signals() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        # An ignored signal stays ignored, for nohup. Not SIGINT, which shells ignore in every background job.
+        # An ignored signal stays ignored, for nohup. SIGINT is the exception: shells ignore it in background jobs.
         if stop == signal.SIGINT or signal.getsignal(stop) != signal.SIG_IGN:
             signal.signal(stop, lambda *_: sys.exit(0))
 
 
 def _check_free(host: str, port: int) -> None:
-    """vLLM shares a port that is in use, and requests would then go to either model."""
+    """Raise if the port is in use. vLLM would share it, and requests would then go to either model."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

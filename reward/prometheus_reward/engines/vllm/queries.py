@@ -1,4 +1,4 @@
-"""Requests to /v1/completions, and reading their answers."""
+"""Requests to /v1/completions, and parsing their responses."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from prometheus_reward.engines import Request, Sample, Sampling
 from prometheus_reward.engines.vllm.server import BadResponse, Server
+from prometheus_reward.runtime import in_batches
 
 # Every field is given, since the model's generation_config.json would fill in those left out.
 _PLAIN_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
@@ -21,7 +22,7 @@ _READ_LABELS = {
 
 @dataclass(frozen=True)
 class Query[T]:
-    """What to ask about each prompt of a request, and how to read one choice of the answer."""
+    """What to ask about each prompt of a request, and how to parse one choice of the response."""
 
     fields: dict[str, Any]
     parse: Callable[[dict[str, Any]], T]
@@ -32,7 +33,7 @@ class Query[T]:
     async def post(
         self, server: Server, model: str, requests: Sequence[Request], rank: int | None = None
     ) -> list[list[T]]:
-        """Each prompt's parsed choices."""
+        """Send the prompts, and return each one's parsed choices."""
         prompts = [request.tokens for request in requests]
         response = await server.call("/v1/completions", {**self.fields, "model": model, "prompt": prompts}, rank)
         per_prompt = self.fields.get("n", 1)
@@ -43,7 +44,7 @@ class Query[T]:
             parsed = [self.parse(choice) for choice in choices]
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise BadResponse(f"{server.url} sent an unusable answer ({error!r})") from error
-        return [parsed[start : start + per_prompt] for start in range(0, len(parsed), per_prompt)]
+        return list(in_batches(parsed, per_prompt))
 
 
 def read_query(labels: Sequence[int]) -> Query[list[float]]:

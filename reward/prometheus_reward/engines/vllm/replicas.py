@@ -1,4 +1,4 @@
-"""Spreading requests over the replicas of one model, and outliving their failures."""
+"""Spreading requests over a model's replicas, surviving their failures, and checking that their weights agree."""
 
 import asyncio
 import itertools
@@ -27,62 +27,14 @@ from prometheus_reward.runtime import short_digest
 
 logger = logging.getLogger(__name__)
 
-
 _TOKENIZER_PROBE = "###Feedback: Ünïcode, 数字 1234 and\n\n\tcode(x) {y} don't all split alike. [RESULT] 4 [RESULT] A"
 _REMEMBERED_GROUPS = 16384
 _RECHECK_SECONDS = 1.0
 _REQUESTS_PER_RANK = 96
 # Loads within this many tokens count as equal. The group's hash then decides, so that all processes choose alike.
 _LOAD_STEP = 2048
-
-
 # A run sends many thousands of probes, so one stray result, or one failure, must decide nothing.
 _TRIES = 5
-
-
-class OtherWeights(JudgeError):
-    """A server answers the probe differently than the first one did."""
-
-
-class WeightsWatch:
-    """vLLM names no weights, and a restart may pass between two requests. So a probe follows the answers."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._probe = Probe(tokenizer)
-        self._query = read_query(self._probe.labels)
-        self._expected: list[list[float]] | None = None
-        self._one_at_a_time: dict[Server, asyncio.Lock] = {}
-        self._next_check: dict[Server, asyncio.Task[None]] = {}
-
-    async def confirm(self, server: Server, model: str) -> None:
-        """Wait for a probe that is sent after this call began. All who wait meanwhile share that one probe."""
-        if server not in self._next_check:
-            check = self._next_check[server] = asyncio.create_task(self._check_in_turn(server, model))
-            check.add_done_callback(asyncio.Task.exception)  # All its callers may have been cancelled.
-        await asyncio.shield(self._next_check[server])
-
-    async def _check_in_turn(self, server: Server, model: str) -> None:
-        async with self._one_at_a_time.setdefault(server, asyncio.Lock()):
-            del self._next_check[server]
-            for _ in range(_TRIES):
-                log_probs = await self._ask(server, model)
-                self._expected = self._expected or log_probs
-                if Probe.agree(log_probs, self._expected):
-                    return
-        raise OtherWeights(
-            f"{server.url} serves other weights under the name {model} than this job began with: it gives other "
-            "probabilities on a test prompt. Serve one model on all replicas, and keep it until the job ends."
-        )
-
-    async def _ask(self, server: Server, model: str) -> list[list[float]]:
-        for _ in range(_TRIES):
-            try:
-                return [choices[0] for choices in await self._query.post(server, model, self._probe.requests)]
-            except ServerDown:
-                raise
-            except TransientError as error:
-                last_error = error
-        raise last_error
 
 
 @dataclass(eq=False)
@@ -92,9 +44,9 @@ class Replica:
     server: Server
     rank: int | None
     name: str
-    """The model's name there."""
+    """The model's name on that server."""
     load: int = 0
-    """The tokens given to it and not yet answered."""
+    """How many tokens its unanswered requests have."""
     avoid_until: float = 0
     """After a busy or bad response, other replicas are preferred until this time."""
     slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_REQUESTS_PER_RANK))
@@ -103,9 +55,8 @@ class Replica:
 class Replicas:
     model: ServedModel
     tokenizer: Tokenizer
-    _weights: WeightsWatch
     weighs_load = True
-    """Each process sees only its own load. Without it a group's hash decides, alike in all."""
+    """Whether to prefer idle replicas. Each process sees only its own load, so without this they all choose alike."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -125,7 +76,7 @@ class Replicas:
             self.tokenizer = await asyncio.to_thread(Tokenizer, source, self._source.chat_template)
         except InputError as error:
             raise InputError(f"{error} The client needs the served model's tokenizer: pass `tokenizer`.") from error
-        self._weights = WeightsWatch(self.tokenizer)
+        self._weights = _WeightsCheck(self.tokenizer)
         self._checks = {server: asyncio.create_task(self._admit_when_ready(server)) for server in self._servers}
         await asyncio.wait(self._checks.values(), timeout=3)
         await self.retry(self._require_a_server)
@@ -136,13 +87,13 @@ class Replicas:
         return len(self._servers) * self.model.ranks
 
     def assign_all(self, groups: Sequence[tuple[int, int]]) -> list[Replica | None]:
-        """The replica for each of several groups, given with their tokens, that are about to be sent together."""
+        """Choose a replica for each of several `(group, tokens)` that are about to be sent together."""
         replicas = []
         for group, tokens in groups:
             replica = self._assign(group)
             replicas.append(replica)
             if replica is not None:
-                replica.load += tokens  # For now, so that the next group goes elsewhere.
+                replica.load += tokens  # This is temporary, so that the next group goes elsewhere.
         # `send` counts the tokens when they really go out.
         for replica, (_, tokens) in zip(replicas, groups, strict=True):
             if replica is not None:
@@ -150,7 +101,7 @@ class Replicas:
         return replicas
 
     async def send[T](self, group: int, tokens: int, request: Callable[[Replica], Awaitable[T]]) -> T:
-        """One try at `request`, on the group's replica."""
+        """Try `request` once, on the group's replica."""
         replica = self._assign(group)
         await self._require_a_server()
         assert replica is not None
@@ -162,7 +113,7 @@ class Replicas:
                 answer = await request(replica)
             await self._confirm_weights(replica.server, replica.name)
             return answer
-        except OtherWeights:
+        except _WeightsChanged:
             self._up.pop(replica.server, None)
             raise
         except ServerDown as error:
@@ -183,7 +134,7 @@ class Replicas:
         return await retry_until_deadline(attempt, self._source.deadline)
 
     def _assign(self, group: int) -> Replica | None:
-        """The replica that has the group's prefix cached, else the least loaded. None if all are down."""
+        """Return the replica that has the group's prefix cached, or else the least loaded, or None if all are down."""
         self._last_use = now = time.monotonic()
         self._recheck_down_servers()
         replica = self._assignments.pop(group, None)
@@ -200,7 +151,8 @@ class Replicas:
         def cost(replica: Replica) -> tuple[bool, int, int]:
             is_avoided = replica.avoid_until > now
             load = replica.load // _LOAD_STEP if self.weighs_load else 0
-            return is_avoided, load, _rendezvous_hash(group, replica)
+            rendezvous_hash = short_digest(f"{replica.server.url} {replica.rank}".encode(), seed=group)
+            return is_avoided, load, rendezvous_hash
 
         return min(itertools.chain(*self._up.values()), key=cost, default=None)
 
@@ -234,7 +186,7 @@ class Replicas:
         return replica in self._up.get(replica.server, ())
 
     async def _require_a_server(self) -> None:
-        """Raise what a background check found, once, or the latest error if no server is up."""
+        """Raise a fatal error that a background check found (only once), or the latest error if no server is up."""
         if self._fatal_error is not None:
             fatal, self._fatal_error = self._fatal_error, None
             raise fatal
@@ -242,7 +194,7 @@ class Replicas:
             raise self._outage()
 
     def _outage(self) -> TransientError:
-        """The error for a request that finds its server out of use."""
+        """Return the error for a request whose server is out of use."""
         error_type = Refused if isinstance(self._last_error, Refused) else ServerDown
         return error_type(str(self._last_error or "no server is ready"))
 
@@ -288,8 +240,53 @@ class Replicas:
         await self._confirm_weights(server, model.names[0])
 
     async def _confirm_weights(self, server: Server, name: str) -> None:
-        if self.model.fingerprint is None:  # With one, every request names the weights.
+        if self.model.fingerprint is None:  # With a fingerprint, every request names the weights.
             await self._weights.confirm(server, name)
+
+
+class _WeightsChanged(JudgeError):
+    """A server gives other results on the probe than the first one did."""
+
+
+class _WeightsCheck:
+    """Probes a server after each response, since vLLM doesn't name its weights and may restart between requests."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._probe = Probe(tokenizer)
+        self._query = read_query(self._probe.labels)
+        self._expected: list[list[float]] | None = None
+        self._one_at_a_time: dict[Server, asyncio.Lock] = {}
+        self._next_check: dict[Server, asyncio.Task[None]] = {}
+
+    async def confirm(self, server: Server, model: str) -> None:
+        """Wait for a probe that is sent after this call began. Calls that wait at the same time share one probe."""
+        if server not in self._next_check:
+            check = self._next_check[server] = asyncio.create_task(self._check_in_turn(server, model))
+            check.add_done_callback(asyncio.Task.exception)  # All its callers may have been cancelled.
+        await asyncio.shield(self._next_check[server])
+
+    async def _check_in_turn(self, server: Server, model: str) -> None:
+        async with self._one_at_a_time.setdefault(server, asyncio.Lock()):
+            del self._next_check[server]
+            for _ in range(_TRIES):
+                log_probs = await self._ask(server, model)
+                self._expected = self._expected or log_probs
+                if Probe.agree(log_probs, self._expected):
+                    return
+        raise _WeightsChanged(
+            f"{server.url} serves other weights under the name {model} than this job began with: it gives other "
+            "probabilities on a test prompt. Serve one model on all replicas, and keep it until the job ends."
+        )
+
+    async def _ask(self, server: Server, model: str) -> list[list[float]]:
+        for _ in range(_TRIES):
+            try:
+                return [choices[0] for choices in await self._query.post(server, model, self._probe.requests)]
+            except ServerDown:
+                raise
+            except TransientError as error:
+                last_error = error
+        raise last_error
 
 
 def _replicas_of(server: Server, model: ServedModel) -> list[Replica]:
@@ -298,7 +295,3 @@ def _replicas_of(server: Server, model: ServedModel) -> list[Replica]:
     if model.ranks == 1:
         return [Replica(server, None, name)]
     return [Replica(server, rank, name) for rank in range(model.ranks)]
-
-
-def _rendezvous_hash(group: int, replica: Replica) -> int:
-    return short_digest(f"{replica.server.url} {replica.rank}".encode(), seed=group)

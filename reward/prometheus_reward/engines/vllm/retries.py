@@ -1,4 +1,4 @@
-"""Trying a request again while a server's trouble may pass."""
+"""Retrying requests, for as long as a server may recover."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,7 @@ from prometheus_reward.errors import JudgeUnavailable
 
 _backoff = tenacity.wait_random_exponential(multiplier=0.05, max=5)
 _short_backoff = tenacity.wait_random_exponential(multiplier=0.02, max=0.5)
-# A server that is starting or overloaded doesn't answer 302 or 405, so these aren't worth the whole deadline.
+# A server that is starting or overloaded doesn't answer 302 or 405, so refusals aren't retried until the deadline.
 _MAX_REFUSALS_IN_A_ROW = 40  # About 10 s.
 
 

@@ -17,7 +17,7 @@ from prometheus_reward.engines import Source
 from prometheus_reward.errors import InputError, JudgeError
 from prometheus_reward.runtime import printable
 
-MIN_VERSION = Version("0.26")
+_MIN_VERSION = Version("0.26")
 WEIGHTS_PREFIX = "weights-"
 """`prometheus-reward serve` also serves the model under this prefix and its weights' fingerprint."""
 _NO_LIMIT = 2**30  # For entries that state no context length, such as adapters.
@@ -25,7 +25,7 @@ _TRIES_FOR_CHECK = 12
 
 
 class TransientError(Exception):
-    """Worth another try."""
+    """An error that may pass, so that the request is worth another try."""
 
 
 class ServerDown(TransientError):
@@ -41,11 +41,11 @@ class ServerBusy(TransientError):
 
 
 class BadResponse(TransientError):
-    """The server failed or answered nonsense, through its own fault or the request's."""
+    """The server failed or sent an unusable response, through its own fault or the request's."""
 
 
 class Refused(BadResponse):
-    """A redirect, or a status that calls the request wrong. A proxy or a passing state may give one too."""
+    """The server redirected the request or called it wrong. A proxy or a temporary state can cause that too."""
 
 
 class KeyRefused(Refused):
@@ -57,16 +57,16 @@ class ModelUnknown(Refused):
 
 
 class PromptsFailed(Exception):
-    """A bad response from a server that can do other prompts."""
+    """The server failed on these prompts, although it can handle others."""
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What a server serves."""
+    """A model as its server describes it."""
 
     names: tuple[str, ...]
     root: str
-    """The hub name or folder that it was loaded from."""
+    """The hub name or folder that the model was loaded from."""
     context: int
     ranks: int
     """The number of data-parallel ranks."""
@@ -85,8 +85,8 @@ class Server:
         return self._json(await self._send(route, body, rank))
 
     async def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """A call that checks the server. It raises `Refused` only if that isn't by chance."""
-        return self._json(await self._insist(route, body))
+        """Make a call that checks the server. Refusals are retried, so `Refused` means that it refuses consistently."""
+        return self._json(await self._send_until_accepted(route, body))
 
     def _json(self, response: httpx.Response) -> Any:
         try:
@@ -95,7 +95,7 @@ class Server:
             raise BadResponse(f"{self.url} sent invalid JSON") from error
 
     async def describe(self, model: str | None) -> ServedModel:
-        """What the server says about `model`, or about its only model."""
+        """Return what the server says about `model`, or about its only model."""
         try:
             listed = (await self.ask("/v1/models"))["data"]
             version = Version((await self.ask("/version"))["version"])
@@ -106,8 +106,8 @@ class Server:
             raise
         except (Refused, LookupError, TypeError, ValueError) as error:
             raise InputError(f"{self.url} doesn't answer as vLLM does ({error}). Check the address.") from error
-        if version < MIN_VERSION:
-            raise JudgeError(f"{self.url} runs vLLM {version}. Exact label probabilities need {MIN_VERSION} or later.")
+        if version < _MIN_VERSION:
+            raise JudgeError(f"{self.url} runs vLLM {version}. Exact label probabilities need {_MIN_VERSION} or later.")
         if len(roots) != 1:
             served = ", ".join(entry["id"] for entry in listed if not entry["id"].startswith(WEIGHTS_PREFIX))
             if model:
@@ -116,16 +116,16 @@ class Server:
         return ServedModel(tuple(entry["id"] for entry in entries), roots.pop(), context, await self._count_ranks())
 
     async def _count_ranks(self) -> int:
-        """The number of data-parallel ranks, which only the metrics tell."""
+        """Return the number of data-parallel ranks, which only the metrics reveal."""
         try:
-            metrics = (await self._insist("/metrics")).text
+            metrics = (await self._send_until_accepted("/metrics")).text
         except Refused:
             return 1
         # Most metrics have a series only for ranks that have served. The sleep state has one for each from the start.
         ranks = set(re.findall(r'^vllm:\w+\{(?:[^}]*,)?engine="(\d+)"', metrics, re.MULTILINE))
         return max(1, len(ranks))
 
-    async def _insist(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
+    async def _send_until_accepted(self, route: str, body: dict[str, Any] | None = None) -> httpx.Response:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Refused),
             wait=tenacity.wait_fixed(0.03),

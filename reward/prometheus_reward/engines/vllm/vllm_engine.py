@@ -11,10 +11,10 @@ from prometheus_reward.engines.vllm.replicas import Replica, Replicas
 from prometheus_reward.engines.vllm.retries import retry_times
 from prometheus_reward.engines.vllm.server import BadResponse, PromptsFailed
 from prometheus_reward.errors import Failure
-from prometheus_reward.runtime import loop
+from prometheus_reward.runtime import in_batches, loop
 
 _MAX_PROMPTS = 1024
-# Bad responses to one request, from a server that otherwise works, before a batch is halved or a lone prompt given up.
+# How often a request is tried on a server that otherwise works, before a batch is halved or a lone prompt is given up.
 _TRIES_FOR_BATCH = 3
 _TRIES_FOR_PROMPT = 10
 
@@ -67,20 +67,16 @@ class VLLMEngine:
         return list(itertools.chain(*outcomes))
 
     def _batches_by_replica(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The requests' indexes, in batches that each go to one replica. A group stays together."""
+        """Return the requests' indices, in batches that each go to one replica. A group stays together."""
         runs = [list(run) for _, run in itertools.groupby(range(len(requests)), lambda index: requests[index].group)]
         groups = [(requests[run[0]].group, _count_tokens(requests[index] for index in run)) for run in runs]
         by_replica: dict[Replica | None, list[int]] = {}
         for replica, run in zip(self._replicas.assign_all(groups), runs, strict=True):
             by_replica.setdefault(replica, []).extend(run)
-        return [
-            indexes[start : start + _MAX_PROMPTS]
-            for indexes in by_replica.values()
-            for start in range(0, len(indexes), _MAX_PROMPTS)
-        ]
+        return [batch for indices in by_replica.values() for batch in in_batches(indices, _MAX_PROMPTS)]
 
     async def _complete[T](self, requests: list[Request], query: Query[T]) -> list[list[T] | Failure]:
-        """Each prompt's parsed choices. vLLM fails a whole request for one bad prompt, so halving finds it."""
+        """Return each prompt's parsed choices. vLLM fails a whole request for one bad prompt, so halving finds it."""
         post = functools.partial(_post, requests, query)
         send = functools.partial(self._replicas.send, requests[0].group, _count_tokens(requests), post)
         tries = _TRIES_FOR_PROMPT if len(requests) == 1 else _TRIES_FOR_BATCH
