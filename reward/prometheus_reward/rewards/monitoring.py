@@ -1,4 +1,4 @@
-"""What a reward function logs, and stopping a run in which most completions fail."""
+"""The metrics and columns that a reward function logs, and the check that stops a run if most completions fail."""
 
 import contextlib
 import logging
@@ -9,20 +9,19 @@ from collections.abc import Sequence
 
 from prometheus_reward.errors import JudgeError
 from prometheus_reward.judging import Breakdown
-from prometheus_reward.rewards.scoring import Outcome
-from prometheus_reward.rows import Conversation, MaybeAnswer, MaybeTask, Task
+from prometheus_reward.rewards.scoring import Outcome, RewardRow
+from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import printable
 
 logger = logging.getLogger(__name__)
 
-
-# MLflow, the strictest of the trackers, refuses other characters and names over 250.
+# MLflow, the strictest of the trackers, refuses a name with other characters, or with more than 250.
 _NOT_IN_A_NAME = re.compile(r"[^\w:-]+")
 _MAX_NAME = 200
 
 
-def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer]) -> dict[str, float]:
-    """A batch's figures. One that the batch doesn't define is left out."""
+def metrics(outcomes: Sequence[Outcome], rows: Sequence[RewardRow], every_criterion: bool) -> dict[str, float]:
+    """Return a batch's metrics by name. One that is undefined for this batch is left out."""
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
     empty, forged = failures.count("empty"), failures.count("forged_verdict")
     figures = {
@@ -36,32 +35,28 @@ def metrics(outcomes: Sequence[Outcome], answers: Sequence[MaybeAnswer]) -> dict
         figures["label_mass"] = statistics.fmean(masses)
     rewards = [outcome.reward for outcome in outcomes if outcome.reward is not None]
     lengths = [
-        len(answer.text)
-        for answer, outcome in zip(answers, outcomes, strict=True)
-        if outcome.reward is not None and isinstance(answer, Conversation)
+        len(row.answer.text)
+        for row, outcome in zip(rows, outcomes, strict=True)
+        if outcome.reward is not None and isinstance(row.answer, Conversation)
     ]
-    with contextlib.suppress(statistics.StatisticsError):  # Too few rewards, or all equal.
+    with contextlib.suppress(statistics.StatisticsError):  # There are too few rewards, or they are all equal.
         figures["mean"] = statistics.fmean(rewards)
         figures["spread"] = statistics.pstdev(rewards)
         figures["length_correlation"] = statistics.correlation(rewards, lengths)
-    return figures
 
-
-def breakdown(outcomes: Sequence[Outcome], tasks: Sequence[MaybeTask], every_criterion: bool) -> dict[str, float]:
-    """The mean reward under each weighted rubric and each tag, and how often each criterion is met."""
-    parts = Breakdown()
-    for outcome, task in zip(outcomes, tasks, strict=True):
-        if isinstance(task, Task):
-            parts.add(task.prompt, outcome.rubrics, outcome.criteria)
-    figures = {}
-    for kind, means in parts.means(every_criterion).items():
+    # Add the mean reward under each weighted rubric and each tag, and how often each criterion is met.
+    breakdown = Breakdown()
+    for row, outcome in zip(rows, outcomes, strict=True):
+        if isinstance(row.task, Task):
+            breakdown.add(row.task.prompt, outcome.rubrics, outcome.criteria)
+    for kind, means in breakdown.means(every_criterion).items():
         for name, mean in means.items():
             figures[f"{kind}/{_NOT_IN_A_NAME.sub(' ', name)[:_MAX_NAME].strip()}"] = mean
     return figures
 
 
 def columns(outcomes: Sequence[Outcome]) -> dict[str, list[str]]:
-    """What stands beside each logged completion."""
+    """Return the columns to show beside the completions in TRL's table of them."""
     return {
         "critique": [outcome.critique for outcome in outcomes],
         "parts": [_parts_in_words(outcome) for outcome in outcomes],
@@ -78,7 +73,7 @@ def _parts_in_words(outcome: Outcome) -> str:
 
 
 class FailureWatch:
-    """Counts the failures among the last `window` rows. A batch that is larger than that counts whole."""
+    """A count of the failures among the last `window` rows, or among the last batch if that is larger."""
 
     def __init__(self, max_rate: float, window: int = 128) -> None:
         self._max_rate, self._window = max_rate, window
@@ -112,7 +107,7 @@ class FailureWatch:
         )
 
     def log_errors(self, outcomes: Sequence[Outcome]) -> None:
-        """Log the 1st, 2nd, 4th and so on of each kind, since a missing reward doesn't say why it is missing."""
+        """Log the 1st, 2nd, 4th, 8th... error of each kind, since a missing reward doesn't say why it is missing."""
         for error in (outcome.error for outcome in outcomes if outcome.error and not outcome.failure):
             kind = error.partition(":")[0]
             self._errors[kind] += 1

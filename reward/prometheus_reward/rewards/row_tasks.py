@@ -1,6 +1,5 @@
-"""The task that a trainer's row is judged by: read from its columns, and with some criteria dropped if asked."""
+"""Reading the task that a trainer's row is judged by, and dropping some of its checklist's criteria at random."""
 
-import itertools
 import logging
 import random
 from collections.abc import Mapping, Sequence
@@ -8,13 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prometheus_reward.errors import Failure, InputError, SettingNeeded
+from prometheus_reward.rewards.scoring import RewardRow, groups_of
 from prometheus_reward.rows import (
     REFERENCE_COLUMNS,
     TASK_COLUMNS,
     AnyRubric,
     Checklist,
     ColumnMap,
-    MaybeAnswer,
     MaybeTask,
     Task,
     WeightedRubrics,
@@ -27,13 +26,14 @@ from prometheus_reward.runtime import key_of
 
 logger = logging.getLogger(__name__)
 
-
 _PASSED_BY_TRAINERS = ("prompt", "tools", "chat_template_kwargs", "completion_ids", "environments")
 _MISSING = object()
 
 
 @dataclass
 class DatasetColumns:
+    """A reader of tasks from a dataset's rows. At the first row it logs the rubric and the columns that go unused."""
+
     column_map: ColumnMap
     read_elsewhere: Sequence[str]
     """Columns that are in use, although no task is read from them."""
@@ -43,7 +43,6 @@ class DatasetColumns:
         self.column_map.check_names(TASK_COLUMNS)
 
     def task(self, row: Mapping[str, Any], rubric: AnyRubric | None) -> MaybeTask:
-        """The first call logs the rubric in force, and the columns that are not read."""
         found = self.column_map.find(row)
         unused = self.column_map.unused(row, [*found.values(), *_PASSED_BY_TRAINERS, *self.read_elsewhere])
         values = {ours: at_path(row, path) for ours, path in found.items()}
@@ -74,40 +73,39 @@ class DatasetColumns:
         partly_read = {path.partition(".")[0] for path in found.values()}
         if names := [name for name in unused if name not in partly_read]:
             sentences.append(unused_in_words(names))
-        # It is a warning because Python shows nothing lower unless it is asked to.
+        # This is a warning because by default Python shows no lower level.
         logger.warning("%s", " ".join(sentences))
 
 
-def with_criteria_dropped(
-    tasks: Sequence[MaybeTask], answers: Sequence[MaybeAnswer], share: float, seed: int
-) -> list[MaybeTask]:
-    """A group gets one mask, or its rewards couldn't be compared.
+def with_criteria_dropped(rows: Sequence[RewardRow], share: float, seed: int) -> list[RewardRow]:
+    """Drop a share of each checklist's criteria. A group's rows lose the same ones, so that their rewards compare.
 
-    The mask is drawn from the group's answers. So it differs each time that a prompt is sampled, and is the same on all
+    The draw is seeded by the group's answers. So it differs each time that a prompt is sampled, and is the same on all
     ranks and after a resume.
     """
-    results: list[MaybeTask] = []
-    for task, rows in itertools.groupby(zip(tasks, answers, strict=True), key=lambda row: row[0]):
-        group = sorted(repr(answer) for _, answer in rows)
+    results = []
+    for group in groups_of(rows):
+        task = group[0].task
         if isinstance(task, Task):
-            rng = random.Random(key_of([seed, task.prompt.text, group]))
-            task = replace(task, rubric=_thinned(task.rubric, share, rng))
-        results += [task] * len(group)
+            answers = sorted(repr(row.answer) for row in group)
+            rng = random.Random(key_of([seed, task.prompt.text, answers]))
+            task = replace(task, rubric=_drop_from_rubric(task.rubric, share, rng))
+        results += [replace(row, task=task) for row in group]
     return results
 
 
-def _thinned(rubric: AnyRubric, share: float, rng: random.Random) -> AnyRubric:
+def _drop_from_rubric(rubric: AnyRubric, share: float, rng: random.Random) -> AnyRubric:
     if isinstance(rubric, WeightedRubrics):
-        thinned = [_sample(each, share, rng) if isinstance(each, Checklist) else each for each in rubric.rubrics]
-        return replace(rubric, rubrics=tuple(thinned))
-    return _sample(rubric, share, rng) if isinstance(rubric, Checklist) else rubric
+        parts = [_drop_from(each, share, rng) if isinstance(each, Checklist) else each for each in rubric.rubrics]
+        return replace(rubric, rubrics=tuple(parts))
+    return _drop_from(rubric, share, rng) if isinstance(rubric, Checklist) else rubric
 
 
-def _sample(checklist: Checklist, share: float, rng: random.Random) -> Checklist:
+def _drop_from(checklist: Checklist, share: float, rng: random.Random) -> Checklist:
     criteria = checklist.criteria
-    # Rounded at random, so that short lists lose their share too.
+    # The count is rounded at random, so that short lists lose their share too.
     count = max(1, int((1 - share) * len(criteria) + rng.random()))
-    # With only faults left, saying nothing of use would get the highest reward.
+    # One criterion that earns points must stay. With only faults left, saying nothing of use would score highest.
     needed = [i for i, each in enumerate(criteria) if each.points > 0]
     needed = needed or [i for i, each in enumerate(criteria) if each.points]
     kept = rng.sample(range(len(criteria)), count)

@@ -19,13 +19,13 @@ from prometheus_reward.runtime import Allowance, Ranks, loop
 
 logger = logging.getLogger(__name__)
 
-# Samples arrive as they end, so a rollout's empty ones all come first, and say nothing of the rest. The failure rate
+# Samples arrive as they finish, so a rollout's empty ones all come first, and say nothing of the rest. The failure rate
 # therefore counts only after more samples than a rollout has, or once the rest have had time to arrive.
 _WINDOW = 32768
 _SECONDS_FOR_A_ROLLOUT, _MIN_ROWS = 600, 1024
 _SECONDS_BETWEEN_LOGS = 60
-# Each criterion is a prompt of its own, with a copy of the row's tokens. This many characters of such prompts are in
-# memory at a time, which is thousands of usual rows.
+# Each criterion is a prompt of its own, with a copy of the row's tokens. At most this many characters of such prompts
+# are in memory at a time, which is enough for thousands of usual rows.
 _CHARACTERS_IN_PROGRESS = 2**25
 _CHARACTERS_OF_OUR_WORDING = 2000
 
@@ -36,19 +36,20 @@ class SampleNotJudged(JudgeError):
 
 @dataclass(frozen=True)
 class Scored:
+    """A sample's reward, and the figures to log for it. Every sample's `logs` has the same keys."""
+
     reward: float
     logs: dict[str, float]
-    """With the same keys for every sample."""
 
 
 class SampleReward(BaseJudgeReward):
-    """It takes the options of `JudgeReward`, but for those that need a whole group. Calls that overlap share batches.
+    """A reward for single samples, with those options of `JudgeReward` that need no group. Calls share batches.
 
-    A row that can't be judged gets the lowest reward, which its whole group shares, and is logged. Where the judge is
-    at fault, the call raises: any number would be charged to one completion.
+    A row that can't be judged is logged and gets the lowest reward, which is harmless since its whole group does too.
+    Where the judge is at fault the call raises, because any number would be charged to one completion.
     """
 
-    _IN_USE = ("label", "ground_truth", "reward_model", "extra_info", "raw_prompt")
+    _TRAINERS_COLUMNS = ("label", "ground_truth", "reward_model", "extra_info", "raw_prompt")
 
     def __init__(self, judge: Judge, *, max_failure_rate: float = 0.5, **options: Any) -> None:
         super().__init__(judge, **options)
@@ -63,21 +64,19 @@ class SampleReward(BaseJudgeReward):
         self._logged_at = time.monotonic()
         self._since_last_log: Counter[str] = Counter()
         self.stopped_by: str | None = None
-        """Once most rows have failed. It lasts, since these trainers may carry on after one error."""
+        """The error, once too many rows have failed. Every later call raises it, since a trainer may ignore one."""
 
     @loop.in_background
     async def score(self, row: Mapping[str, Any], completion: Text, sampled: Sampled | None = None) -> Scored:
-        """`row` has the prompt and the dataset's other columns. `sampled` is what the policy's tokenizer tells."""
+        """Judge one completion. `row` has the prompt and the dataset's other columns, and `sampled` its answer."""
         if self.stopped_by:
             raise JudgeError(self.stopped_by)
         self._check_columns(row)
         own = self._row(dict(row), completion, origin=[], sampled=sampled)
         judge = await connected(self.judge)
         judge.backend.share_with_other_clients()
-        scoring = self._scoring([own])
         async with self._in_progress.taking(_size_of(own.task, own.answer)):
-            results: Any = await scoring.judge(judge, Ranks(together=False))
-        [outcome] = scoring.outcomes(results)
+            [outcome] = await self._scoring(judge, [own], Ranks(together=False))
         self._log_rates(outcome)
         self._stop_if_most_fail(outcome)
         if outcome.is_judges_error:
@@ -87,7 +86,7 @@ class SampleReward(BaseJudgeReward):
         return Scored(self.failure_reward if reward is None else reward, self._logs(outcome))
 
     def _log_rates(self, outcome: Outcome) -> None:
-        """verl logs a reward's further keys only in validation, and would hide failures during training."""
+        """Log the failure rates now and then, since verl logs a reward's extra keys only in validation."""
         counts = self._since_last_log
         counts.update(samples=1, failed=bool(outcome.failure), unjudged=bool(outcome.error))
         counts.update(appeals=bool(outcome.appeals))
@@ -122,7 +121,7 @@ class SampleReward(BaseJudgeReward):
 
 
 def _size_of(task: MaybeTask, answer: MaybeAnswer) -> int:
-    """About how many characters the judge's prompts for this sample have."""
+    """Estimate how many characters the judge's prompts for this sample have."""
     if isinstance(task, Failure) or isinstance(answer, Failure):
         return 0
     prompts = sum(len(each.criteria) if isinstance(each, Checklist) else 1 for each in rubrics_in(task.rubric))

@@ -11,13 +11,10 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.rewards.scoring import Outcome
 from prometheus_reward.rows import MaybeAnswer, Text
 
-Origin = list[int]
-"""The batch's rows that one judged row stands for: one, or several that can't be told apart."""
-
 
 @dataclass(frozen=True)
 class Sampled:
-    """A completion as TRL passes it, and its answer as the policy's tokenizer and chat template tell it."""
+    """A completion as TRL passes it, and its answer as read with the policy's tokenizer and chat template."""
 
     completion: Text
     answer: MaybeAnswer
@@ -32,7 +29,7 @@ class SampledBatch:
     `current`, and traces its rows back to the batch's with `origins`.
     """
 
-    # This is no context variable, since a wrapper's own threads wouldn't inherit one.
+    # A context variable wouldn't do, since a wrapper's own threads wouldn't inherit it.
     current: ClassVar["SampledBatch | None"] = None
 
     def __init__(self, prompts: Sequence[Text], rows: Sequence[Sampled], is_training: bool) -> None:
@@ -40,16 +37,16 @@ class SampledBatch:
         self.is_training = is_training
         self.prompts = [_own_copy(prompt) for prompt in prompts]
         self.completions = [_own_copy(each.completion) for each in rows]
-        """These two are for the reward functions, which may edit them."""
+        """The prompts and completions are copies, since reward functions may edit them."""
         self.submissions: dict[Any, Any] = {}
-        """By reward, the judging that has begun and hasn't been collected."""
+        """For each reward, the judging that has begun and hasn't been collected."""
         self.failed = [False] * len(rows)
         self.unjudged = [False] * len(rows)
         self.needs_groups = False
         """Whether a reward compared completions within their groups."""
         self._as_sampled = (list(prompts), [each.completion for each in rows])
         self._texts = _texts(self.prompts, self.completions)
-        # They are held here too, since a wrapper may replace the lists' items, and a freed object's id is used again.
+        # This keeps the copies alive. A wrapper may replace the lists' items, and a freed object's id is used again.
         self._given = (tuple(self.prompts), tuple(self.completions))
         self._row_by_id = {id(each): row for side in self._given for row, each in enumerate(side)}
 
@@ -70,8 +67,11 @@ class SampledBatch:
         finally:
             SampledBatch.current = outer
 
-    def origins(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[Origin]:
-        """Find where a reward's rows come from. A wrapper may have left some out, reordered them or changed them."""
+    def origins(self, prompts: Sequence[Text], completions: Sequence[Text]) -> list[list[int]]:
+        """Return, for each row that a reward got, the batch's row that it came from, or all that look the same.
+
+        A wrapper may have left rows out, reordered them or changed them.
+        """
         if prompts is self.prompts and (prompts, completions) == self._as_sampled:
             return [[row] for row in range(len(self.rows))]
         for objects in (completions, prompts):
@@ -92,7 +92,8 @@ class SampledBatch:
             )
         return origins
 
-    def report(self, origin: Origin, outcome: Outcome) -> None:
+    def report(self, origin: list[int], outcome: Outcome) -> None:
+        """Mark the rows as failed or as unjudged, if the outcome says so."""
         for row in origin:
             if outcome.failure:
                 self.failed[row] = True
@@ -101,11 +102,11 @@ class SampledBatch:
 
 
 class _OwnText(str):
-    """Equal strings may be one object, but no two of these are."""
+    """A string with an identity of its own. Python may make equal plain strings one object."""
 
 
 def _own_copy(text: Text) -> Text:
-    """An object whose identity tells its row, and which a wrapper may edit without harm to the original."""
+    """Return a copy whose identity tells its row, and which a wrapper may edit without harm to the original."""
     return _OwnText(text) if isinstance(text, str) else copy.deepcopy(text)
 
 
@@ -114,7 +115,7 @@ def _texts(prompts: Sequence[Text], completions: Sequence[Text]) -> list[tuple[s
 
 
 def _last_text(text: Any) -> str:
-    """The same for messages and for the text that a wrapper took out of them."""
+    """Return the last message's text, so that a row is still recognised if a wrapper passes on only that."""
     if isinstance(text, list) and text and isinstance(text[-1], Mapping):
         return str(text[-1].get("content"))
     return str(text)

@@ -1,17 +1,17 @@
-"""The three ways to turn a training batch into rewards.
+"""The three ways to score a training batch: by grades, against a baseline, or by comparisons within each group.
 
-Each has two steps, so that ranks can share the work: `judge` does this rank's part, and `outcomes` takes the parts of
-all ranks, joined in rank order.
+Each way takes the rows of all ranks, and judges only this rank's share. Joined in rank order, the outcomes of all
+ranks line up with the rows.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from prometheus_reward.errors import InputError
-from prometheus_reward.judging import ConnectedJudge, Tournament
+from prometheus_reward.judging import ConnectedJudge
 from prometheus_reward.results import CriterionGrade, Grade, Verdict, reward_of
-from prometheus_reward.rows import Group, MaybeAnswer, MaybeTask, Task
+from prometheus_reward.rows import MaybeAnswer, MaybeTask, Task
 from prometheus_reward.runtime import Ranks
 
 GROUP_OF_ONE = (
@@ -21,8 +21,21 @@ GROUP_OF_ONE = (
 
 
 @dataclass(frozen=True)
+class RewardRow:
+    """One completion, with all that its reward depends on."""
+
+    task: MaybeTask
+    answer: MaybeAnswer
+    baseline: MaybeAnswer
+    penalty: float
+    """What the completion loses for its length, and for a missing end-of-sequence token."""
+    origin: list[int]
+    """The rows of the trainer's `SampledBatch` that this one stands for. It is empty outside our trainers."""
+
+
+@dataclass(frozen=True)
 class Outcome:
-    """One completion's result. Exactly one of `reward`, `failure` and `error` is set."""
+    """One completion's result, before penalties. Exactly one of `reward`, `failure` and `error` is set."""
 
     reward: float | None = None
     failure: str | None = None
@@ -32,87 +45,78 @@ class Outcome:
     label_mass: float | None = None
     critique: str = ""
     is_judges_error: bool = False
-    """Such an error may strike one completion of a group and spare the others."""
+    """Whether `error` lies with the judge, in which case it may hit one completion of a group and spare the others."""
     appeals: tuple[str, ...] = ()
     rubrics: Mapping[str, float] = field(default_factory=dict)
-    """The reward under each of several."""
+    """The reward under each of several weighted rubrics, by its name."""
     criteria: Sequence[CriterionGrade] = ()
 
 
-@dataclass(frozen=True)
-class Absolute:
-    """The expected grade."""
-
-    tasks: Sequence[MaybeTask]
-    answers: Sequence[MaybeAnswer]
-
-    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Grade]:
-        return await judge.grade(ranks.share(list(zip(self.tasks, self.answers, strict=True))))
-
-    def outcomes(self, grades: Sequence[Grade]) -> list[Outcome]:
-        return [_outcome(grade, grade.reward, failure=grade.rule or grade.error) for grade in grades]
+Scoring = Callable[[ConnectedJudge, list[RewardRow], Ranks], Awaitable[list[Outcome]]]
 
 
-@dataclass(frozen=True)
-class AgainstBaseline:
-    """The probability of beating the row's baseline completion."""
-
-    tasks: Sequence[MaybeTask]
-    answers: Sequence[MaybeAnswer]
-    baselines: Sequence[MaybeAnswer]
-
-    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Verdict]:
-        return await judge.compare(ranks.share(list(zip(self.tasks, self.answers, self.baselines, strict=True))))
-
-    def outcomes(self, verdicts: Sequence[Verdict]) -> list[Outcome]:
-        outcomes = []
-        for verdict in verdicts:
-            own_failure, baseline_failure = verdict.failures
-            if baseline_failure:
-                outcomes.append(Outcome(error=f"unusable baseline: {baseline_failure}"))
-            else:
-                outcomes.append(_outcome(verdict, verdict.p_a, failure=own_failure or verdict.error))
-        return outcomes
+async def by_grades(judge: ConnectedJudge, rows: list[RewardRow], ranks: Ranks) -> list[Outcome]:
+    """Score each completion by its expected grade."""
+    grades = await judge.grade([(row.task, row.answer) for row in ranks.share(rows)])
+    return [_outcome(grade, grade.reward, failure=grade.rule or grade.error) for grade in grades]
 
 
-class WithinGroup:
-    """The mean probability of beating the other completions of the same prompt, which stand next to each other."""
-
-    def __init__(self, tasks: Sequence[MaybeTask], answers: Sequence[MaybeAnswer]) -> None:
-        self._groups: list[Group] = []
-        for task, rows in itertools.groupby(zip(tasks, answers, strict=True), key=lambda row: row[0]):
-            self._groups.append((task, [answer for _, answer in rows]))
-        if any(isinstance(task, Task) and len(group) == 1 for task, group in self._groups):
-            raise InputError(GROUP_OF_ONE)
-
-    async def judge(self, judge: ConnectedJudge, ranks: Ranks) -> list[Outcome]:
-        """Ranks share whole groups, since a tournament's later rounds depend on its earlier ones."""
-        groups = ranks.share(self._groups)
-        outcomes = []
-        for (task, answers), tournament in zip(groups, await judge.tournaments(groups), strict=True):
-            failure = judge.task_failure(task, "pairwise")
-            error = failure.message if failure else tournament.error
-            outcomes += [Outcome(error=error)] * len(answers) if error else _outcomes_of(tournament, len(answers))
-        return outcomes
-
-    def outcomes(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        return list(outcomes)
-
-
-def _outcomes_of(tournament: Tournament, size: int) -> list[Outcome]:
-    rates = tournament.win_rates()
+async def against_baseline(judge: ConnectedJudge, rows: list[RewardRow], ranks: Ranks) -> list[Outcome]:
+    """Score each completion by its probability of beating the row's baseline."""
     outcomes = []
-    for i in range(size):
-        verdict, side = tournament.verdict_of(i) or (Verdict(), 0)
-        # One match says little of a rubric, and under each the win rates of a group average 0.5.
-        outcomes.append(_outcome(replace(verdict, rubrics={}), rates.get(i), tournament.failures.get(i), side))
+    for verdict in await judge.compare([(row.task, row.answer, row.baseline) for row in ranks.share(rows)]):
+        own_failure, baseline_failure = verdict.failures
+        if baseline_failure:
+            outcomes.append(Outcome(error=f"unusable baseline: {baseline_failure}"))
+        else:
+            outcomes.append(_outcome(verdict, verdict.p_a, failure=own_failure or verdict.error))
     return outcomes
 
 
-Scoring = Absolute | AgainstBaseline | WithinGroup
+async def within_groups(judge: ConnectedJudge, rows: list[RewardRow], ranks: Ranks) -> list[Outcome]:
+    """Score each completion by its mean probability of beating the others of its group."""
+    # A rank takes whole groups, since a tournament's later rounds depend on its earlier ones.
+    groups = [(group[0].task, [row.answer for row in group]) for group in ranks.share(groups_of(rows))]
+    outcomes = []
+    for (task, answers), tournament in zip(groups, await judge.tournaments(groups), strict=True):
+        failure = judge.task_failure(task, "pairwise")
+        if error := failure.message if failure else tournament.error:
+            outcomes += [Outcome(error=error)] * len(answers)
+            continue
+        rates = tournament.win_rates()
+        for i in range(len(answers)):
+            verdict, side = tournament.verdict_of(i) or (Verdict(), 0)
+            # Nothing is logged by rubric: one match says little, and a group's win rates always average 0.5.
+            outcomes.append(_outcome(replace(verdict, rubrics={}), rates.get(i), tournament.failures.get(i), side))
+    return outcomes
+
+
+def groups_of(rows: Sequence[RewardRow]) -> list[list[RewardRow]]:
+    """Split the rows into groups. A group is a run of neighbouring rows with the same task."""
+    return [list(group) for _, group in itertools.groupby(rows, key=lambda row: row.task)]
+
+
+def require_opponents(rows: Sequence[RewardRow]) -> None:
+    """Raise if a completion is alone in its group, so that there is nothing to compare it with."""
+    if any(len(group) == 1 and isinstance(group[0].task, Task) for group in groups_of(rows)):
+        raise InputError(GROUP_OF_ONE)
+
+
+def with_judge_errors_shared(outcomes: Sequence[Outcome], rows: Sequence[RewardRow]) -> list[Outcome]:
+    """Where the judge failed on one completion, give that error to its whole group.
+
+    Beside a second reward function TRL counts a missing reward as 0, which is harmless only if the group shares it.
+    """
+    result: list[Outcome] = []
+    for _, pairs in itertools.groupby(zip(outcomes, rows, strict=True), key=lambda pair: pair[1].task):
+        group = [outcome for outcome, _ in pairs]
+        error = next((outcome for outcome in group if outcome.is_judges_error), None)
+        result += [error] * len(group) if error else group
+    return result
 
 
 def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None, side: int = 0) -> Outcome:
+    """Return a completion's outcome. In a verdict, `side` is 0 if the completion was A, and 1 if it was B."""
     if result.blame in ("row", "judge"):
         return Outcome(error=result.error, is_judges_error=result.blame == "judge")
     # A verdict lists the critiques with A shown first, then those with B shown first.
@@ -131,16 +135,3 @@ def _outcome(result: Grade | Verdict, reward: float | None, failure: str | None,
         rubrics={} if failure else rubrics,
         criteria=criteria,
     )
-
-
-def whole_groups_unjudged(outcomes: Sequence[Outcome], tasks: Sequence[MaybeTask]) -> list[Outcome]:
-    """Where the judge failed on one completion, its whole group gets that error.
-
-    Beside a second reward function TRL counts a missing reward as 0, which is harmless only if the group shares it.
-    """
-    result: list[Outcome] = []
-    for _, rows in itertools.groupby(zip(outcomes, tasks, strict=True), key=lambda row: row[1]):
-        group = [outcome for outcome, _ in rows]
-        struck = next((outcome for outcome in group if outcome.is_judges_error), None)
-        result += [struck] * len(group) if struck else group
-    return result
