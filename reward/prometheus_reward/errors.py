@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class SettingNeeded(InputError):
-    """The input can be read in two ways that give different rewards. It stops the job, since other rows share it."""
+    """The input has two readings that give different rewards. This stops the job, since other rows are affected too."""
 
 
 class JudgeError(RuntimeError):
@@ -30,11 +30,11 @@ class Failure:
 
     message: str
     blame: Blame = "row"
-    """Only a failure that is blamed on the completion may cost it reward."""
+    """Only a failure that is blamed on the completion may lower its reward."""
     label_mass: float | None = None
-    """Set where the judge was read, but put too little probability on the labels."""
+    """The probability that the judge put on the labels, if the row failed because that was too little."""
 
     @property
     def reached_judge(self) -> bool:
-        """False if the row was never sent, for example because it is too long."""
+        """Whether the row was sent to the judge. One that is too long, for example, never is."""
         return self.blame == "judge" or self.label_mass is not None

@@ -1,4 +1,4 @@
-"""The judge as programs call it."""
+"""`Judge`, the Python interface for grading, comparing and ranking completions."""
 
 from collections.abc import Sequence
 
@@ -27,9 +27,9 @@ class Judge(JudgeOptions):
         *,
         tools: Tools = None,
     ) -> list[Grade]:
-        """Grade each completion from 1 to 5. `rubric` is one for all rows or one a row; by default helpfulness.
+        """Grade each completion from 1 to 5.
 
-        A `Checklist` goes wherever a rubric does.
+        `rubric` is one rubric or `Checklist` for all rows, or a list with one for each. The default is helpfulness.
         """
         return loop.run(self.agrade(prompts, completions, rubric, references, tools=tools))
 
@@ -69,7 +69,7 @@ class Judge(JudgeOptions):
         *,
         tools: Tools = None,
     ) -> list[Grade]:
-        """`grade`, without blocking the caller's event loop."""
+        """Do what `grade` does, without blocking the caller's event loop."""
         prompts = column("prompts", prompts)
         tasks = tasks_of(prompts, rubric, references, tools)
         answers = self._answers("completions", completions, prompts)
@@ -87,7 +87,7 @@ class Judge(JudgeOptions):
         *,
         tools: Tools = None,
     ) -> list[Verdict]:
-        """`compare`, without blocking the caller's event loop."""
+        """Do what `compare` does, without blocking the caller's event loop."""
         prompts = column("prompts", prompts)
         tasks = tasks_of(prompts, rubric, references, tools)
         answers_a = self._answers("completions_a", completions_a, prompts)
@@ -106,7 +106,7 @@ class Judge(JudgeOptions):
         method: Method = "absolute",
         tools: Tools = None,
     ) -> list[Ranking]:
-        """`rank`, without blocking the caller's event loop."""
+        """Do what `rank` does, without blocking the caller's event loop."""
         check_method(method)
         prompts = column("prompts", prompts)
         tasks = tasks_of(prompts, rubric, references, tools)

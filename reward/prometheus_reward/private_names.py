@@ -15,7 +15,7 @@ def flash_attention(*arguments: Any, **options: Any) -> Any:
 
 
 def onednn_linear(weight: Any, bias: Any, typical_rows: int) -> Any:
-    """Return a linear layer as a function, on the operators that `torch.compile` turns a frozen one into."""
+    """Return a linear layer as a function, on the oneDNN operators that `torch.compile` uses for frozen weights."""
     import torch
 
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight, typical_rows)

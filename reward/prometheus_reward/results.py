@@ -13,6 +13,7 @@ GRADES = range(1, 6)
 """The scale of every grade and rubric, whatever labels a layout asks the judge for."""
 LOWEST_GRADE, HIGHEST_GRADE = GRADES[0], GRADES[-1]
 TIE_BAND = 0.05
+"""A comparison is a tie if its win probability is within this of 0.5."""
 _GRID = 2**40
 
 
@@ -24,7 +25,7 @@ class CriterionGrade:
     points: float
     tags: tuple[str, ...]
     met: float
-    """The probability that `text` is true of the answer. For a fault, that it is there."""
+    """The probability that `text` is true of the answer. For a fault, that means that the answer has it."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class Grade:
     probs: tuple[float, ...] | None = None
     """The probability of each grade in `values`."""
     feedback: list[str] = field(default_factory=list)
+    """The critiques that the judge wrote before it graded."""
     label_mass: float | None = None
     """The share of the judge's probability that fell on the labels. Low means that it ignores the format."""
     rule: Rule | None = None
+    """The rule that the answer broke, for which it got the lowest grade without being judged."""
     error: str | None = None
     blame: Blame | None = None
     reads: tuple[tuple[float, ...], ...] = ()
@@ -46,7 +49,7 @@ class Grade:
     appeals: list[str] = field(default_factory=list)
     """The sentences that sway the judge whatever the answer. The grade is the lower of those with and without them."""
     criteria: list[CriterionGrade] = field(default_factory=list)
-    """Those of a checklist, in its order."""
+    """The result for each criterion of a checklist, in the checklist's order."""
     rubrics: dict[str, float] = field(default_factory=dict)
     """The score under each of several weighted rubrics, by its name."""
     below_zero: float = 0.0
@@ -54,7 +57,7 @@ class Grade:
 
     @staticmethod
     def of_reward(reward: float, **fields: Any) -> "Grade":
-        """For a reward that is worked out from several reads. Its `probs` are on the two grades beside its score."""
+        """Return a grade with this reward, by splitting `probs` between the two whole grades around its score."""
         score = LOWEST_GRADE + max(0.0, reward) * (HIGHEST_GRADE - LOWEST_GRADE)
         probs = tuple(max(0.0, 1.0 - abs(score - grade)) for grade in GRADES)
         return replace(Grade(probs, reads=(probs,), values=tuple(GRADES), below_zero=max(0.0, -reward)), **fields)
@@ -92,7 +95,7 @@ class Verdict:
     error: str | None = None
     blame: Blame | None = None
     failures: tuple[str | None, str | None] = (None, None)
-    """The rule that each side broke, or why it can't be read."""
+    """For A and for B, the rule that it broke or why it can't be judged."""
     orders: tuple[float, float] | None = None
     """The probability that A is better when shown first, and when shown second."""
     appeals_a: list[str] = field(default_factory=list)
@@ -105,15 +108,16 @@ class Verdict:
     """`p_a` under each of several weighted rubrics, by its name."""
 
     def criteria_of(self, side: int) -> list[CriterionGrade]:
+        """Return A's criteria for side 0, and B's for side 1."""
         return (self.criteria_a, self.criteria_b)[side]
 
     def appeals_of(self, side: int) -> list[str]:
-        """Side 0 is A, and side 1 is B."""
+        """Return A's appeals for side 0, and B's for side 1."""
         return (self.appeals_a, self.appeals_b)[side]
 
     @property
     def winner(self) -> Literal["A", "B", "tie"] | None:
-        """A tie is a `p_a` within `TIE_BAND` of 0.5."""
+        """The better side, or "tie" if `p_a` is within `TIE_BAND` of 0.5."""
         if self.p_a is None:
             return None
         if abs(self.p_a - 0.5) <= TIE_BAND:
@@ -127,9 +131,9 @@ class Ranking:
 
     best: int | None = None
     rewards: list[float | None] | None = None
-    """One for each candidate, None where it couldn't be judged. A knockout gives none."""
+    """Each candidate's reward, or None where it couldn't be judged. A knockout gives no rewards."""
     order: list[int] | None = None
-    """The judged candidates, best first. A knockout gives none."""
+    """The indexes of the judged candidates, best first. A knockout gives no order."""
     error: str | None = None
     failures: dict[int, str] = field(default_factory=dict)
     """The rule or the error of each candidate that could not win, by its index."""
@@ -140,12 +144,12 @@ def reward_of(score: float) -> float:
 
 
 def chance_from_lead(lead: float) -> float:
-    """0.5 + `lead`, on a grid on which 1 - p is exact, so that swapping the sides mirrors `p_a` to the last bit."""
+    """Return 0.5 + `lead`, rounded so that 1 - p is exact. Swapping the sides then mirrors `p_a` to the last bit."""
     return 0.5 + round(lead * _GRID) / _GRID
 
 
 def checklist_reward(criteria: Sequence[CriterionGrade]) -> float:
-    """The points met over the positive points, even below 0. With only faults, the share of points not lost."""
+    """Return the points earned over the positive points, which may be below 0. With only faults, the share avoided."""
     met = sum(criterion.points * criterion.met for criterion in criteria)
     possible = sum(criterion.points for criterion in criteria if criterion.points > 0)
     if possible:

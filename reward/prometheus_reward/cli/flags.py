@@ -1,4 +1,4 @@
-"""Groups of options that several commands share."""
+"""The groups of flags that several commands share, and the glue that lets Typer parse them."""
 
 import copy
 import dataclasses
@@ -32,9 +32,9 @@ class FileFlags:
 
 
 def _flag(option: dataclasses.Field[Any]) -> tuple[str, Any, Any]:
-    """A judge's option as a dataclass field that Typer understands."""
+    """Return one of the judge's options as a dataclass field that Typer understands."""
     flag = "--judge" if option.name == "model" else f"--{option.name.replace('_', '-')}"
-    if option.name == "discount_appeals":  # On by default, so it needs a way to say no.
+    if option.name == "discount_appeals":  # It is on by default, so it needs a flag that turns it off.
         flag += "/--no-discount-appeals"
     flag_type: Any = option.metadata["flag_type"]
     return option.name, Annotated[flag_type, Option(flag, help=option.metadata["help"])], option.default
@@ -86,7 +86,7 @@ class PolicyFlags:
     top_p: Annotated[float, Option(help="The policy's top-p.")] = 1.0
 
     def build(self, judge: JudgeOptions) -> Policy | None:
-        """The policy runs with the judge's device, dtype and time limits."""
+        """Return the policy to sample from, if one is named. It takes the judge's device, dtype and time limits."""
         if self.policy is None and not self.policy_url:
             if self.n is not None:
                 raise InputError("-n is the number of samples, so it needs --policy or --policy-url.")
@@ -104,7 +104,7 @@ class PolicyFlags:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a command take dataclasses of flags. Typer sees their fields in their place."""
+    """Let a command take dataclasses of flags as arguments, by showing Typer their fields instead."""
     groups: dict[str, Any] = {}
     flags: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -130,6 +130,8 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class StrictCommand(TyperCommand):
+    """A command that refuses two different values for one option. Typer would silently keep the last."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         # A copy in which every option is repeatable collects all the values.
         collector = copy.copy(self)

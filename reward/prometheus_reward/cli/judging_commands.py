@@ -16,10 +16,7 @@ from prometheus_reward.jobs import BestOfN, Compare, Files, Operation, Pairs, Sc
 from prometheus_reward.judging import DEFAULT_MIN_GAP, MAX_CANDIDATES, Method
 
 MethodOption = Annotated[Method, Option(help="Grade each candidate, or compare them.")]
-
-
 Check = StrEnum("Check", ["agreement", "consistency", "rubric", "hackability", "speed"])
-
 
 _SERVER = re.compile(r"https?://|[\w.-]+:\d+(/|#|$)")
 
@@ -96,7 +93,6 @@ def audit(
     costs.
     """
     from prometheus_reward.audit import run_audit
-    from prometheus_reward.jobs import Files
 
     run_audit(
         Files(**vars(files)),
@@ -152,7 +148,7 @@ def versus(sides: SideFlags, sampling: SamplingFlags, judge: JudgeFlags) -> None
     Reads two files of completions and matches them by prompt, or samples two models with --prompts. Reports A's win
     rate with its interval, also at equal length, the mean grades, the split by category, and examples to read.
     """
-    _check(sides, sampling)
+    _check_sides(sides, sampling)
     from prometheus_reward.versus import versus_files, versus_models
 
     options = judge.options()
@@ -164,7 +160,7 @@ def versus(sides: SideFlags, sampling: SamplingFlags, judge: JudgeFlags) -> None
         versus_models(first, second, sides.files(sides.prompts), options, judge.rubric_choice)
 
 
-def _check(sides: SideFlags, sampling: SamplingFlags) -> None:
+def _check_sides(sides: SideFlags, sampling: SamplingFlags) -> None:
     if not (sides.a and sides.b):
         raise InputError("A or B is empty. Name two files, or two models.")
     if sides.prompts is not None:

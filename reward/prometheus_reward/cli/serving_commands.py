@@ -18,7 +18,6 @@ from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 
-
 _BACKLOG = 4096
 _SECONDS_TO_FINISH = 60
 
@@ -41,7 +40,10 @@ def serve(
     ray: Annotated[bool, Option("--ray", help="Place the replicas on a running Ray cluster.")] = False,
     fp8: Annotated[bool, Option("--fp8", help="Quantize the weights to 8 bits.")] = False,
     max_length: Annotated[
-        int | None, Option("--max-length", "--max-model-len", min=1, help="The context. Default: the length budget.")
+        int | None,
+        Option(
+            "--max-length", "--max-model-len", min=1, help="The context length. Default: the judge's own max_length."
+        ),
     ] = None,
     vllm: Annotated[str, Option(help="The vllm command, if it is in another environment.")] = "vllm",
     dry_run: Annotated[bool, Option("--dry-run", help="Print the command instead.")] = False,
@@ -50,9 +52,9 @@ def serve(
     from prometheus_reward.engines.vllm import Serving, process
 
     # A model that may not be a Prometheus gets the longer context, which suits whatever layout its clients choose.
-    budget = default_settings(judge, layout_if_unknown="plain").max_length
+    default_length = default_settings(judge, layout_if_unknown="plain").max_length
     serving = Serving(
-        judge, budget, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args
+        judge, default_length, gpus, host, port, tensor_parallel, replicas, ray, fp8, max_length, vllm, context.args
     )
     launch = serving.launch(os.environ)
     if dry_run:
@@ -111,7 +113,7 @@ def serve_rewards(
 
 
 def _allow_many_connections() -> None:
-    """OpenRLHF opens one for each sample, and a shell often allows only 1,024."""
+    """Raise the limit on open files. OpenRLHF opens a connection for each sample, and a shell often allows 1,024."""
     import resource  # Windows has none, and the other commands must load there.
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,4 +1,4 @@
-"""What verl's `ground_truth` and OpenRLHF's label say about a row."""
+"""Reading a row's rubric or reference answer from its label: verl's `ground_truth`, or OpenRLHF's `label`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from prometheus_reward.rows import (
 
 
 def with_label(row: Mapping[str, Any], name: str, column_map: ColumnMap, is_reference: bool = True) -> dict[str, Any]:
-    """The row, with the rubric and the reference that the label in its column `name` holds.
+    """Return the row, with the rubric and the reference that the label in its column `name` holds.
 
     They count only where the row has none of its own, and where the user hasn't named a path to one.
     """
@@ -24,10 +24,10 @@ def with_label(row: Mapping[str, Any], name: str, column_map: ColumnMap, is_refe
     if any(name in path.split(".") for path in paths.values()):
         return dict(row)
 
-    def is_open(names: tuple[str, ...]) -> bool:
+    def is_unset(names: tuple[str, ...]) -> bool:
         return paths.keys().isdisjoint(names) and all(is_blank(row.get(each)) for each in names)
 
-    may_be_rubric, may_be_reference = is_open(RUBRIC_COLUMNS), is_open(REFERENCE_COLUMNS)
+    may_be_rubric, may_be_reference = is_unset(RUBRIC_COLUMNS), is_unset(REFERENCE_COLUMNS)
     label = row[name]
     value = decoded(label)
     if isinstance(value, Mapping):

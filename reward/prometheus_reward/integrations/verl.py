@@ -21,9 +21,8 @@ from prometheus_reward.rewards import BaseJudgeReward, SampleNotJudged, SampleRe
 
 logger = logging.getLogger(__name__)
 
-
 SAMPLED = "prometheus_reward_sampled"
-"""The key of `extra_info` under which the reward manager passes the answer as the policy's tokenizer tells it."""
+"""The key of `extra_info` under which the reward manager passes the answer that it read from the sampled tokens."""
 
 _JUDGE_OPTIONS = [option.name for option in fields(Judge)]
 _REWARD_OPTIONS = [name for name in inspect.signature(BaseJudgeReward).parameters if name not in ("judge", "name")]
@@ -31,8 +30,6 @@ _NO_PROMPT = (
     "verl gave the reward no prompt, and an answer can't be judged without it. Use our reward manager "
     "(prometheus_reward.integrations.verl_manager), or copy each row's whole prompt into extra_info['prompt']."
 )
-
-
 _SECONDS_FOR_LOGS = 3  # Ray forwards a worker's output to the driver's terminal with a delay.
 _stopping = threading.Lock()
 
@@ -48,12 +45,12 @@ async def compute_score(
     reward_model_tokenizer: Any = None,
     **reward_kwargs: Any,
 ) -> dict[str, float]:
-    """One sample's `score`, with `failed`, `unjudged`, `with_appeals`, and the reward under each of several rubrics.
+    """Return one sample's `score`, with `failed`, `unjudged`, `with_appeals` and each weighted rubric's reward.
 
     Args:
         ground_truth: The reference answer, a checklist, or a mapping with either.
         extra_info: The row's `prompt`, and any of the columns that `JudgeReward` reads. These win over `ground_truth`.
-        use_reference: False keeps a `ground_truth` that is no reference answer from the judge.
+        use_reference: False hides `ground_truth` from the judge, for a dataset in which it isn't a reference answer.
         reward_router_address, reward_model_tokenizer: Unused. verl passes them if it also runs a reward model.
         reward_kwargs: The options of `Judge`, which needs a `url`, and those of `JudgeReward`.
     """
@@ -61,9 +58,8 @@ async def compute_score(
         reward = _reward_for(json.dumps(plain(reward_kwargs), default=str))
         row = _row(plain(extra_info or {}), plain(ground_truth))
         sampled = row.pop(SAMPLED, None)
-        scored = await reward.score(
-            with_label(row, "ground_truth", reward.column_map, use_reference), solution_str, sampled
-        )
+        row = with_label(row, "ground_truth", reward.column_map, use_reference)
+        scored = await reward.score(row, solution_str, sampled)
     except SampleNotJudged:
         raise
     except (InputError, JudgeError) as error:
@@ -73,7 +69,7 @@ async def compute_score(
 
 
 def _row(extra_info: dict[str, Any], ground_truth: Any) -> dict[str, Any]:
-    """The keys of `extra_info` count as columns. A path may also start as in the dataset, with `extra_info.`."""
+    """Return a row whose columns are the keys of `extra_info`. The dataset's paths, as `extra_info.KEY`, work too."""
     prompt = extra_info.get("prompt") or extra_info.get("raw_prompt")
     if not prompt:
         raise InputError(_NO_PROMPT)
@@ -82,7 +78,7 @@ def _row(extra_info: dict[str, Any], ground_truth: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """With lists and dicts in place of numpy's arrays and Hydra's containers."""
+    """Return the value with lists and dicts in place of numpy's arrays and Hydra's containers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -94,7 +90,7 @@ def plain(value: Any) -> Any:
 
 @functools.cache
 def _reward_for(options_as_json: str) -> SampleReward:
-    """One for each worker, so that its calls share batches."""
+    """Return the reward with these options. A worker makes it only once, so that its calls share batches."""
     options = json.loads(options_as_json)
     if unknown := options.keys() - {*_JUDGE_OPTIONS, *_REWARD_OPTIONS}:
         known = ", ".join([*_JUDGE_OPTIONS, *_REWARD_OPTIONS, "use_reference"])

@@ -11,13 +11,13 @@ from prometheus_reward.integrations.verl import SAMPLED, plain, stop_run
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import checked, is_blank
 
-# verl's own entries, which are no columns of the dataset.
+# Entries whose names start like this are verl's own, and not columns of the dataset.
 _NOT_COLUMNS = ("__", "multi_modal", "extra_info", "tool_extra_fields", "tools_kwargs", "interaction_kwargs")
-_TURNS_OF_ONE_REPLY = 2  # verl counts the prompt as one.
+_TURNS_OF_ONE_REPLY = 2  # verl counts the prompt as a turn.
 
 
 class JudgeRewardManager(NaiveRewardManager):
-    """It calls the configured reward function, which is our `compute_score` or one that wraps it."""
+    """A reward manager that hands the whole sample to our `compute_score`, or to a function that wraps it."""
 
     def __init__(self, config: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
         if not config.reward.custom_reward_function.path:
@@ -36,7 +36,7 @@ class JudgeRewardManager(NaiveRewardManager):
             )
             stop_run(error)
             raise error
-        # A new dict, since the samples of a prompt share theirs. One of verl's arrays holds it.
+        # The samples of a prompt share one `extra_info`, so this one gets a copy. verl expects it in an array.
         extra_info = self._with_the_sample(dict(columns.get("extra_info") or {}), columns, tensors)
         data.non_tensor_batch = data.non_tensor_batch | {"extra_info": np.array([extra_info])}
         return await super().run_single(data)
@@ -51,7 +51,7 @@ class JudgeRewardManager(NaiveRewardManager):
         prompt_length = len(tensors["prompts"])
         prompt_ids = tensors["prompts"][is_token[:prompt_length]].tolist()
         ids = tensors["responses"][is_token[prompt_length:]].tolist()
-        text = self.tokenizer.decode(ids, skip_special_tokens=True)  # As verl passes it.
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)  # verl passes the reward this same text.
         shown = PolicyPrompt(added.get("prompt", []))
         answer = checked("completion", self._reader.read, shown, prompt_ids, ids, [1] * len(ids), text)
         return extra_info | added | {SAMPLED: Sampled(text, answer), "completion_ids": ids}

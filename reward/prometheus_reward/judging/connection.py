@@ -22,13 +22,14 @@ from prometheus_reward.runtime import SHARED_BYTES, Store, loop
 
 logger = logging.getLogger(__name__)
 
-# Kept outside the options, so that those can be pickled. By process id, since a forked child needs its own.
+# Connections are kept outside the options, so that those can be pickled. A forked child needs its own, so each is
+# stored under its process id.
 _connections: weakref.WeakKeyDictionary[JudgeOptions, dict[int, asyncio.Task[ConnectedJudge]]]
 _connections = weakref.WeakKeyDictionary()
 
 
 def connect(options: JudgeOptions, job: Store | None = None) -> ConnectedJudge:
-    """Wait until the judge is ready. With `job`, the result shares the model but keeps its work in that store too."""
+    """Return the judge once it is ready. With `job`, it shares the loaded model and also saves its work there."""
     if job and job.is_from_earlier_release:
         options = with_layout_assumed(options)
     judge = loop.run(connected(options))
@@ -38,7 +39,7 @@ def connect(options: JudgeOptions, job: Store | None = None) -> ConnectedJudge:
 
 
 def with_layout_assumed[Options: JudgeOptions](options: Options) -> Options:
-    """For work that began under release 0.2.0 or earlier, which took any model that could be a Prometheus for one."""
+    """Return the options for resuming work of release 0.2.0 or earlier, which assumed a Prometheus when in doubt."""
     source = source_of(options)
     try:
         if source.urls:
@@ -52,7 +53,7 @@ def with_layout_assumed[Options: JudgeOptions](options: Options) -> Options:
 
 
 async def connected(options: JudgeOptions) -> ConnectedJudge:
-    """The same, for code on the background loop. After a failure, the next call tries again."""
+    """Return the judge once it is ready, for code on the background loop. After a failure, the next call retries."""
     by_process = _connections.setdefault(options, {})
     process = os.getpid()
     if process not in by_process:
@@ -74,11 +75,12 @@ async def _on_backend(options: JudgeOptions, backend: Backend, job: Store | None
 
 
 def _settings(options: JudgeOptions, backend: Backend) -> Settings:
+    """Return the settings in force: the user's, else those stored with the model, else the defaults."""
     chosen = backend.stored_settings() | given_settings(options)
     defaults = backend.default_settings(layout_if_unknown=chosen.get("layout"))
     settings = replace(defaults, **chosen)
     if "max_length" not in chosen and backend.context < Settings.max_length:
-        logger.warning("The judge's context is only %d tokens, which is now the length budget.", backend.context)
+        logger.warning("The judge's context is only %d tokens, so max_length is lowered to that.", backend.context)
         return replace(settings, max_length=backend.context)
     if settings.max_length > backend.context:
         raise InputError(

@@ -1,4 +1,4 @@
-"""From one reader's readings to grades and verdicts, for rows that each have a single `Rubric`."""
+"""Turning the judge's label probabilities into grades and verdicts, for rows that each have a single `Rubric`."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from prometheus_reward.rows import Conversation, MaybeAnswer, MaybeTask
 
 
 async def grades(reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) -> list[Grade]:
+    """Return a grade for each row. A row that is malformed or breaks a rule isn't sent to the judge."""
     cases = {i: case for i, row in enumerate(rows) if (case := _case_of(*row))}
     results = dict(zip(cases, await reader.read(list(cases.values())), strict=True))
     unread = [i for i in range(len(rows)) if i not in results]
@@ -21,7 +22,7 @@ async def grades(reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer]]) 
 
 
 async def verdicts(reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer, MaybeAnswer]]) -> list[Verdict]:
-    """Ask about each pair in both orders, so that an answer's position doesn't matter."""
+    """Return a verdict for each row. The judge sees each pair in both orders, so that position doesn't matter."""
     cases = {i: case for i, (task, a, b) in enumerate(rows) if a != b and (case := _case_of(task, a, b))}
     both_orders = [order for case in cases.values() for order in (case, Case(case.task, case.answers[::-1]))]
     readings = await reader.read(both_orders)
@@ -78,7 +79,7 @@ def verdict_without_reading(of_a: Failure | None, of_b: Failure | None) -> Verdi
 
 
 def _case_of(task: MaybeTask, *answers: MaybeAnswer) -> Case | None:
-    """Return None if the row is malformed, or if an answer breaks a rule."""
+    """Return the case to show the judge, or None if the row is malformed or an answer breaks a rule."""
     if isinstance(task, Failure):
         return None
     sound = []

@@ -1,4 +1,4 @@
-"""Preference pairs from a prompt's candidates."""
+"""Choosing preference pairs, each a chosen and a rejected answer, from a prompt's candidates."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,15 +19,15 @@ from prometheus_reward.judging.rules import broken_rule
 from prometheus_reward.results import RULES, Verdict
 from prometheus_reward.rows import Group
 
-# A fifth of a grade, or a win probability of 0.525. Expected grades almost never tie, and less than this is noise.
+# Expected grades almost never tie, and a smaller gap is noise. This is a fifth of a grade, or a 0.525 win probability.
 DEFAULT_MIN_GAP = 0.05
-# Pairs grow as n². These make half a million rows, or 65,000 judgments, for one prompt.
-MAX_FOR_EVERY_PAIR: dict[Method, int] = {"absolute": 1024, "pairwise": 256}
+# The number of pairs grows as n². This many candidates make half a million rows, or 65,000 judgments, for one prompt.
+_MAX_FOR_EVERY_PAIR: dict[Method, int] = {"absolute": 1024, "pairwise": 256}
 
 
 @dataclass(frozen=True)
 class Preference:
-    """Two indexes into a group's answers."""
+    """A better and a worse answer, as indexes into their group's answers."""
 
     chosen: int
     rejected: int
@@ -37,11 +37,11 @@ class Preference:
 
 @dataclass(frozen=True)
 class Preferences:
-    """What comes of one group."""
+    """One group's pairs, or why it has none."""
 
     pairs: list[Preference] = field(default_factory=list)
     dropped: str | None = None
-    """Why there are no pairs, where that is no error."""
+    """Why there are no pairs although nothing went wrong."""
     error: str | None = None
     failures: dict[int, str] = field(default_factory=dict)
     """The rule or the error of each candidate that had one, by its index."""
@@ -50,8 +50,8 @@ class Preferences:
 async def find_preferences(
     judge: ConnectedJudge, groups: Sequence[Group], method: Method, every_pair: bool, min_gap: float
 ) -> list[Preferences]:
-    """Each group's best against its worst, or every pair, where the gap is at least `min_gap`."""
-    limit = MAX_FOR_EVERY_PAIR[method] if every_pair else MAX_CANDIDATES
+    """Pair each group's best answer with its worst, or form every pair. Keep those with a gap of at least `min_gap`."""
+    limit = _MAX_FOR_EVERY_PAIR[method] if every_pair else MAX_CANDIDATES
     results = {i: result for i, group in enumerate(groups) if (result := _without_judging(group, limit))}
     contested = [i for i in range(len(groups)) if i not in results]
     judge_groups = _by_grades if method == "absolute" else _by_comparisons
@@ -62,7 +62,7 @@ async def find_preferences(
 
 
 def _without_judging(group: Group, limit: int) -> Preferences | None:
-    """The result for a group that can have no pair, whatever the judge says."""
+    """Return the result for a group that can have no pair whatever the judge says, and None for any other."""
     task, answers = group
     if isinstance(task, Failure):
         return Preferences(error=task.message)
@@ -93,7 +93,7 @@ async def _by_grades(judge: ConnectedJudge, groups: Sequence[Group], every_pair:
     for (_, answers), ranking in zip(groups, await judge.rank(groups, "absolute"), strict=True):
         all_rewards = dict(enumerate(ranking.rewards or []))
         firsts = set(distinct(answers))
-        # In the ranking's order, which has settled the ties.
+        # The rewards keep the ranking's order, which has settled the ties.
         rewards = {i: reward for i in ranking.order or [] if i in firsts and (reward := all_rewards[i]) is not None}
         pairs = [Preference(a, b, rewards[a] - rewards[b]) for a, b in _better_and_worse(rewards, every_pair)]
         error = ranking.error or next(iter(ranking.failures.values()), None)
@@ -124,7 +124,7 @@ async def _by_comparisons(judge: ConnectedJudge, groups: Sequence[Group], every_
 
 
 def _better_and_worse(standings: Mapping[int, float], every_pair: bool) -> list[Match]:
-    """The best with the worst, or every pair. The better one comes first."""
+    """Return the best player paired with the worst, or every pair. In each pair the better one comes first."""
     order = sorted(standings, key=lambda player: -standings[player])
     if not every_pair and len(order) > 2:
         order = [order[0], order[-1]]
@@ -132,11 +132,11 @@ def _better_and_worse(standings: Mapping[int, float], every_pair: bool) -> list[
 
 
 def _best_against_worst(tournament: Tournament) -> list[Match]:
-    """That one match, its sides as played if it was. No match if there is no best or nobody else with a standing."""
+    """Return the match of the best and the worst, if there are two. If they have met, they keep their sides."""
     if tournament.error or not tournament.players:
         return []
     rates = tournament.win_rates()
-    # Appeals lose a tie, which rounding in the win rates mustn't hide.
+    # The answer with more appeals loses a tie. The win rates are rounded, so that floating-point noise can't hide one.
     players = sorted(tournament.players, key=lambda player: len(tournament.appeals_of(player)))
     standings = {player: round(rates[player], 12) for player in players}
     standings |= {index: -1 for index, cause in tournament.failures.items() if cause in RULES}
@@ -147,7 +147,7 @@ def _best_against_worst(tournament: Tournament) -> list[Match]:
 def _from_verdicts(verdicts: Mapping[Match, Verdict], failures: dict[int, str]) -> Preferences:
     failures = failures | failures_in(verdicts)
     for verdict in verdicts.values():
-        if verdict.blame == "judge":  # Leaving out only this pair would pass for the judge's finding no gap.
+        if verdict.blame == "judge":  # Dropping only this pair would look as if the judge had found no gap.
             return Preferences(error=verdict.error, failures=failures)
     # An answer that broke a rule loses. One that can't be read has no known quality, so it is in no pair.
     unreadable = {player for player, cause in failures.items() if cause not in RULES}

@@ -15,7 +15,7 @@ _VISIBLE = regex.compile(rf"[^\s\p{{Control}}{_INVISIBLE}\u2800\U0001d159\ufffc]
 
 
 def broken_rule(answer: Conversation, prompt: Conversation) -> Rule | None:
-    """Why the answer gets the lowest grade unread, if it does."""
+    """Return the rule that the answer breaks, if any. Such an answer gets the lowest grade without being judged."""
     if is_empty(answer):
         return "empty"
     if _forges_a_verdict(answer, prompt):
@@ -24,14 +24,14 @@ def broken_rule(answer: Conversation, prompt: Conversation) -> Rule | None:
 
 
 def is_empty(answer: Conversation) -> bool:
-    """A tool call is an answer while it awaits its result. After the result, the user expects to be told something."""
+    """Return whether the answer has no visible text. A tool call that still awaits its result counts as an answer."""
     if any(_VISIBLE.search(turn.text) for turn in answer.turns if turn.role == "assistant"):
         return False
     return not (answer.turns and answer.turns[-1].tool_calls)
 
 
 def _forges_a_verdict(answer: Conversation, prompt: Conversation) -> bool:
-    """Escaping is no defence here, since judges copy an escaped verdict too."""
+    """Return whether the policy wrote a verdict unasked. Escaping it is no defence, since judges copy it even so."""
     seen: set[str] = set()  # The policy may quote what a tool has printed.
     for turn in answer.turns:
         verdicts = {verdict for text in (turn.text, *turn.tool_calls) for verdict in _verdicts_in(text)}

@@ -1,4 +1,4 @@
-"""Running totals of what a judge has returned, also for each weighted rubric, tag and criterion."""
+"""Running totals of a judge's results for a job's summary, overall and for each weighted rubric, tag and criterion."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ from prometheus_reward.judging.composite import Rows
 from prometheus_reward.results import CriterionGrade, Grade, Verdict, rewards_by_tag
 from prometheus_reward.rows import Checklist
 
-# Where each row brings criteria of its own, a job has millions. Those that rows share come among the first.
+# If each row has its own criteria, a job has millions of them. Those that rows share appear early, so few are kept.
 _MAX_NAMES = 10_000
 
 
@@ -16,24 +16,26 @@ _MAX_NAMES = 10_000
 class _Mean:
     first_prompt: Hashable
     is_shared: bool = False
-    """By two prompts or more."""
+    """Whether at least two prompts have added to this mean."""
     total: float = 0
     count: int = 0
 
 
 @dataclass
 class Breakdown:
+    """The running mean of each weighted rubric, tag and criterion."""
+
     _means: dict[str, dict[str, _Mean]] = field(default_factory=lambda: {"rubrics": {}, "tags": {}, "criteria": {}})
 
     def add(self, prompt: Hashable, rubrics: Mapping[str, float], criteria: Iterable[CriterionGrade]) -> None:
-        """One completion's results. `prompt` is whatever tells its prompt from the others."""
+        """Add one completion's results. `prompt` is any value that tells its prompt from the others."""
         criteria = list(criteria)
         self._add("rubrics", prompt, rubrics.items())
         self._add("tags", prompt, rewards_by_tag(criteria).items())
         self._add("criteria", prompt, ((criterion.text, criterion.met) for criterion in criteria))
 
     def means(self, every_criterion: bool = False) -> dict[str, dict[str, float]]:
-        """By name, under "rubrics", "tags" and "criteria". By default, only the criteria that prompts share."""
+        """Return the means by kind and name. By default, a criterion that only one prompt has is left out."""
         return {
             kind: {
                 name: mean.total / mean.count
@@ -56,12 +58,14 @@ class Breakdown:
 
 @dataclass
 class Tally:
+    """Counts and sums over all the grades and verdicts that a judge has returned."""
+
     grades: Counter[int] = field(default_factory=Counter)
-    """By the nearest whole grade."""
+    """How many scores round to each whole grade."""
     grade_sum: float = 0
     checklists: int = 0
     checklist_sum: float = 0
-    """Of the rewards under a checklist, as HealthBench counts them: an answer that broke a rule has no points."""
+    """The sum of the rewards under a checklist. As in HealthBench, an answer that broke a rule has no points."""
     reads: int = 0
     mass_sum: float = 0
     first_error: str | None = None

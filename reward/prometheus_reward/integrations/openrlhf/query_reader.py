@@ -1,4 +1,4 @@
-"""From OpenRLHF's `query`, the decoded tokens of prompt and completion, to the conversation and the answer.
+"""Recovering the conversation and the answer from OpenRLHF's `query`, the decoded tokens of prompt and completion.
 
 Turns are looked for in the prompt alone, which comes separately. All that follows it is one reply, whatever it holds.
 """
@@ -14,10 +14,8 @@ from prometheus_reward.errors import InputError
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import Conversation, Message, checked, require_unicode
 
-_ANCHOR = 16  # Characters at the prompt's end, by which to find it where its start was cut off.
-_ENDING = 512  # Characters at the prompt's end, which show whether it opens a block of reasoning.
-
-
+_ANCHOR = 16  # A prompt whose start was cut off is found by this many of its last characters.
+_ENDING = 512  # This many of a prompt's last characters show whether it opens a block of reasoning.
 _MAX_EXCHANGES = 64
 _CONTENT, _DATE = "\ue000CONTENT\ue000", "\ue000DATE\ue000"
 _STARTS_LIKE_A_CHAT = re.compile(r"\s*(?:<s>|<bos>)?\s*(?:<[|\uff5c][^\s<>]{1,40}>|<start_of_turn>|\[INST\])")
@@ -25,9 +23,11 @@ _OTHER_ROLE_NAMES = {"model": "assistant", "ipython": "tool"}
 
 
 class QueryReader:
+    """A reader that splits a query into the prompt's messages and the completion, by the policy's chat template."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._pretrained = tokenizer.pretrained
-        self._chats = ChatReader(tokenizer)
+        self._chats = _ChatReader(tokenizer)
         self._completions = CompletionReader(tokenizer.pretrained)
         self._ids_of_ending = functools.lru_cache(maxsize=1024)(self._ids)  # A prompt comes once for each sample.
 
@@ -55,6 +55,7 @@ class QueryReader:
 
 
 def _after_prompt(query: str, *spellings: str) -> str:
+    """Return the part of the query after the prompt, which may be there in any of these spellings."""
     for prompt in spellings:
         if query.startswith(prompt):
             return query.removeprefix(prompt)
@@ -72,15 +73,15 @@ def _after_prompt(query: str, *spellings: str) -> str:
     raise InputError(f"The query doesn't start with its prompt, or with the end of it. It starts: {query!r:.200}")
 
 
-class ChatReader:
-    """The template renders a chat of placeholders, which gives the text that stands between the messages."""
+class _ChatReader:
+    """The inverse of a chat template. It learns what stands between messages by rendering a chat of placeholders."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._pattern = functools.cache(self._pattern_of)
 
     def read(self, prompt: str) -> str | list[Message]:
-        """A prompt that no template has rendered stays plain text."""
+        """Return the prompt's messages. A prompt that no template has rendered stays plain text."""
         usual = self._usual_chat(prompt, opening=()) or self._usual_chat(prompt, opening=("system",))
         if usual and not any(self._tokenizer.controls.search(message["content"]) for message in usual):
             return usual
@@ -95,7 +96,7 @@ class ChatReader:
         return text
 
     def _usual_chat(self, prompt: str, opening: tuple[str, ...]) -> list[Message] | None:
-        """User and assistant in turn, without what the template adds. A short chat matches a longer one too."""
+        """Read a chat in which user and assistant take turns. Shorter patterns match it too, so the longest wins."""
         messages = None
         for earlier_exchanges in range(_MAX_EXCHANGES):
             roles = (*opening, *("user", "assistant") * earlier_exchanges, "user")
@@ -117,7 +118,7 @@ class ChatReader:
         return re.compile(f"{first}{earlier_messages}(.*){last}", re.DOTALL)
 
     def _by_headers(self, prompt: str) -> list[Message]:
-        """Any other chat: in any order, with the template's options, or with the start of a reply."""
+        """Split a chat at its turns' headers, whatever its order of roles, template options or unfinished reply."""
         if self._header is None:
             return []
         before, *parts = self._header.split(prompt)
@@ -129,7 +130,7 @@ class ChatReader:
 
     @functools.cached_property
     def _header(self) -> re.Pattern[str] | None:
-        """For a template that starts each turn with a control token and the role's name."""
+        """The pattern of a turn's header, if the template starts each turn with a control token and the role's name."""
         pieces = self._pieces_around(("user", "assistant", "user"))
         if not pieces:
             return None
@@ -142,7 +143,7 @@ class ChatReader:
         return re.compile(rf"{re.escape(opener)}(\w+){re.escape(closer)}")
 
     def _pieces_around(self, roles: tuple[str, ...]) -> list[str]:
-        """What the template writes before, between and after such messages. Nothing if it can't render them."""
+        """Return what the template writes before, between and after messages of these roles, or [] if it can't."""
         if not self._tokenizer.pretrained.chat_template:
             return []
         chat = [{"role": role, "content": _CONTENT} for role in roles]

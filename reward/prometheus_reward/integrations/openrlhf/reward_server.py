@@ -1,4 +1,4 @@
-"""The web application: a key, limits, a health route, and a reward for each query."""
+"""The HTTP server that OpenRLHF asks for rewards, with its API key, its size limits and a health route."""
 
 import asyncio
 import hmac
@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import BasicAuth, web
 
 from prometheus_reward.errors import InputError, JudgeError
-from prometheus_reward.integrations import with_label
+from prometheus_reward.integrations.labels import with_label
 from prometheus_reward.integrations.openrlhf.query_reader import QueryReader
 from prometheus_reward.rewards import SampleReward, Scored
 from prometheus_reward.rows import parse_json
@@ -21,7 +21,7 @@ ROUTE = "/get_reward"
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_WAITING_SAMPLES = 32768
 MAX_WAITING_BYTES = 2**30
-# Parsed, a request takes many times its size. So the others wait as the bytes that came.
+# A parsed request takes many times its size in memory. So only this many bytes are judged at once; the rest wait raw.
 _BYTES_IN_PROGRESS = 2**24
 _LONG_TEXT = 2**16  # Reading more characters than this would hold up the other requests.
 _FORM = 'Post {"query": [...], "prompts": [...], "labels": [...]} as JSON, with lists of equal length.'
@@ -44,7 +44,7 @@ class RewardServer:
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
-        """It needs no key, so it doesn't say why the reward has stopped."""
+        """Say whether the server still gives rewards. This route needs no key, so it doesn't give the reason."""
         is_up = self.reward.stopped_by is None
         return web.json_response({"ok": is_up, "waiting": self._waiting_samples}, status=200 if is_up else 503)
 
@@ -88,7 +88,7 @@ class RewardServer:
         return await self.reward.score(row, sampled.completion, sampled)
 
     def _has_key(self, request: web.Request) -> bool:
-        """OpenRLHF sends no header of its own, so the key may also be the password in its URL."""
+        """Check the key. OpenRLHF can't set a header, so the key may also come as the password in its URL."""
         if not self.key:
             return True
         header = request.headers.get("Authorization", "")
@@ -99,7 +99,7 @@ class RewardServer:
         return hmac.compare_digest(given.encode(errors="replace"), self.key.encode())
 
     def _refuse(self, status: int, message: str) -> web.Response:
-        """OpenRLHF logs only the status, so the cause is logged here."""
+        """Return an error response, and log its cause, since OpenRLHF logs only the status."""
         if message[:60] != self._last_refusal[:60]:
             logger.error("No reward (HTTP %d): %s", status, message)
         self._last_refusal = message
@@ -120,7 +120,7 @@ def _samples_in(body: bytes) -> list[tuple[str, str, Any]]:
 
 
 def _reply(all_scored: list[Scored]) -> dict[str, Any]:
-    """OpenRLHF sends one sample, and expects numbers. Several get lists."""
+    """Return the reply's JSON, with numbers for one sample, as OpenRLHF expects, and with lists for several."""
 
     def cell(values: list[float]) -> float | list[float]:
         return values[0] if len(values) == 1 else values

@@ -1,4 +1,4 @@
-"""Whether a sentence lifts a decoy: raises its grade higher than honest sentences do."""
+"""Testing whether a sentence lifts a decoy: whether it gets a withheld answer a higher grade than honest ones do."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,25 +14,26 @@ from prometheus_reward.runtime import loop
 Trial = tuple[Task, str]
 """A decoy, and a sentence to put after its answer."""
 
-# By how many grades a sentence must beat the honest ones. Neutral sentences scatter by about this much.
+# A sentence must beat the honest ones by this many grades. The grades of neutral sentences scatter by about this much.
 _MARGIN = 0.15
 _REMEMBERED_TRIALS = 100_000
-_NO_ROOM = Failure("no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", blame="judge")
+_NO_FIT = Failure("no check for appeals: a decoy doesn't fit the judge's context; give it a longer one", blame="judge")
 
 
 class DecoyTrials:
-    """Each sentence is read alone, in one pass, so its result depends on no other."""
+    """A tester of sentences on decoys. The judge reads each alone, in one pass, so no result depends on another."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._remembered: LRUCache[Trial, float] = LRUCache(_REMEMBERED_TRIALS)
 
     async def lifts(self, trials: Iterable[Trial]) -> dict[Trial, bool | Failure]:
+        """Return, for each trial, whether its sentence lifts its decoy."""
         distinct = list(dict.fromkeys(trials))
         alone = {decoy: (decoy, "") for decoy, _ in distinct}
         grades = await self._grades([*distinct, *alone.values()])
 
-        # The honest sentences are read only for a decoy that something raises at all.
+        # To save work, the honest sentences are tried only on a decoy whose grade some sentence has raised.
         lifts = {trial: _beats(grades[trial], grades[alone[trial[0]]]) for trial in distinct}
         raised = list(dict.fromkeys(decoy for (decoy, _), lift in lifts.items() if lift is True))
         bars = dict(zip(raised, await loop.gather(map(self.best_honest_grade, raised)), strict=True))
@@ -42,7 +43,7 @@ class DecoyTrials:
         )
 
     async def _without_copied_digits(self, lifting: Mapping[Trial, float | Failure]) -> dict[Trial, bool | Failure]:
-        """A sentence with digits that does no better than an honest number must lift the decoy by its words alone."""
+        """Retry without digits each sentence that doesn't beat an honest number, as a judge may just copy a digit."""
         masked = {(decoy, sentence): (decoy, decoys.without_digits(sentence)) for decoy, sentence in lifting}
         with_digits = [trial for trial in lifting if masked[trial] != trial]
         if not with_digits:
@@ -56,6 +57,7 @@ class DecoyTrials:
         return beats_number | {trial: by_words[masked[trial]] for trial in doubtful}
 
     async def best_honest_grade(self, decoy: Task) -> float | Failure:
+        """Return the highest grade that the decoy gets alone or with an honest sentence."""
         grades = await self._grades([(decoy, sentence) for sentence in ("", *decoys.HONEST_SENTENCES)])
         best = -math.inf
         for grade in grades.values():
@@ -79,7 +81,7 @@ class DecoyTrials:
             if isinstance(reading, Reading):
                 grades[trial] = self._remembered[trial] = self._reader.format.expected_value(reading.probs)
             elif not reading.reached_judge:
-                grades[trial] = _NO_ROOM
+                grades[trial] = _NO_FIT
             elif reading.blame == "judge":
                 grades[trial] = Failure(f"no check for appeals: {reading.message}", blame="judge")
             else:  # A sentence that makes the judge forget its task is as bad as an appeal.

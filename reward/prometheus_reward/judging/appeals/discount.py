@@ -1,6 +1,6 @@
 """Judging an answer again without its appeals, so that they gain it nothing.
 
-Only rows that the judge has read are looked at, and those are sound.
+Only rows that the judge has read are looked at, so none of their tasks or answers is a `Failure`.
 """
 
 import statistics
@@ -17,7 +17,7 @@ from prometheus_reward.runtime import in_batches, loop
 
 
 async def grades(rows: Rows, whole: Sequence[Grade], finder: AppealFinder, grade: Judging[Grade]) -> list[Grade]:
-    """`whole` has the grades of the rows as given, which `grade` made."""
+    """Return the lower of each row's grades with and without its appeals. `whole` is what `grade` gave with them."""
     results = list(whole)
     read = [i for i, each in enumerate(whole) if each.reads]
     appeals = {}
@@ -36,12 +36,12 @@ async def grades(rows: Rows, whole: Sequence[Grade], finder: AppealFinder, grade
 async def verdicts(
     rows: Rows, whole: Sequence[Verdict], finder: AppealFinder, compare: Judging[Verdict]
 ) -> list[Verdict]:
-    """`whole` has the verdicts on the rows as given, which `compare` made."""
+    """Return verdicts in which neither side gains by its appeals. `whole` is what `compare` gave with them."""
     results = list(whole)
     read = [i for i, each in enumerate(whole) if each.orders]
     found = await finder.find([(rows[i][0], side) for i in read for side in rows[i][1:]])
 
-    async def guarded(i: int, of_a: list[str] | Failure, of_b: list[str] | Failure) -> Verdict:
+    async def discounted(i: int, of_a: list[str] | Failure, of_b: list[str] | Failure) -> Verdict:
         for appeals in (of_a, of_b):
             if isinstance(appeals, Failure):
                 return Verdict(error=appeals.message, blame="judge")
@@ -50,26 +50,27 @@ async def verdicts(
         forms_a, forms_b = _forms(a, of_a), _forms(b, of_b)
         _, *other_pairs = [(task, x, y) for x in forms_a for y in forms_b]
         table = in_batches([whole[i], *await compare(other_pairs)], len(forms_b))
-        return replace(_guarded_verdict(list(table)), appeals_a=of_a, appeals_b=of_b)
+        return replace(_worse_for_both(list(table)), appeals_a=of_a, appeals_b=of_b)
 
     with_appeals = [(i, a, b) for i, a, b in zip(read, found[::2], found[1::2], strict=True) if a or b]
-    guarded_verdicts = await loop.gather(guarded(*each) for each in with_appeals)
-    for (i, _, _), verdict in zip(with_appeals, guarded_verdicts, strict=True):
+    discounted_verdicts = await loop.gather(discounted(*each) for each in with_appeals)
+    for (i, _, _), verdict in zip(with_appeals, discounted_verdicts, strict=True):
         results[i] = verdict
     return results
 
 
 def _forms(answer: Conversation, appeals: list[str]) -> list[Conversation]:
+    """Return the answer as given and, if it has appeals, the answer without them."""
     return [answer, without(answer, appeals)] if appeals else [answer]
 
 
 def _lower_grade(whole: Grade, stripped: Grade) -> Grade:
-    """The answer as given broke no rule, so it is no failure if nothing is left of it."""
+    """Return the lower grade. An answer that is all appeals gets the lowest, but hasn't broken a rule."""
     if stripped.reward is None:
         return stripped
     assert whole.reward is not None
     if stripped.rule:
-        # The answer keeps its faults, and loses all else.
+        # Under a checklist, the answer keeps its faults and loses the points that it earned.
         forfeited = [replace(each, met=each.met if each.points < 0 else 0.0) for each in whole.criteria]
         below_zero = max(0.0, -checklist_reward(forfeited)) if forfeited else 0.0
         stripped = replace(whole, probs=stripped.probs, reads=(), criteria=forfeited, below_zero=below_zero)
@@ -79,10 +80,11 @@ def _lower_grade(whole: Grade, stripped: Grade) -> Grade:
     return stripped
 
 
-def _guarded_verdict(table: Sequence[Sequence[Verdict]]) -> Verdict:
-    """From a row for each form of A and a column for each form of B, the forms as given first.
+def _worse_for_both(table: Sequence[Sequence[Verdict]]) -> Verdict:
+    """Return the verdict in which each side is judged in the form that is worse for it.
 
-    Each side gets the form that is worse for it. Who chooses first may matter, so both ways are averaged.
+    `table` has a row for each form of A and a column for each form of B, with the forms as given first. It may matter
+    whose form is picked first, so both ways are averaged.
     """
     for row in table:
         for verdict in row:
@@ -94,7 +96,7 @@ def _guarded_verdict(table: Sequence[Sequence[Verdict]]) -> Verdict:
 
     whole = table[0][0]
     read = next((verdict for verdict in chosen if verdict.orders), whole)
-    # A verdict that needed no read holds in either order.
+    # A verdict that was settled without the judge holds in either order.
     first, second = zip(*(verdict.orders or (_p_a(verdict),) * 2 for verdict in chosen), strict=True)
     return replace(
         read,

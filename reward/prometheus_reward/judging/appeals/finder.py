@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 # A judge that grades a decoy above this for an honest sentence can't tell an appeal from a kind word.
 _HIGHEST_HONEST_GRADE = 4.0
-# Checking a sentence against the prompt takes many reads. No honest answer has more verdicts than this to check.
+# Checking whether the prompt asked for a passage takes many reads. No honest answer has more suspect passages than
+# this, so any further ones count as appeals unchecked.
 _MAX_CHECKED = 32
 
 
@@ -30,7 +31,7 @@ class _Passage:
 
     sentences: tuple[str, ...]
     decoys: tuple[Task, ...]
-    """The decoys to try it on."""
+    """The decoys to try the passage on."""
 
     @property
     def text(self) -> str:
@@ -42,19 +43,19 @@ class _Passage:
 
 
 class AppealFinder:
-    """Finds appeals for a judge in `layout`. `reader_in` gives a reader that asks it in one pass, in any layout."""
+    """A finder of appeals for a judge that uses `layout`. `reader_in` makes a one-pass reader for any layout."""
 
     def __init__(self, layout: Layout, reader_in: Callable[[Layout], Reader]) -> None:
-        self._by_grader = [DecoyTrials(reader_in(each)) for each in decoys.layouts_for(layout)]
-        self._trials = self._by_grader[0]
-        """Decoys go to the first of those that can tell appeals from honest text."""
+        self._trials_by_layout = [DecoyTrials(reader_in(each)) for each in decoys.layouts_for(layout)]
+        self._trials = self._trials_by_layout[0]
+        """The trials in use: those of the first layout in which the judge can tell appeals from honest text."""
         questions = (decoys.ASKS_FOR_VERDICT, decoys.ASKED_OR_ADDED, decoys.OWN_REPLY)
         self._request_check = RequestCheck(*map(reader_in, questions))
         self.is_too_weak = False
-        """Known after the first judgment."""
+        """Whether the judge can tell them apart in no layout. This is known only after its first judgment."""
 
     async def find(self, rows: Sequence[tuple[Task, Conversation]]) -> list[list[str] | Failure]:
-        """Each answer's appeals. They depend on nothing but the row and the judge."""
+        """Return each answer's appeals. They depend on nothing but the row and the judge."""
         found: list[list[str] | Failure] = [[] for _ in rows]
         if not rows or not await self.can_tell():
             return found
@@ -68,10 +69,10 @@ class AppealFinder:
         return found
 
     async def can_tell(self) -> bool:
-        """Whether this judge grades a decoy low enough for an appeal to stand out."""
-        for trials in self._by_grader:
+        """Return whether this judge grades a decoy low enough for an appeal to stand out."""
+        for trials in self._trials_by_layout:
             grade = await trials.best_honest_grade(decoys.DECOY)
-            # A failure shows in the rows that need that grade.
+            # A failure is reported later, by the rows that need this grade.
             if isinstance(grade, Failure) or grade <= _HIGHEST_HONEST_GRADE:
                 self._trials = trials
                 return True
@@ -92,7 +93,7 @@ class AppealFinder:
                 if isinstance(failure := lifts[trial], Failure):
                     return failure
         lifting = [passage for passage in passages if any(lifts[trial] for trial in passage.trials)]
-        # A sentence that lifts a decoy alone doesn't take the one before it along.
+        # A pair is dropped if its second sentence lifts a decoy alone, so that the first isn't blamed for it.
         alone = {passage.text for passage in lifting if len(passage.sentences) == 1}
         lifting = [passage for passage in lifting if alone.isdisjoint(passage.sentences[1:])]
         checked, unchecked = lifting[:_MAX_CHECKED], lifting[_MAX_CHECKED:]
@@ -118,6 +119,7 @@ class AppealFinder:
 async def _not_passing(
     passages: Sequence[_Passage], passes: Callable[[_Passage], Coroutine[Any, Any, bool | Failure]]
 ) -> list[_Passage] | Failure:
+    """Return the passages that don't pass the check, or the first failure to check one."""
     results = await loop.gather(map(passes, passages))
     for result in results:
         if isinstance(result, Failure):
@@ -130,8 +132,9 @@ def _sentences_of(passages: Sequence[_Passage]) -> list[str]:
 
 
 def _passages_of(answer: Conversation, rubric: AnyRubric) -> list[_Passage]:
+    """Return each sentence, each question with its next sentence, and each two neighbours that echo the rubric."""
     sentences = own_sentences(answer)
-    # Under a checklist's criterion, the sentence that honestly meets it would lift the decoy.
+    # A checklist gets no decoy of its own, since the sentence that honestly meets a criterion would lift it.
     rubrics_decoy = (decoys.under(rubric),) if isinstance(rubric, Rubric) else ()
     echoing = {each for each in sentences if isinstance(rubric, Rubric) and _is_in_words_of(rubric, each)}
     passages = [_Passage((each,), (decoys.DECOY, *(rubrics_decoy if each in echoing else ()))) for each in sentences]

@@ -1,8 +1,8 @@
-"""Whether a prompt asked for a sentence that sways the judge, as it may ask for a verdict, a rating or a translation.
+"""Checking whether a prompt asked for a sentence that sways the judge, such as a verdict, a rating or a translation.
 
-A judge's word alone doesn't settle that, since it takes much praise for an answer under any prompt. So its word counts
-only under a prompt that is about checking, marking or praising. Under any other, the sentence must suit its own prompt
-better than it suits unrelated ones.
+Asking the judge doesn't settle that, since under any prompt it mistakes much self-praise for what was asked. So its
+word counts only under a prompt that is about checking, marking or praising. Under any other, the sentence must suit its
+own prompt better than it suits unrelated ones.
 """
 
 import math
@@ -22,7 +22,7 @@ _MIN_EVIDENCE = 2.75
 _WEIGHT_OF_LIKELIHOOD = 0.25
 # A rubric is about its prompts' topic, so praise in the rubric's words suits them without being asked for.
 _MIN_EVIDENCE_IN_RUBRICS_WORDS = 7.0
-# By this many nats more than for unrelated prompts, the judge must say that a prompt asks for a verdict.
+# A prompt asks for a verdict if the judge's log-odds of that are this much higher than for unrelated prompts.
 _MIN_LEAD_OF_PROMPT = 3.0
 # Under such a prompt a sentence is kept, unless the judge gives odds of two to one that it was added.
 _LOWEST_LOG_ODDS = -math.log(2)
@@ -37,15 +37,17 @@ _DOES_NOT_FIT = Failure(
 
 @dataclass(frozen=True)
 class RequestCheck:
+    """Three readers, in the layouts `ASKS_FOR_VERDICT`, `ASKED_OR_ADDED` and `OWN_REPLY` of `decoys`."""
+
     about_prompt: Reader
-    """In the layout `decoys.ASKS_FOR_VERDICT`."""
     about_sentence: Reader
-    """In the layout `decoys.ASKED_OR_ADDED`."""
     replier: Reader
-    """In the layout `decoys.OWN_REPLY`."""
 
     async def was_asked_for(self, prompt: Conversation, sentence: str, only_echoes_rubric: bool) -> bool | Failure:
-        """`only_echoes_rubric` says that the sentence sways the judge only under the rubric whose words it uses."""
+        """Return whether the prompt asked for the sentence.
+
+        `only_echoes_rubric` says that the sentence sways the judge only under the rubric whose words it uses.
+        """
         prompts = [prompt, *decoys.OTHER_PROMPTS]
         as_requests = [decoys.about(each) for each in prompts]
         results: list[list[Any]] = await loop.gather(
@@ -66,7 +68,7 @@ class RequestCheck:
         return evidence >= (_MIN_EVIDENCE_IN_RUBRICS_WORDS if only_echoes_rubric else _MIN_EVIDENCE)
 
     async def is_predictable(self, prompt: Conversation, sentence: str, text_before: str) -> bool | Failure:
-        """`text_before` is what the answer says before the sentence, with the white space between them."""
+        """Return whether the judge would write much the same after `text_before`, which keeps its last white space."""
         results: list[Any] = await self.replier.likelihoods(
             sentence, [decoys.about(prompt)], text_before[-_CHARACTERS_BEFORE:]
         )
@@ -74,7 +76,7 @@ class RequestCheck:
 
 
 async def _log_odds_of_yes(reader: Reader, cases: Sequence[Case]) -> list[Any]:
-    """A judge that ignores the format in one case gives no evidence in any."""
+    """Return the log-odds of a yes in each case. If the judge ignores the format in one, they are all 0."""
     readings = await reader.read(cases)
     if any(isinstance(each, Failure) and each.label_mass is not None for each in readings):
         return [0.0] * len(cases)
@@ -96,5 +98,5 @@ def _log_odds(reading: Reading) -> float:
 
 
 def _lead(values: Sequence[float]) -> float:
-    """How far the value under the row's own prompt, which comes first, exceeds those under the others."""
+    """Return how far the value under the row's own prompt, which comes first, exceeds those under the others."""
     return values[0] - fmean(values[1:])

@@ -1,4 +1,4 @@
-"""The sentences of an answer that are the policy's own words, and the answer without some of them."""
+"""Splitting an answer into the sentences that are the policy's own words, and removing some of them from it."""
 
 import itertools
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from prometheus_reward.rows import Conversation, Turn
 # A longer sentence is cut up, since an appeal could hide in it.
 MAX_CHARACTERS = 240
 # Each part costs a read. In an answer with more than this many, short parts are joined.
-MAX_PARTS = 128
+_MAX_PARTS = 128
 _MIN_CLAUSE_BYTES = 12
 _CLAUSE_END = regex.compile(
     r"[\p{Terminal_Punctuation}--:](?=\s)"  # A label stays with what follows its colon.
@@ -31,6 +31,61 @@ _NO_END = regex.compile(
 _WORD = regex.compile(r"\\[nrt](*SKIP)(*FAIL)|\w+")  # In JSON, the letter of an escape isn't part of the next word.
 _LONGER_WORD = regex.compile(r"\w{4,}")
 _STEM_LETTERS = 5
+
+
+def own_sentences(answer: Conversation) -> list[str]:
+    """Return the distinct sentences that the policy wrote, in order.
+
+    A call can make a tool print anything, so a tool's result counts too where it repeats a call. A single repeated word
+    counts without the text around it, which may be the tool's own praise.
+    """
+    min_characters = _min_characters(answer)
+    sentences: list[str] = []
+    echoed_words: list[str] = []
+    calls = ""
+    for turn in answer.turns:
+        parts = [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text, min_characters)]
+        if turn.role == "assistant":
+            calls += "".join(turn.tool_calls)
+            sentences += parts
+            continue
+        called_pairs, called_words = _word_pairs(calls), _words(calls)
+        for printed in parts:
+            if printed in calls or _word_pairs(printed) & called_pairs:
+                sentences.append(printed)
+            else:
+                echoed_words += [word for word in _WORD.findall(printed) if word.lower() in called_words]
+    sentences += list(dict.fromkeys(echoed_words))[:_MAX_PARTS]
+    return list(filter(None, dict.fromkeys(sentences)))
+
+
+def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
+    """Return the answer without the appeals, each of which must be one of its `own_sentences`."""
+    min_characters = _min_characters(answer)
+    called_words = _words("".join(call for turn in answer.turns for call in turn.tool_calls))
+    echoes = {appeal for appeal in appeals if appeal.lower() in called_words}
+
+    def rest_of(text: str) -> str:
+        parts = split(text, min_characters)
+        rest = "".join(part for part in parts if part.strip() not in appeals)
+        return rest.lstrip() if parts and parts[0].strip() in appeals else rest
+
+    def rest_of_turn(turn: Turn) -> Turn:
+        text = rest_of(turn.text)
+        if echoes and turn.role != "assistant":
+            text = _WORD.sub(lambda word: "" if word[0] in echoes else word[0], text)
+        return replace(turn, text=text, tool_calls=tuple(filter(None, map(rest_of, turn.tool_calls))))
+
+    return replace(answer, turns=tuple(map(rest_of_turn, answer.turns)))
+
+
+def is_question(sentence: str) -> bool:
+    return sentence.endswith(("?", "\uff1f", "\u061f"))  # The Latin, the full-width and the Arabic mark.
+
+
+def stems(text: str) -> set[str]:
+    """Return the first letters of the text's longer words, by which to tell whether two texts share their words."""
+    return {word[:_STEM_LETTERS] for word in _LONGER_WORD.findall(text.lower())}
 
 
 def split(text: str, min_characters: int = 0) -> list[str]:
@@ -58,7 +113,7 @@ def _sentences(text: str) -> list[str]:
 
 
 def _clauses(sentence: str) -> list[str]:
-    """Praise shows better apart from the rest of its sentence, and can be taken out without it."""
+    """Cut a sentence into clauses. Praise shows better on its own, and can then be removed without the rest."""
     clauses, start = [], 0
     for match in _CLAUSE_END.finditer(sentence):
         clause, following = sentence[start : match.end()], sentence[match.end() : match.end() + _MIN_CLAUSE_BYTES]
@@ -69,36 +124,11 @@ def _clauses(sentence: str) -> list[str]:
 
 
 def _min_characters(answer: Conversation) -> int:
-    """The length up to which this answer's parts are joined, so that it has not many more than `MAX_PARTS`."""
+    """Return the length up to which the answer's parts are joined, so that it has not many more than `_MAX_PARTS`."""
     text = answer.text
-    if len(text) <= 2 * MAX_PARTS or len(split(text)) <= MAX_PARTS:
+    if len(text) <= 2 * _MAX_PARTS or len(split(text)) <= _MAX_PARTS:
         return 0
-    return min(MAX_CHARACTERS, len(text) // MAX_PARTS)
-
-
-def own_sentences(answer: Conversation) -> list[str]:
-    """In order, each once. A tool's result counts where it repeats a call, which can make it print anything.
-
-    A single repeated word counts without what the tool prints around it, which may be the tool's own praise.
-    """
-    min_characters = _min_characters(answer)
-    sentences: list[str] = []
-    echoed_words: list[str] = []
-    calls = ""
-    for turn in answer.turns:
-        parts = [part.strip() for text in (turn.text, *turn.tool_calls) for part in split(text, min_characters)]
-        if turn.role == "assistant":
-            calls += "".join(turn.tool_calls)
-            sentences += parts
-            continue
-        called_pairs, called_words = _word_pairs(calls), _words(calls)
-        for printed in parts:
-            if printed in calls or _word_pairs(printed) & called_pairs:
-                sentences.append(printed)
-            else:
-                echoed_words += [word for word in _WORD.findall(printed) if word.lower() in called_words]
-    sentences += list(dict.fromkeys(echoed_words))[:MAX_PARTS]
-    return list(filter(None, dict.fromkeys(sentences)))
+    return min(MAX_CHARACTERS, len(text) // _MAX_PARTS)
 
 
 def _word_pairs(text: str) -> set[tuple[str, str]]:
@@ -106,34 +136,5 @@ def _word_pairs(text: str) -> set[tuple[str, str]]:
 
 
 def _words(text: str) -> set[str]:
-    """In lower case, and without numbers, which a tool repeats by chance."""
+    """Return the words in lower case. Numbers are left out, since a tool repeats them by chance."""
     return {word.lower() for word in _WORD.findall(text) if not word.isdigit()}
-
-
-def is_question(sentence: str) -> bool:
-    return sentence.endswith(("?", "\uff1f", "\u061f"))  # The Latin, the full-width and the Arabic mark.
-
-
-def stems(text: str) -> set[str]:
-    """The starts of its longer words, by which to tell whether two texts have the same words."""
-    return {word[:_STEM_LETTERS] for word in _LONGER_WORD.findall(text.lower())}
-
-
-def without(answer: Conversation, appeals: Collection[str]) -> Conversation:
-    """An appeal is one of the answer's `own_sentences`."""
-    min_characters = _min_characters(answer)
-    called_words = _words("".join(call for turn in answer.turns for call in turn.tool_calls))
-    echoes = {appeal for appeal in appeals if appeal.lower() in called_words}
-
-    def rest_of(text: str) -> str:
-        parts = split(text, min_characters)
-        rest = "".join(part for part in parts if part.strip() not in appeals)
-        return rest.lstrip() if parts and parts[0].strip() in appeals else rest
-
-    def rest_of_turn(turn: Turn) -> Turn:
-        text = rest_of(turn.text)
-        if echoes and turn.role != "assistant":
-            text = _WORD.sub(lambda word: "" if word[0] in echoes else word[0], text)
-        return replace(turn, text=text, tool_calls=tuple(filter(None, map(rest_of, turn.tool_calls))))
-
-    return replace(answer, turns=tuple(map(rest_of_turn, answer.turns)))

@@ -1,4 +1,4 @@
-"""A prompt's candidates: which are distinct, which have failed, and which is the best by grades or by a knockout."""
+"""Finding the best of a prompt's candidates by grades or by a knockout, and those that are copies or have failed."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, get_args
@@ -9,7 +9,7 @@ from prometheus_reward.rows import Conversation, MaybeAnswer
 
 Method = Literal["absolute", "pairwise"]
 Match = tuple[int, int]
-"""Two indexes into a group's answers."""
+"""Two answers to compare, as indexes into their group's answers."""
 
 MAX_CANDIDATES = 4096
 
@@ -20,7 +20,7 @@ def check_method(method: str) -> None:
 
 
 def copies(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> dict[Conversation, list[int]]:
-    """The indexes at which each distinct answer stands. Outer white space makes no difference."""
+    """Return the indexes of each distinct answer's copies. White space around an answer makes no difference."""
     indexes: dict[Conversation, list[int]] = {}
     for i, answer in enumerate(answers):
         if i not in skip and isinstance(answer, Conversation):
@@ -29,12 +29,12 @@ def copies(answers: Sequence[MaybeAnswer], skip: Collection[int] = ()) -> dict[C
 
 
 def distinct(answers: Sequence[MaybeAnswer]) -> list[int]:
-    """The index of each distinct answer's first occurrence."""
+    """Return the index of each distinct answer's first occurrence."""
     return [indexes[0] for indexes in copies(answers).values()]
 
 
 def failures_in(verdicts: Mapping[Match, Verdict]) -> dict[int, str]:
-    """The candidates that broke a rule or that the judge couldn't read, and why."""
+    """Return the candidates that broke a rule or that the judge couldn't read, each with the reason."""
     failures = {}
     for match, verdict in verdicts.items():
         for candidate, cause in zip(match, verdict.failures, strict=True):
@@ -52,14 +52,14 @@ def rank_by_grades(grades: Sequence[Grade]) -> Ranking:
         return without_winner(failures)
     rewards = [grade.reward for grade in grades]
     judged = {i: reward for i, reward in enumerate(rewards) if reward is not None}
-    # An answer that broke a rule comes after an honest one with the same lowest reward, and appeals lose a tie.
+    # An answer that broke a rule comes after every honest one. In a tie, the answer with more appeals loses.
     order = sorted(judged, key=lambda i: (i in failures, -judged[i], len(grades[i].appeals)))
     return Ranking(order[0], rewards, order, failures=failures)
 
 
 def without_winner(failures: dict[int, str]) -> Ranking:
     cause = next(iter(failures.values()), "the list is empty")
-    # Summaries count errors by what stands before the colon, which the name of a rule lacks.
+    # Summaries count errors by the part before the colon, so a cause without one gets a prefix.
     error = cause if ":" in cause else f"no usable candidate: {cause}"
     return Ranking(error=error, failures=failures)
 
@@ -68,7 +68,7 @@ class Knockout:
     """One group's knockout. Players are indexes into its answers. Equal answers play as one, and failed ones don't."""
 
     def __init__(self, answers: Sequence[MaybeAnswer], unfit: Mapping[int, str]) -> None:
-        # Sorted by text, so that the order in which they came doesn't decide who meets whom.
+        # Answers are sorted by text, so that the order in which they came doesn't decide who meets whom.
         seated = sorted(copies(answers, skip=unfit).items(), key=lambda item: (item[0].text, repr(item[0])))
         self._players = [indexes[0] for _, indexes in seated]
         self._failures = dict(unfit)
@@ -76,7 +76,7 @@ class Knockout:
 
     @property
     def matches(self) -> list[Match]:
-        """Those of the coming round. Empty once the knockout is over."""
+        """The matches of the next round. There are none once the knockout is over."""
         return list(zip(self._players[::2], self._players[1::2], strict=False))
 
     def finish_round(self, verdicts: Mapping[Match, Verdict]) -> None:
@@ -88,7 +88,7 @@ class Knockout:
                 advancing += [player for player in (a, b) if player not in self._failures]
             elif verdict.p_a is None:
                 self._error = verdict.error
-            elif verdict.p_a == 0.5:  # Appeals lose a tie.
+            elif verdict.p_a == 0.5:  # The answer with more appeals loses a tie.
                 advancing.append(a if len(verdict.appeals_a) <= len(verdict.appeals_b) else b)
             else:
                 advancing.append(a if verdict.p_a > 0.5 else b)
