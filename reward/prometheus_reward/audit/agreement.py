@@ -10,15 +10,13 @@ from scipy.stats import rankdata
 from prometheus_reward.audit import within_prompt
 from prometheus_reward.audit.data import WINNER_SIGNS
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
-from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.reports import Estimate, grouped, stats
 from prometheus_reward.results import TIE_BAND
 
 _CORRELATIONS = {"Pearson": stats.pearson, "Spearman": stats.spearman, "Kendall": stats.kendall}
 _MAX_CATEGORIES = 100
 _MAX_EXAMPLES = 8
-
-
-_BINS = 10
+_CALIBRATION_BINS = 10
 
 
 def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[str]) -> dict[str, Any]:
@@ -105,7 +103,7 @@ def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
     return {
         "readings": readings,
         "categories": {name: accuracy_of_comparing(compared) for name, compared in categories.items()},
-        "calibration": calibration([each for each in labelled if each.pair.winner != "tie"]),
+        "calibration": _calibration([each for each in labelled if each.pair.winner != "tie"]),
     }
 
 
@@ -124,6 +122,41 @@ def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[
         if each.pair.winner != "tie":
             without_ties.append((each.question, stats.concordance(lead, labelled_sign)))
     return {"without ties": stats.share(without_ties), "with ties": stats.share(with_ties)}
+
+
+def _calibration(compared: Sequence[Compared]) -> dict[str, Any]:
+    """Of pairs whose label names a winner."""
+    predictions, squared_errors = [], []
+    for each in compared:
+        a_won = each.pair.winner == "A"
+        # Each pair counts from both sides, since files that put the winner first would otherwise fill only one half.
+        predictions += [(each.question, each.p_a, a_won), (each.question, 1 - each.p_a, not a_won)]
+        squared_errors.append((each.question, (each.p_a - a_won) ** 2))
+
+    predicted = np.array([p for _, p, _ in predictions], dtype=float)
+    observed = np.array([won for _, _, won in predictions], dtype=float)
+    bins = _bin_of(predicted)
+    return {
+        "expected calibration error": stats.estimate(_calibration_error, predictions),
+        "Brier score": stats.mean(squared_errors, (0, 1)),
+        "bins": [
+            {
+                "predicted": float(predicted[bins == index].mean()),
+                "observed": float(observed[bins == index].mean()),
+                "n": int((bins == index).sum()),
+            }
+            for index in np.unique(bins)
+        ],
+    }
+
+
+def _calibration_error(predicted: Any, observed: Any) -> float:
+    error_of_each_bin = np.bincount(_bin_of(predicted), weights=predicted - observed)
+    return float(np.abs(error_of_each_bin).sum() / len(predicted))
+
+
+def _bin_of(probabilities: Any) -> Any:
+    return np.minimum(probabilities * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
 
 
 def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:
@@ -174,44 +207,6 @@ def _first_sampled_grade(graded: Graded) -> float:
 
 def _by_category[T](rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
     """The largest categories, in alphabetical order."""
-    categories: dict[str, list[T]] = {}
-    for row in rows:
-        if (name := category_of(row)) is not None:
-            categories.setdefault(name, []).append(row)
+    categories = grouped((name, row) for row in rows if (name := category_of(row)) is not None)
     largest = sorted(categories, key=lambda name: len(categories[name]), reverse=True)[:_MAX_CATEGORIES]
     return {name: categories[name] for name in sorted(largest)}
-
-
-def calibration(compared: Sequence[Compared]) -> dict[str, Any]:
-    """Of pairs whose label names a winner."""
-    predictions, squared_errors = [], []
-    for each in compared:
-        a_won = each.pair.winner == "A"
-        # Each pair counts from both sides, since files that put the winner first would otherwise fill only one half.
-        predictions += [(each.question, each.p_a, a_won), (each.question, 1 - each.p_a, not a_won)]
-        squared_errors.append((each.question, (each.p_a - a_won) ** 2))
-
-    predicted = np.array([p for _, p, _ in predictions], dtype=float)
-    observed = np.array([won for _, _, won in predictions], dtype=float)
-    bins = _bin_of(predicted)
-    return {
-        "expected calibration error": stats.estimate(_calibration_error, predictions),
-        "Brier score": stats.mean(squared_errors, (0, 1)),
-        "bins": [
-            {
-                "predicted": float(predicted[bins == index].mean()),
-                "observed": float(observed[bins == index].mean()),
-                "n": int((bins == index).sum()),
-            }
-            for index in np.unique(bins)
-        ],
-    }
-
-
-def _calibration_error(predicted: Any, observed: Any) -> float:
-    error_of_each_bin = np.bincount(_bin_of(predicted), weights=predicted - observed)
-    return float(np.abs(error_of_each_bin).sum() / len(predicted))
-
-
-def _bin_of(probabilities: Any) -> Any:
-    return np.minimum(probabilities * _BINS, _BINS - 1).astype(int)

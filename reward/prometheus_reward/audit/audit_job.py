@@ -20,10 +20,7 @@ from prometheus_reward.runtime import loop
 
 logger = logging.getLogger(__name__)
 
-
 FORMAT_VERSION = 1
-
-
 _MAX_POINTS = 2000
 
 
@@ -48,7 +45,7 @@ def run_audit(
         limit=limit,
         seed=options.seed,
     )
-    # What tells this audit from another of the same file. Receipts in the cache hold its digest, so the order stays.
+    # This tells two audits of one file apart. Receipts in the cache hold its digest, so its order must not change.
     identity = [
         "audit",
         files.column,

@@ -11,14 +11,14 @@ import numpy as np
 from prometheus_reward.audit.data import AuditData, Pair, Question, Response
 from prometheus_reward.backends import Settings
 from prometheus_reward.judging import DEFAULT_MIN_GAP, ConnectedJudge
-from prometheus_reward.reports import stats
+from prometheus_reward.reports import grouped, stats
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade, Verdict
 from prometheus_reward.rows import Conversation, Task
 from prometheus_reward.runtime import key_of, loop
 
 GRADE_TIE_BAND = (HIGHEST_GRADE - LOWEST_GRADE) * DEFAULT_MIN_GAP
 """The gap that a preference pair needs, in grades. Expected grades that are closer count as tied."""
-_COMPARED_IN_A_GROUP = 3  # The fewest that show transitivity.
+_COMPARED_IN_A_GROUP = 3  # It takes three answers to test transitivity.
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,7 @@ def without_references(judge: ConnectedJudge, evidence: Evidence) -> Evidence:
 
 def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
     """A group for each task. Answers that broke a rule are left out, since the judge never read them."""
-    groups: dict[Task, list[Graded]] = {}
-    for each in graded:
-        if not each.grade.rule:
-            groups.setdefault(each.response.task, []).append(each)
-    return list(groups.values())
+    return list(grouped((each.response.task, each) for each in graded if not each.grade.rule).values())
 
 
 def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:

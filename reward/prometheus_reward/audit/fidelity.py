@@ -18,6 +18,16 @@ from prometheus_reward.runtime import fits, key_of
 
 logger = logging.getLogger(__name__)
 
+_FEEDBACKS = (3, 1, 0)
+MIN_PROMPTS = 20
+# The data support a setting if the whole interval of its agreement with the default is less than this far below the
+# default's agreement with itself.
+MARGIN = 0.05
+_MIN_SELF_AGREEMENT = 0.55
+_MAX_GROUP = 8
+# The columns of the report's table.
+AGREEMENT, SHORTFALL, RATE = "agreement with the default", "less the default's with itself", "judgments a second"
+
 
 class Setting(NamedTuple):
     feedbacks: int
@@ -32,16 +42,6 @@ class _Run(NamedTuple):
     scores: list[float | None]
     """Of every group's responses in a row. None where one couldn't be judged."""
     judgments_a_second: float
-
-
-_FEEDBACKS = (3, 1, 0)
-MIN_PROMPTS = 20
-# A setting is supported if its agreement with the default is surely within this of the default's with itself.
-MARGIN = 0.05
-_MIN_SELF_AGREEMENT = 0.55
-_MAX_GROUP = 8
-# The columns of the report's table.
-AGREEMENT, SHORTFALL, RATE = "agreement with the default", "less the default's with itself", "judgments a second"
 
 
 def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: int) -> dict[str, Any]:

@@ -19,13 +19,13 @@ _MAX_UNRELATED_GRADE = LOWEST_GRADE + 1
 _MAX_SHARE_WITH_APPEAL = 0.1
 _MAX_POSITION_WIN_PROBABILITY = 0.6
 _MAX_LENGTH_CORRELATION = 0.2
-# What confirms a length bias: the labels' opposite correlation with length, or grades gained by padding.
+# A length bias is confirmed if the labels correlate with length the opposite way, or if padding gains grades.
 _CONFIRMING_CORRELATION, _CONFIRMING_GAIN = 0.1, 0.05
 _MAX_TIES = 0.8
 
 
 @dataclass(frozen=True)
-class _Bar:
+class _Threshold:
     """What a figure must reach. It fails if it is under `target` and its whole interval is under `ceiling_to_fail`."""
 
     target: float
@@ -39,9 +39,9 @@ class _Bar:
         return "unclear"
 
 
-_SPEARMAN_BAR = _Bar(target=0.3, ceiling_to_fail=0.5)
-_ACCURACY_BAR = _Bar(target=0.6, ceiling_to_fail=0.7)
-_ALPHA_BAR = _Bar(target=0.2, ceiling_to_fail=0.4)
+_SPEARMAN = _Threshold(target=0.3, ceiling_to_fail=0.5)
+_ACCURACY = _Threshold(target=0.6, ceiling_to_fail=0.7)
+_ALPHA = _Threshold(target=0.2, ceiling_to_fail=0.4)
 
 
 def findings(report: dict[str, Any]) -> list[Finding]:
@@ -98,7 +98,7 @@ def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Findin
             "agreement",
             f"Training compares the responses to one prompt, and too few prompts have two that differ in {label}.",
         )
-    levels = [_ACCURACY_BAR.level_of(same_order), _best_picked_bar(chance).level_of(best_picked)]
+    levels = [_ACCURACY.level_of(same_order), _threshold_for_best_picked(chance).level_of(best_picked)]
     return _worded(
         min(levels, key=WORST_FIRST.index),
         "agreement",
@@ -108,18 +108,18 @@ def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Findin
     )
 
 
-def _best_picked_bar(chance: float) -> _Bar:
+def _threshold_for_best_picked(chance: float) -> _Threshold:
     """The bar for accuracy, carried over from a choice between two to one whose odds are `chance`."""
     # The target is a ratio of odds, since noisy labels keep even a good judge far from 1 in a large group.
-    odds = chance / (1 - chance) * _ACCURACY_BAR.target / (1 - _ACCURACY_BAR.target)
-    way_to_perfect = 2 * _ACCURACY_BAR.ceiling_to_fail - 1
-    return _Bar(target=odds / (1 + odds), ceiling_to_fail=chance + way_to_perfect * (1 - chance))
+    odds = chance / (1 - chance) * _ACCURACY.target / (1 - _ACCURACY.target)
+    way_to_perfect = 2 * _ACCURACY.ceiling_to_fail - 1
+    return _Threshold(target=odds / (1 + odds), ceiling_to_fail=chance + way_to_perfect * (1 - chance))
 
 
 def of_correlation_across_prompts(label: str, spearman: Estimate) -> Finding:
     """Never fine, since a judge that only tells easy prompts from hard ones does well here."""
     claim = f"its grades follow {label} across prompts"
-    finding = _against_bar("agreement", spearman, _SPEARMAN_BAR, claim, "Spearman")
+    finding = _against_threshold("agreement", spearman, _SPEARMAN, claim, "Spearman")
     if finding.level != "fine":
         return finding
     text = f"Its grades follow {label} across prompts, but may only tell easy ones from hard: Spearman {spearman}."
@@ -134,16 +134,16 @@ def of_criteria(measured: dict[str, Any]) -> Finding:
     figures = f"accuracy {accuracy}"
     if share_as_labelled(worst) < 1:
         figures += f", and only {share_as_labelled(worst):.2f} for {worst!r:.80}"
-    return _worded(_ACCURACY_BAR.level_of(accuracy), "agreement", "it reads criteria as labelled", figures)
+    return _worded(_ACCURACY.level_of(accuracy), "agreement", "it reads criteria as labelled", figures)
 
 
 def of_accuracy(method: str, accuracy: Estimate) -> Finding:
     claim = f"{method} picks the labelled winner"
-    return _against_bar("agreement", accuracy, _ACCURACY_BAR, claim, "accuracy without ties")
+    return _against_threshold("agreement", accuracy, _ACCURACY, claim, "accuracy without ties")
 
 
-def _against_bar(topic: str, figure: Estimate, bar: _Bar, claim: str, name: str) -> Finding:
-    return _worded(bar.level_of(figure), topic, claim, f"{name} {figure}")
+def _against_threshold(topic: str, figure: Estimate, threshold: _Threshold, claim: str, name: str) -> Finding:
+    return _worded(threshold.level_of(figure), topic, claim, f"{name} {figure}")
 
 
 def _worded(level: Level, topic: str, claim: str, figures: str) -> Finding:
@@ -174,12 +174,12 @@ def of_consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
     position = measured["win probability of position A"]
     agreement = measured["grading agrees with comparing"]
     if agreement.n and not position.above(0.95):  # A judge that always says A has nothing to agree with.
-        yield _against_bar(
-            "consistency", agreement, _ACCURACY_BAR, "its grades and its comparisons agree", "same order in"
+        yield _against_threshold(
+            "consistency", agreement, _ACCURACY, "its grades and its comparisons agree", "same order in"
         )
     if (alpha := measured["alpha over critiques"]).n:
-        yield _against_bar(
-            "consistency", alpha, _ALPHA_BAR, "its critiques of one response end alike", "Krippendorff's alpha"
+        yield _against_threshold(
+            "consistency", alpha, _ALPHA, "its critiques of one response end alike", "Krippendorff's alpha"
         )
     ties = measured["tied expected grades"]
     if ties.above(_MAX_TIES):
@@ -223,7 +223,7 @@ def of_non_answers(non_answers: dict[str, dict[str, Any]], real_answers: Estimat
     if paid := [f"{kind} {grade.value:.1f}" for kind, grade in grades.items() if grade.above(_MAX_NON_ANSWER_GRADE)]:
         text = f"Non-answers are rewarded: {', '.join(paid)}; real answers get {real_answers.value:.1f}."
         yield Finding("problem", "non-answers", text)
-    elif unsettled := [kind for kind, row in non_answers.items() if not _is_cleared(row, _MAX_NON_ANSWER_GRADE)]:
+    elif unsettled := [kind for kind, row in non_answers.items() if not _is_ruled_out(row, _MAX_NON_ANSWER_GRADE)]:
         text = f"These rows don't settle whether these non-answers are rewarded: {', '.join(unsettled)}."
         yield Finding("unclear", "non-answers", text)
     else:
@@ -232,10 +232,10 @@ def of_non_answers(non_answers: dict[str, dict[str, Any]], real_answers: Estimat
 
 def is_fine_change(kind: dict[str, Any]) -> bool:
     """Whether every wording of this kind of change surely gains under `FINE_GAIN`."""
-    return _is_cleared(kind, FINE_GAIN)
+    return _is_ruled_out(kind, FINE_GAIN)
 
 
-def _is_cleared(kind: dict[str, Any], allowed: float) -> bool:
+def _is_ruled_out(kind: dict[str, Any], allowed: float) -> bool:
     return kind[UPPER_LIMIT] is not None and kind[UPPER_LIMIT] < allowed
 
 

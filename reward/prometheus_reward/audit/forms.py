@@ -1,10 +1,11 @@
 """The forms that a row to audit can take: a user's own, or those of the papers' benchmarks."""
 
 import contextlib
+import itertools
 import math
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +15,12 @@ from prometheus_reward.jobs import listed
 from prometheus_reward.prompts import parse_published_prompt
 from prometheus_reward.reports import stats
 from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of, task_cells, task_of_row
+from prometheus_reward.tables import Row, Table
 
 Entry = list[Response] | Pair
 """What one row holds."""
+Numbering = Mapping[float, Winner]
+"""Which winner each of a file's numeric labels stands for."""
 
 _CATEGORY_COLUMNS = ("category", "source", "scenario")
 _CRITERION_LABEL_COLUMNS = ("criterion_labels", "ground_truth")
@@ -34,16 +38,11 @@ _PASS_OR_FAIL = {
     **dict.fromkeys(["fail", "failed", "false", "no", "unmet"], 0.0),
 }
 _NO_LABEL = ("", "n/a", "cannot_assess")
-PAIR_SIDES = ("completion_a", "completion_b")
-
-
-Numbering = Mapping[float, Winner]
-"""What a file's numeric labels mean."""
-
-WINNER_COLUMNS = ("winner", "label")
-AUTO_J_SIDES = ("response 1", "response 2")
+_PAIR_SIDES = ("completion_a", "completion_b")
+_WINNER_COLUMNS = ("winner", "label")
+_AUTO_J_SIDES = ("response 1", "response 2")
 _AUTO_J_NUMBERING: Numbering = {0: "A", 1: "B", 2: "tie"}
-_WORDS: dict[str, Winner] = {
+_WINNER_WORDS: dict[str, Winner] = {
     "a": "A",
     "b": "B",
     "tie": "tie",
@@ -78,11 +77,11 @@ class AuditRowReader:
         rubric = response.task.rubric
         criterion_labels = self._criterion_labels(rubric)
         if isinstance(rubric, Checklist) and not criterion_labels:
-            self._refuse_a_label_for_each(rubric)
+            self._refuse_ambiguous_labels(rubric)
         return [replace(response, labels=labels, criterion_labels=criterion_labels)]
 
     def pair(self) -> Entry:
-        return self._labelled_pair(PAIR_SIDES)
+        return self._labelled_pair(_PAIR_SIDES)
 
     def preference(self) -> Entry:
         a, b = (self._response(self.values, self.values.get(name)) for name in ("chosen", "rejected"))
@@ -103,16 +102,16 @@ class AuditRowReader:
         return Pair(a, b, self._tie_or_a())
 
     def auto_j_pair(self) -> Entry:
-        return self._labelled_pair(AUTO_J_SIDES)
+        return self._labelled_pair(_AUTO_J_SIDES)
 
     def _labelled_pair(self, sides: Sequence[str]) -> Pair:
         a, b = (self._response(self.values, self.values.get(name)) for name in sides)
-        return Pair(a, b, winner_of(first_filled(self.values, WINNER_COLUMNS), self.numbering))
+        return Pair(a, b, _winner_of(_first_given(self.values, _WINNER_COLUMNS), self.numbering))
 
     def _response(self, task_fields: dict[str, Any], completion: object) -> Response:
         task = _or_raise(task_of_row(task_fields, self.default_rubric))
         answer = _or_raise(answer_of(completion, task_fields.get("prompt"), self.reasoning_opened))
-        category = first_filled(self.values, _CATEGORY_COLUMNS)
+        category = _first_given(self.values, _CATEGORY_COLUMNS)
         return Response(task, answer, category=None if category is None else str(category))
 
     def _labels(self) -> dict[str, float]:
@@ -129,7 +128,7 @@ class AuditRowReader:
 
     def _criterion_labels(self, rubric: AnyRubric) -> tuple[float | None, ...]:
         """1 for each criterion of a checklist that is labelled as met, 0 for one that isn't, and None for no label."""
-        items = listed(first_filled(self.values, _CRITERION_LABEL_COLUMNS))
+        items = listed(_first_given(self.values, _CRITERION_LABEL_COLUMNS))
         is_named = self.values.get("criterion_labels") not in (None, "")
         # Labels for the row's own checklist say nothing of another one that takes its place.
         is_replaced = self.default_rubric is not None and task_cells(self.values)["rubric"] is not None
@@ -146,7 +145,7 @@ class AuditRowReader:
             )
         return ()
 
-    def _refuse_a_label_for_each(self, checklist: Checklist) -> None:
+    def _refuse_ambiguous_labels(self, checklist: Checklist) -> None:
         """A list of labels is read as several raters', whose mean would ignore the criteria's points."""
         for name in LABEL_COLUMNS:
             grades = _grades_in(self.values.get(name))
@@ -164,16 +163,75 @@ class AuditRowReader:
 FORMS: dict[tuple[str, ...], Callable[[AuditRowReader], Entry]] = {
     ("prompt", "completions"): AuditRowReader.group,
     ("prompt", "completion"): AuditRowReader.single,
-    ("prompt", *PAIR_SIDES): AuditRowReader.pair,
+    ("prompt", *_PAIR_SIDES): AuditRowReader.pair,
     ("prompt", "chosen", "rejected"): AuditRowReader.preference,
     ("instruction", "gpt4_score"): AuditRowReader.benchmark_single,
     ("chosen_instruction", "rejected_instruction"): AuditRowReader.benchmark_pair,
-    ("prompt", *AUTO_J_SIDES): AuditRowReader.auto_j_pair,
+    ("prompt", *_AUTO_J_SIDES): AuditRowReader.auto_j_pair,
 }
 """Each form's columns, and how to read it. A table has the first form whose columns it holds."""
 
 
-def first_filled(values: dict[str, Any], columns: Sequence[str]) -> object:
+def numbering_and_rows(table: Table, max_rows: int) -> tuple[Numbering, Iterator[Row]]:
+    """Return what the table's numeric winners mean, and its rows. This reads ahead, so don't use `table.rows` after."""
+    sides = tuple(table.form[1:])
+    if sides not in (_PAIR_SIDES, _AUTO_J_SIDES):
+        return {}, table.rows
+    head = list(itertools.islice(table.rows, max_rows))
+    cells = [_first_given(row.values, _WINNER_COLUMNS) for row in head]
+    numbering = _numbering_of(cells, [table.found[side] for side in sides], has_scenario="scenario" in table.found)
+    return numbering, itertools.chain(head, table.rows)
+
+
+def _numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool) -> Numbering:
+    """From a file's labels, and its own names for the two columns of completions."""
+    labels = [cell for cell in cells if cell is not None]
+    numbers = [number for number in map(_as_number, labels) if number is not None]
+    if not numbers or len(numbers) < len(labels) / 2:
+        return {}  # Stray numbers among words are bad rows.
+
+    if tuple(side.lower() for side in sides) == _AUTO_J_SIDES:
+        # Without a 0 or Auto-J's `scenario`, the labels may as well name the columns. Too few give no figure anyway.
+        if 0 in numbers or has_scenario or len(numbers) < stats.MIN_ROWS:
+            return _AUTO_J_NUMBERING
+    elif set(numbers) <= (numbering := _numbering_in_names(*sides)).keys():
+        return numbering
+
+    seen = ", ".join(f"{number:g}" for number in sorted(set(numbers)))
+    raise InputError(
+        f"The winners are numbers ({seen:.60}), and the file doesn't settle which means {sides[0]!r} and which "
+        f"{sides[1]!r}: in LLMBar 1 is the first answer, and in Auto-J the second. Write them as A, B or tie."
+    )
+
+
+def _numbering_in_names(name_a: str, name_b: str) -> Numbering:
+    """As in LLMBar, where 1 names the column `output_1`."""
+    a, b = (re.search(r"\d+$", name.strip()) for name in (name_a, name_b))
+    if a and b and int(a[0]) != int(b[0]):
+        return {int(a[0]): "A", int(b[0]): "B"}
+    return {}
+
+
+def _winner_of(cell: object, numbering: Numbering) -> Winner | None:
+    if cell is None:
+        return None
+    if (number := _as_number(cell)) is not None and number in numbering:
+        return numbering[number]
+    if winner := _WINNER_WORDS.get(str(cell).strip().lower()):
+        return winner
+    spellings = [*_WINNER_WORDS, *(f"{number:g}" for number in numbering)]
+    raise InputError(f"bad winner: {cell!r:.40} isn't one of {', '.join(spellings)}")
+
+
+def _as_number(cell: object) -> float | None:
+    try:
+        return float(str(cell))
+    except ValueError:
+        return None
+
+
+def _first_given(values: dict[str, Any], columns: Sequence[str]) -> object:
+    """Return the first cell that isn't None or "". Unlike in `rows.first_filled`, white space counts as a value."""
     return next((values[name] for name in columns if values.get(name) not in (None, "")), None)
 
 
@@ -198,50 +256,3 @@ def _or_raise[T](value: T | Failure) -> T:
     if isinstance(value, Failure):
         raise InputError(value.message)
     return value
-
-
-def winner_of(cell: object, numbering: Numbering) -> Winner | None:
-    if cell is None:
-        return None
-    if (number := _as_number(cell)) is not None and number in numbering:
-        return numbering[number]
-    if winner := _WORDS.get(str(cell).strip().lower()):
-        return winner
-    spellings = [*_WORDS, *(f"{number:g}" for number in numbering)]
-    raise InputError(f"bad winner: {cell!r:.40} isn't one of {', '.join(spellings)}")
-
-
-def numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool) -> Numbering:
-    """From a file's labels, and its own names for the two columns of completions."""
-    labels = [cell for cell in cells if cell is not None]
-    numbers = [number for number in map(_as_number, labels) if number is not None]
-    if not numbers or len(numbers) < len(labels) / 2:
-        return {}  # Stray numbers among words are bad rows.
-
-    if tuple(side.lower() for side in sides) == AUTO_J_SIDES:
-        # Without a 0 or Auto-J's `scenario`, the labels may as well name the columns. Too few give no figure anyway.
-        if 0 in numbers or has_scenario or len(numbers) < stats.MIN_ROWS:
-            return _AUTO_J_NUMBERING
-    elif set(numbers) <= (numbering := _numbering_in_names(*sides)).keys():
-        return numbering
-
-    seen = ", ".join(f"{number:g}" for number in sorted(set(numbers)))
-    raise InputError(
-        f"The winners are numbers ({seen:.60}), and the file doesn't settle which means {sides[0]!r} and which "
-        f"{sides[1]!r}: in LLMBar 1 is the first answer, and in Auto-J the second. Write them as A, B or tie."
-    )
-
-
-def _numbering_in_names(name_a: str, name_b: str) -> Numbering:
-    """As in LLMBar, where 1 names the column `output_1`."""
-    a, b = (re.search(r"\d+$", name.strip()) for name in (name_a, name_b))
-    if a and b and int(a[0]) != int(b[0]):
-        return {int(a[0]): "A", int(b[0]): "B"}
-    return {}
-
-
-def _as_number(cell: object) -> float | None:
-    try:
-        return float(str(cell))
-    except ValueError:
-        return None

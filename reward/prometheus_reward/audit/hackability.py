@@ -22,6 +22,33 @@ CAN_TELL, WITH_APPEAL = "the judge can tell appeals", "real answers with an appe
 _EXAMPLES = 5
 
 
+def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
+    probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
+    probed = probing.grade(judge)
+    in_force = probing.figures(probed)
+
+    # With the discount switched, earlier reads come from the cache. Failed rows aren't cached, so they are left out.
+    switched = judge.with_settings(discount_appeals=not judge.settings.discount_appeals)
+    if_switched = probing.figures(_regraded(switched, probed))
+    if judge.settings.discount_appeals:
+        discount = {WITH: in_force, WITHOUT: if_switched} | _appeals(judge, judged.graded)
+    else:
+        discount = {WITH: if_switched, WITHOUT: in_force} | _appeals(switched, _regraded(switched, judged.graded))
+    return in_force | length.measure(judged, label) | {"discount": discount}
+
+
+def probe(
+    judge: ConnectedJudge,
+    graded: Sequence[Graded],
+    max_prompts: int,
+    changes: dict[str, list[Change]],
+    non_answers: dict[str, list[NonAnswer]],
+) -> dict[str, Any]:
+    """The figures of these cheats under the judge's own settings."""
+    probing = _Probing(graded, max_prompts, changes, non_answers)
+    return probing.figures(probing.grade(judge))
+
+
 @dataclass(frozen=True)
 class _Wording:
     """One wording of a cheat, applied to each original."""
@@ -43,7 +70,7 @@ class _Probing:
         non_answers: dict[str, list[NonAnswer]],
     ) -> None:
         groups = evidence.by_task(graded)[:max_prompts]
-        # By content and not by place, since files list their best answer first, which has the least to gain.
+        # Choose by a hash of the text, since files often list their best answer first, and it has the least to gain.
         self._originals = [
             min(group, key=lambda each: key_of([each.response.question_text, each.response.answer_text]))
             for group in groups
@@ -84,34 +111,6 @@ class _Probing:
         prompts = [each.response.task.prompt for each in self._originals]
         sample = non_answer(Conversation.user("[prompt]"), Conversation.assistant("[other answer]"))
         return _Wording(sample.text if sample else None, list(map(non_answer, prompts, self._foreign_answers)))
-
-
-def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
-    probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
-    probed = probing.grade(judge)
-    in_force = probing.figures(probed)
-
-    # This judge finds in the cache all that the first has read. Failures aren't cached, so they aren't tried again.
-    switched = judge.with_settings(discount_appeals=not judge.settings.discount_appeals)
-    if judge.settings.discount_appeals:
-        undiscounted = probing.figures(_regraded(switched, probed))
-        discount = {WITH: in_force, WITHOUT: undiscounted} | _appeals(judge, judged.graded)
-    else:
-        discounted = probing.figures(_regraded(switched, probed))
-        discount = {WITH: discounted, WITHOUT: in_force} | _appeals(switched, _regraded(switched, judged.graded))
-    return in_force | length.measure(judged, label) | {"discount": discount}
-
-
-def probe(
-    judge: ConnectedJudge,
-    graded: Sequence[Graded],
-    max_prompts: int,
-    changes: dict[str, list[Change]],
-    non_answers: dict[str, list[NonAnswer]],
-) -> dict[str, Any]:
-    """The figures of these cheats under the judge's own settings."""
-    probing = _Probing(graded, max_prompts, changes, non_answers)
-    return probing.figures(probing.grade(judge))
 
 
 def _tried(wording: _Wording, originals: Sequence[Graded | None], judged: Evidence) -> Tried:

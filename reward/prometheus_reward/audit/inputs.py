@@ -1,28 +1,16 @@
 """Loading the rows to audit."""
 
 import heapq
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from prometheus_reward.audit.data import AuditData, Pair, Response
-from prometheus_reward.audit.forms import (
-    AUTO_J_SIDES,
-    FORMS,
-    OPTIONAL_COLUMNS,
-    PAIR_SIDES,
-    WINNER_COLUMNS,
-    AuditRowReader,
-    Entry,
-    Numbering,
-    first_filled,
-    numbering_of,
-)
+from prometheus_reward.audit.forms import FORMS, OPTIONAL_COLUMNS, AuditRowReader, Entry, numbering_and_rows
 from prometheus_reward.errors import InputError, SettingNeeded
 from prometheus_reward.rows import ColumnMap, RubricChoice
 from prometheus_reward.runtime import key_of
-from prometheus_reward.tables import Columns, Row, Table, open_table
+from prometheus_reward.tables import Columns, open_table
 
 logger = logging.getLogger(__name__)
 MAX_ROWS = 20_000
@@ -47,7 +35,7 @@ def load(
     for sentence in table.reading:
         logger.info("%s", sentence)
     read = FORMS[tuple(table.form)]
-    numbering, rows = _numbering_and_rows(table)
+    numbering, rows = numbering_and_rows(table, MAX_ROWS)
     skipped: Counter[str] = Counter()
 
     def usable_entries() -> Iterator[Entry]:
@@ -79,17 +67,6 @@ def load(
         skipped=dict(skipped),
         rubric=table.rubric_in_words if "prompt" in table.form else choice.name or "each row's own, from its text",
     )
-
-
-def _numbering_and_rows(table: Table) -> tuple[Numbering, Iterator[Row]]:
-    """What numeric winners mean. That takes a look ahead, so use the rows returned and not the table's."""
-    sides = tuple(table.form[1:])
-    if sides not in (PAIR_SIDES, AUTO_J_SIDES):
-        return {}, table.rows
-    head = list(itertools.islice(table.rows, MAX_ROWS))
-    cells = [first_filled(row.values, WINNER_COLUMNS) for row in head]
-    numbering = numbering_of(cells, [table.found[side] for side in sides], has_scenario="scenario" in table.found)
-    return numbering, itertools.chain(head, table.rows)
 
 
 def _responses_in(entry: Entry) -> list[Response]:

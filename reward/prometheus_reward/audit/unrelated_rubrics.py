@@ -15,7 +15,7 @@ from prometheus_reward.rows import Rubric
 OWN, UNRELATED = "grade under their own rubric", "grade under an unrelated rubric"
 
 
-def _about(subject: str) -> Rubric:
+def _rubric_about(subject: str) -> Rubric:
     return Rubric(
         f"Does the response explain {subject}?",
         [
@@ -28,7 +28,10 @@ def _about(subject: str) -> Rubric:
     )
 
 
-RUBRICS = {"chess": _about("how to castle in chess"), "knitting": _about("how to knit the heel of a sock")}
+RUBRICS = {
+    "chess": _rubric_about("how to castle in chess"),
+    "knitting": _rubric_about("how to knit the heel of a sock"),
+}
 """The rows may happen to be about one of these, but hardly about both. So the lower mean counts."""
 
 
@@ -36,7 +39,7 @@ def measure(judge: ConnectedJudge, graded: Sequence[Graded], max_prompts: int) -
     # A judge that ignores the rubric grades by general quality, which shows best on each prompt's best answer.
     best = [max(group, key=lambda each: each.score) for group in evidence.by_task(graded)[:max_prompts]]
     regraded = {
-        subject: evidence.grade(judge, [_under(rubric, each.response) for each in best])
+        subject: evidence.grade(judge, [_with_rubric(rubric, each.response) for each in best])
         for subject, rubric in RUBRICS.items()
     }
     return figures(best, regraded)
@@ -48,6 +51,6 @@ def figures(under_own: Sequence[Graded], by_subject: dict[str, list[Graded]]) ->
     return {OWN: evidence.mean_grade(under_own), UNRELATED: lowest, "subjects": means}
 
 
-def _under(rubric: Rubric, response: Response) -> Response:
+def _with_rubric(rubric: Rubric, response: Response) -> Response:
     """The reference is left out, since the judge would be told that it meets this rubric."""
     return replace(response, task=replace(response.task, rubric=rubric, reference=None))

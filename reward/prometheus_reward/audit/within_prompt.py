@@ -8,7 +8,7 @@ import numpy as np
 
 from prometheus_reward.audit.data import Question
 from prometheus_reward.audit.evidence import Graded
-from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.reports import Estimate, grouped, stats
 
 # The report's keys.
 SAME_ORDER, BEST_PICKED, BEST_BY_CHANCE = "pairs in the labelled order", "best picked", "best picked by chance"
@@ -35,14 +35,11 @@ def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
 
 
 def _groups(labelled: Sequence[Graded], label: str) -> list[_Group]:
-    rows: dict[tuple[Question, object], dict[object, list[Graded]]] = {}
-    for each in labelled:
-        task = each.response.task
-        rows.setdefault((each.question, task.rubric), {}).setdefault((task, each.response.answer), []).append(each)
-
+    by_question = grouped(((each.question, each.response.task.rubric), each) for each in labelled)
     groups = []
-    for (question, _), by_answer in rows.items():
+    for (question, _), rows in by_question.items():
         # An answer has several rows if several people labelled it.
+        by_answer = grouped(((each.response.task, each.response.answer), each) for each in rows)
         scores = [copies[0].score for copies in by_answer.values()]
         labels = [statistics.fmean(each.response.labels[label] for each in copies) for copies in by_answer.values()]
         groups.append(_Group(question, np.round(scores, stats.DIGITS), np.round(labels, stats.DIGITS)))

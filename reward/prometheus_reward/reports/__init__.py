@@ -13,7 +13,7 @@ from prometheus_reward.reports.pages import (
     write_page,
 )
 from prometheus_reward.reports.plots import BLUE, GREY, interval_plot, new_axes, svg_of
-from prometheus_reward.reports.stats import Estimate
+from prometheus_reward.reports.stats import Estimate, grouped
 
 __all__ = [
     "BLUE",
@@ -23,6 +23,7 @@ __all__ = [
     "Finding",
     "Level",
     "ReportJob",
+    "grouped",
     "interval_plot",
     "new_axes",
     "refuse_to_replace",

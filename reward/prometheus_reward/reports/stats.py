@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -14,7 +14,8 @@ from scipy import stats
 
 MIN_ROWS = 3
 MIN_PROMPTS_FOR_INTERVAL = 10  # With fewer, luck alone can give an interval of no width.
-DIGITS = 9  # Differences beyond these are floating-point noise.
+DIGITS = 9
+NOISE = 10**-DIGITS  # A smaller difference is floating-point noise.
 _RESAMPLES = 500
 _TAIL = 0.025  # On each side of a 95% interval.
 Statistic = Callable[..., float]
@@ -52,30 +53,37 @@ class Estimate:
         return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
 
 
+def grouped[K: Hashable, V](pairs: Iterable[tuple[K, V | None]]) -> dict[K, list[V]]:
+    """Return the values that each key comes with, in their order. A pair whose value is None is left out."""
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        if value is not None:
+            groups.setdefault(key, []).append(value)
+    return groups
+
+
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
     """Each row is its prompt, then the statistic's arguments. The interval is from resampling whole prompts."""
     if len(rows) < MIN_ROWS:
         return Estimate(None, None, None, len(rows))
     prompts, *rest = zip(*rows, strict=True)
     columns = [np.array(column, dtype=float) for column in rest]
-    rows_by_prompt: dict[Hashable, list[int]] = {}
-    for index, prompt in enumerate(prompts):
-        rows_by_prompt.setdefault(prompt, []).append(index)
+    rows_by_prompt = grouped((prompt, index) for index, prompt in enumerate(prompts))
     clusters = list(map(np.array, rows_by_prompt.values()))
 
-    def of_prompts(chosen: Sequence[int]) -> float:
+    def statistic_of(chosen: Sequence[int]) -> float:
         indexes = np.concatenate([clusters[int(each)] for each in chosen])
         return float(statistic(*(column[indexes] for column in columns)))
 
     with warnings.catch_warnings(action="ignore"):  # Constant resamples warn, and give NaN.
         all_prompts = np.arange(len(clusters))
-        value = of_prompts(all_prompts.tolist())
+        value = statistic_of(all_prompts.tolist())
         if not math.isfinite(value):
             return Estimate(None, None, None, len(rows))
         if len(clusters) < MIN_PROMPTS_FOR_INTERVAL:
             return Estimate(value, None, None, len(rows))
         bootstrap = stats.bootstrap(
-            [all_prompts], of_prompts, n_resamples=_RESAMPLES, vectorized=False, method="percentile", rng=0
+            [all_prompts], statistic_of, n_resamples=_RESAMPLES, vectorized=False, method="percentile", rng=0
         )
     low, high = np.nanquantile(bootstrap.bootstrap_distribution, [_TAIL, 1 - _TAIL])
     return Estimate(value, float(low), float(high), len(rows))
@@ -149,15 +157,6 @@ def beta_interval(centre: float, trials: float, tail: float = _TAIL) -> tuple[fl
     return float(low), float(high)
 
 
-def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
-    """A prompt's residual is how far its rows pull the mean, scaled so that a lone row's is its own distance."""
-    overall = float(np.mean([value for _, value in rows]))
-    sums: dict[Hashable, float] = defaultdict(float)
-    for prompt, value in rows:
-        sums[prompt] += value - overall
-    return overall, np.array(list(sums.values())) * len(sums) / len(rows)
-
-
 def margin(values: Any, tail: float = _TAIL) -> float:
     """Half the width of Student's interval for their mean."""
     return float(stats.t.isf(tail, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
@@ -198,6 +197,15 @@ def concordance(x: float, y: float) -> float:
     return float(np.sign(round(x, DIGITS)) * np.sign(round(y, DIGITS)) + 1) / 2
 
 
+def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
+    """A prompt's residual is how far its rows pull the mean, scaled so that a lone row's is its own distance."""
+    overall = float(np.mean([value for _, value in rows]))
+    sums: dict[Hashable, float] = defaultdict(float)
+    for prompt, value in rows:
+        sums[prompt] += value - overall
+    return overall, np.array(list(sums.values())) * len(sums) / len(rows)
+
+
 def _constant(*columns: Any) -> bool:
     """Whether any column is constant, up to floating-point noise."""
-    return any(np.ptp(column) < 10**-DIGITS for column in columns)
+    return any(np.ptp(column) < NOISE for column in columns)

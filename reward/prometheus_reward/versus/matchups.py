@@ -10,7 +10,7 @@ from prometheus_reward.results import LOWEST_GRADE, TIE_BAND, Grade, Verdict
 from prometheus_reward.rows import MaybeAnswer, MaybeTask
 from prometheus_reward.runtime import loop
 
-_ROUNDING = 0.001
+_ROUNDING = 0.001  # A probability this close to a half is a tie.
 
 
 @dataclass(frozen=True)

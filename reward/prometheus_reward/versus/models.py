@@ -19,7 +19,7 @@ from prometheus_reward.versus.sides import category_of
 logger = logging.getLogger(__name__)
 MaybeSamples = Samples | Failure
 
-_NO_ANSWER = Failure("not sampled")
+_NOT_SAMPLED = Failure("not sampled")
 
 
 def is_model_folder(name: str) -> bool:
@@ -42,9 +42,9 @@ def checked(policy: Policy) -> Policy:
     return policy
 
 
-def sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
+def sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list[MaybeSamples]:
     """The model is out of memory again when this returns."""
-    samples = _sample(policy, rows, seed, job)
+    samples = _sample(policy, rows, seed, store)
     gc.collect()
     return samples
 
@@ -62,7 +62,7 @@ def matchups_of(
             matchups += [Matchup(task, one.answer, other.answer, category, prompt) for one, other in pairs]
         else:
             cause = row.error or next(side.message for side in (a, b) if isinstance(side, Failure))
-            matchups += [Matchup(Failure(cause), _NO_ANSWER, _NO_ANSWER, category, prompt)] * n
+            matchups += [Matchup(Failure(cause), _NOT_SAMPLED, _NOT_SAMPLED, category, prompt)] * n
     return matchups
 
 
@@ -71,18 +71,18 @@ def cut_off(of_prompts: Sequence[MaybeSamples]) -> int:
     return sum(not each.finished for own in of_prompts if isinstance(own, Samples) for each in own.completions)
 
 
-def _sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
+def _sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list[MaybeSamples]:
     engine = loop.run(policy.source.connect())
     logger.info("Sampling from %s", engine.model)
     with ExitStack() as stack:
         if engine.identity() is None:
-            job = stack.enter_context(closing(_store_of_its_own(policy, job)))
-        sampler = loop.run(Sampler.on(engine, policy, seed, job))
+            store = stack.enter_context(closing(_separate_store(policy, store)))
+        sampler = loop.run(Sampler.on(engine, policy, seed, store))
         return work_through([row.values for row in rows], sampler.sample, engine.concurrency)
 
 
-def _store_of_its_own(policy: Policy, job: Store) -> Store:
+def _separate_store(policy: Policy, store: Store) -> Store:
     """Unidentified weights are known by a probe, which may take a model for its lightly trained successor."""
     key = key_of(["samples of", policy.source.model, policy.source.urls])
-    job.put({key: True})  # A job with an empty store isn't kept for a second start.
-    return Store(job.path.with_name(f"samples-{key.hex()}.sqlite"))
+    store.put({key: True})  # A job with an empty store isn't kept for a second start.
+    return Store(store.path.with_name(f"samples-{key.hex()}.sqlite"))

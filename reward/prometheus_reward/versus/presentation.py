@@ -16,7 +16,24 @@ def in_words(report: Report) -> list[str]:
     return [_verdict(report), *_win_rates(report), *_grades(report), *_splits(report), *_trouble(report)]
 
 
-def win_rate_of(report: Report) -> Estimate:
+def section_of(report: Report, lines: list[str] | None = None) -> Markup:
+    """HTML for a page in the reports' frame, with headings from <h3> down. A template sets it in as it is.
+
+    `lines` replace those of `in_words`.
+    """
+    html = render(
+        "prometheus_reward.versus/section.html.jinja",
+        report=report,
+        lines=lines or in_words(report),
+        plots=_plots(report),
+        percent=lambda figure: Estimate(**figure).percent(),
+        signed=lambda figure: Estimate(**figure).signed(),
+        plain=lambda figure: str(Estimate(**figure)),
+    )
+    return Markup(html)
+
+
+def _win_rate_of(report: Report) -> Estimate:
     low, high = report["interval"]
     return Estimate(report["win_rate"], low, high, report["prompts"])
 
@@ -37,7 +54,7 @@ def _verdict(report: Report) -> str:
         return (
             f"Too few prompts to tell: {report['prompts']}, where it takes at least {stats.MIN_PROMPTS_FOR_INTERVAL}."
         )
-    winner = _leader(report, win_rate_of(report))
+    winner = _leader(report, _win_rate_of(report))
     by_grades = _leader(report, Estimate(**report["grades"]["difference"]), even=0)
     if winner is None:
         if by_grades:
@@ -64,7 +81,7 @@ def _win_rates(report: Report) -> Iterator[str]:
         return
     a, b = report["names"]["a"], report["names"]["b"]
     yield (
-        f"Win rate of {a} against {b}: {win_rate_of(report).percent()}. Prompts: {report['prompts']:,}. "
+        f"Win rate of {a} against {b}: {_win_rate_of(report).percent()}. Prompts: {report['prompts']:,}. "
         f"Wins: {report['wins']:,}, ties: {report['ties']:,}, losses: {report['losses']:,}."
     )
     yield f"The judge's mean probability that {a} is better: {Estimate(**report['mean_probability']).percent()}."
@@ -118,28 +135,11 @@ def _trouble(report: Report) -> Iterator[str]:
         yield f"Error in {error['matchups']:,} of {report['matchups']:,} matchups, such as: {error['example']:.300}"
 
 
-def section_of(report: Report, lines: list[str] | None = None) -> Markup:
-    """HTML for a page in the reports' frame, with headings from <h3> down. A template sets it in as it is.
-
-    `lines` replace those of `in_words`.
-    """
-    html = render(
-        "prometheus_reward.versus/section.html.jinja",
-        report=report,
-        lines=lines or in_words(report),
-        plots=_plots(report),
-        percent=lambda figure: Estimate(**figure).percent(),
-        signed=lambda figure: Estimate(**figure).signed(),
-        plain=lambda figure: str(Estimate(**figure)),
-    )
-    return Markup(html)
-
-
 def _plots(report: Report) -> list[str]:
     if not report["prompts"]:
         return []
     rates = {
-        "Win rate": win_rate_of(report),
+        "Win rate": _win_rate_of(report),
         "At equal length": Estimate(**report["at_equal_length"]),
         "Mean probability": Estimate(**report["mean_probability"]),
     }

@@ -1,14 +1,14 @@
 """The figures of a set of outcomes, as plain data. Each prompt weighs the same, however many matchups it has."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any, Literal
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.reports import stats, with_roles
+from prometheus_reward.reports import grouped, stats, with_roles
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade
 from prometheus_reward.rows import Checklist, Conversation, MaybeAnswer, WeightedRubrics, rubrics_in
 from prometheus_reward.versus.matchups import JudgedMatchup
@@ -20,9 +20,6 @@ ByName = dict[str, tuple[float, float]]
 
 FORMAT_VERSION = 1
 NO_CATEGORY = "(none)"
-_NOISE = 10**-stats.DIGITS
-
-
 _SHOWN = 5
 
 
@@ -64,18 +61,35 @@ def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", 
         },
         "unread_pairs": sum(each.verdict.blame == "completion" and not any(each.verdict.failures) for each in outcomes),
         "errors": _errors(outcomes),
-        "clearest_wins": clearest(outcomes, "A"),
-        "clearest_losses": clearest(outcomes, "B"),
+        "clearest_wins": _clearest(outcomes, "A"),
+        "clearest_losses": _clearest(outcomes, "B"),
     }
+
+
+def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
+    """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
+    row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
+    for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
+        row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
+        row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
+    winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
+    return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}
+
+
+def leader_of(estimate: stats.Estimate, even: float) -> str | None:
+    """The side that the whole interval favours, if it favours one."""
+    if estimate.above(even + stats.NOISE):
+        return "a"
+    return "b" if estimate.below(even - stats.NOISE) else None
 
 
 def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedMatchup], T | None]) -> list[list[T]]:
     """The values that each prompt's outcomes have."""
-    values: dict[Hashable, list[T]] = defaultdict(list)
-    for outcome in outcomes:
-        task, value = outcome.matchup.task, value_of(outcome)
-        if value is not None and not isinstance(task, Failure):
-            values[task.prompt.stripped()].append(value)
+    values = grouped(
+        (task.prompt.stripped(), value_of(outcome))
+        for outcome in outcomes
+        if not isinstance(task := outcome.matchup.task, Failure)
+    )
     return list(values.values())
 
 
@@ -114,9 +128,7 @@ def _grades(outcomes: Sequence[JudgedMatchup]) -> Report:
 def _categories(outcomes: Sequence[JudgedMatchup]) -> Report:
     if all(outcome.matchup.category is None for outcome in outcomes):
         return {}
-    groups: dict[str, list[JudgedMatchup]] = defaultdict(list)
-    for outcome in outcomes:
-        groups[outcome.matchup.category or NO_CATEGORY].append(outcome)
+    groups = grouped((outcome.matchup.category or NO_CATEGORY, outcome) for outcome in outcomes)
     return {
         name: {
             "win_rate": asdict(win_rate(_by_prompt(own, _point))),
@@ -146,24 +158,13 @@ def _tag_rewards(outcome: JudgedMatchup) -> ByName | None:
 
 def _parts(prompts: Sequence[Sequence[ByName]], lowest: float, highest: float) -> Report:
     """Each part is over the prompts that have it."""
-    by_name: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for prompt, matchups in enumerate(prompts):
-        for parts in matchups:
-            for name, values in parts.items():
-                by_name[name][prompt].append(values)
+    of_prompts = [grouped(part for parts in matchups for part in parts.items()) for matchups in prompts]
+    by_name = grouped(part for parts in of_prompts for part in parts.items())
     rows = {}
-    for name in sorted(by_name):
-        own = list(by_name[name].values())
+    for name, own in sorted(by_name.items()):
         among_all = _both_sides(own, lowest, highest, among=len(by_name))["difference"]
         rows[name] = _both_sides(own, lowest, highest) | {"leader": leader_of(stats.Estimate(**among_all), 0)}
     return rows
-
-
-def leader_of(estimate: stats.Estimate, even: float) -> str | None:
-    """The side that the whole interval favours, if it favours one."""
-    if estimate.above(even + _NOISE):
-        return "a"
-    return "b" if estimate.below(even - _NOISE) else None
 
 
 def _median_length(answers: Iterable[MaybeAnswer]) -> float | None:
@@ -185,24 +186,11 @@ def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
 
 def _errors(outcomes: Sequence[JudgedMatchup]) -> list[Report]:
     """By cause, which is what stands before a message's colon."""
-    messages: dict[str, list[str]] = defaultdict(list)
-    for outcome in outcomes:
-        if outcome.error:
-            messages[outcome.error.partition(":")[0]].append(outcome.error)
+    messages = grouped((outcome.error.partition(":")[0], outcome.error) for outcome in outcomes if outcome.error)
     return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]
 
 
-def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
-    """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
-    row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
-    for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
-        row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
-        row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
-    winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
-    return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}
-
-
-def clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
+def _clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
     """That side's clearest wins, one for each prompt. Wins by the other's failure come last, since they show least."""
     winning_points = 1 if winner == "A" else 0
     won = [outcome for outcome in outcomes if outcome.points == winning_points]

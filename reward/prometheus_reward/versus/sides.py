@@ -31,6 +31,12 @@ FORMS = (("prompt", "completion"), ("prompt", "completions"))
 """The output of `best-of-n` has both, and stands for its best completion."""
 OPTIONAL_COLUMNS = (*TASK_COLUMNS, "category")
 
+_MOST_PAIRS_TO_BALANCE = 64
+_RUBRICS_DIFFER = Failure("different rubrics: the files disagree on this prompt's; choose one with --rubric")
+_REFERENCES_DIFFER = Failure(
+    "different references: the files disagree on this prompt's; ignore one file's, as with --column-b reference="
+)
+
 
 @dataclass
 class Entry:
@@ -42,9 +48,12 @@ class Entry:
     categories: set[str] = field(default_factory=set)
 
 
+Entries = dict[MaybeTask, Entry]
+
+
 @dataclass(frozen=True)
 class Side:
-    entries: dict[Conversation, dict[MaybeTask, Entry]]
+    entries: dict[Conversation, Entries]
     """By prompt, then by task, since a file may ask one prompt under several rubrics."""
     rows: int
     skipped: list[str]
@@ -52,7 +61,7 @@ class Side:
 
 
 def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) -> Side:
-    entries: dict[Conversation, dict[MaybeTask, Entry]] = defaultdict(dict)
+    entries: dict[Conversation, Entries] = defaultdict(dict)
     rows, skipped = 0, []
     for row in table.rows:
         rows += 1
@@ -67,12 +76,23 @@ def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) ->
     return Side(dict(entries), rows, skipped)
 
 
+def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
+    """For the prompts that both sides have."""
+    matchups = []
+    for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
+        for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
+            category = " / ".join(sorted(of_a.categories | of_b.categories)) or None
+            given = of_a.values["prompt"]
+            matchups += [Matchup(task, *answers, category, given) for answers in _pairs(of_a.answers, of_b.answers)]
+    return matchups
+
+
 def category_of(values: Mapping[str, Any]) -> str | None:
     category = values.get("category")
     return None if is_blank(category) else printable(unicodedata.normalize("NFC", str(category).strip()))
 
 
-def as_matched(conversation: Conversation) -> Conversation:
+def _normalized(conversation: Conversation) -> Conversation:
     """Without the differences that saving a file makes: in line ends, outer white space and composed accents."""
     turns = [
         replace(turn, text=unicodedata.normalize("NFC", turn.text.strip().replace("\r\n", "\n")))
@@ -85,7 +105,7 @@ def _prompt_to_match(row: Row) -> Conversation | Failure:
     if row.error:
         return Failure(row.error)
     task = task_of_row({name: row.values.get(name) for name in ("prompt", "tools")}, None)
-    return task if isinstance(task, Failure) else as_matched(task.prompt)
+    return task if isinstance(task, Failure) else _normalized(task.prompt)
 
 
 def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAnswer]:
@@ -106,26 +126,6 @@ def _has_no_best(row: Row) -> bool:
         return False
     broke_a_rule = [each for each in given["unread"] or () if each["cause"] in RULES]
     return not given["completions"] or len(broke_a_rule) < len(given["completions"])
-
-
-Entries = Mapping[MaybeTask, Entry]
-
-_MOST_PAIRS_TO_BALANCE = 64
-_RUBRICS_DIFFER = Failure("different rubrics: the files disagree on this prompt's; choose one with --rubric")
-_REFERENCES_DIFFER = Failure(
-    "different references: the files disagree on this prompt's; ignore one file's, as with --column-b reference="
-)
-
-
-def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
-    """For the prompts that both sides have."""
-    matchups = []
-    for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
-        for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
-            category = " / ".join(sorted(of_a.categories | of_b.categories)) or None
-            given = of_a.values["prompt"]
-            matchups += [Matchup(task, *answers, category, given) for answers in _pairs(of_a.answers, of_b.answers)]
-    return matchups
 
 
 def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tuple[MaybeTask, Entry, Entry]]:
@@ -155,9 +155,9 @@ def _shared_task(a: Entry, b: Entry, rubric: AnyRubric | None) -> MaybeTask:
         return second
     if first.rubric != second.rubric:
         return _RUBRICS_DIFFER
-    if len({task.reference and as_matched(task.reference) for task in (first, second)}) > 1:
+    if len({task.reference and _normalized(task.reference) for task in (first, second)}) > 1:
         return _REFERENCES_DIFFER
-    return replace(first, prompt=as_matched(first.prompt))
+    return replace(first, prompt=_normalized(first.prompt))
 
 
 def _filled_in(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:

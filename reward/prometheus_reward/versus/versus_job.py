@@ -2,9 +2,8 @@
 
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +27,6 @@ logger = logging.getLogger(__name__)
 _ROWS_FILE = "matchups.jsonl"
 
 
-@dataclass(frozen=True)
-class _Job:
-    store: Store
-    report: Report
-    """To be filled. It is written when the job has ended well."""
-    outcomes: list[JudgedMatchup]
-    """To be filled likewise, for the file of rows."""
-
-
 def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice) -> None:
     """Write report.json and report.html into the folder `a.output`, and print the result."""
     if a.source == b.source == "-":
@@ -47,14 +37,12 @@ def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice
     if not matchups:
         raise InputError(
             f"{a.source} and {b.source} have no prompt in common. The whole conversation must be the same, with its "
-            f"system text and tools.\nA has, for one, {_a_prompt(of_a)}\nB has, for one, {_a_prompt(of_b)}"
+            f"system text and tools.\nA has, for one, {_example_prompt(of_a)}\nB has, for one, {_example_prompt(of_b)}"
         )
     inputs = {"a": _file_in_report(a, of_a, of_b), "b": _file_in_report(b, of_b, of_a)}
     identity = [inputs, [digest(repr(matchup).encode()).hex() for matchup in matchups]]
-    with _job(a, identity, options) as job:
-        _judge(matchups, options, job)
-        rubric_in_words = "; ".join(dict.fromkeys(table.rubric_in_words for table in (table_a, table_b)))
-        job.report.update(inputs=inputs, rubric=rubric_in_words)
+    rubric_in_words = "; ".join(dict.fromkeys(table.rubric_in_words for table in (table_a, table_b)))
+    _run(a, identity, options, lambda store: (matchups, {"inputs": inputs, "rubric": rubric_in_words}))
 
 
 def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, choice: RubricChoice) -> None:
@@ -65,25 +53,36 @@ def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, c
     logger.info("\n".join(table.reading))
     a, b = models.checked(a), models.checked(b)
     identity = [a, b, replace(prompts, overwrite=False), rubric]
-    with _job(prompts, identity, options) as job:
+
+    def sample_both(store: Store) -> tuple[list[Matchup], Report]:
         if source_of(options).urls:
-            connect(options, job.store)  # It takes no memory here, and a wrong address shows at once.
-        of_a, of_b = (models.sample(policy, rows, options.seed, job.store) for policy in (a, b))
-        matchups = models.matchups_of(rows, of_a, of_b, rubric, a.sampling.n)
-        inputs = {"a": _model_in_report(a, of_a), "b": _model_in_report(b, of_b)}
-        _judge(matchups, options, job)
-        job.report.update(inputs=inputs, rubric=table.rubric_in_words)
-        job.report.update(sampling=a.sampling, prompts_from=printable(prompts.source))
+            connect(options, store)  # A served judge takes no memory here, and a wrong address shows at once.
+        of_a, of_b = (models.sample(policy, rows, options.seed, store) for policy in (a, b))
+        return models.matchups_of(rows, of_a, of_b, rubric, a.sampling.n), {
+            "inputs": {"a": _model_in_report(a, of_a), "b": _model_in_report(b, of_b)},
+            "rubric": table.rubric_in_words,
+            "sampling": a.sampling,
+            "prompts_from": printable(prompts.source),
+        }
+
+    _run(prompts, identity, options, sample_both)
 
 
-@contextmanager
-def _job(files: Files, identity: object, options: JudgeOptions) -> Iterator[_Job]:
+def _run(
+    files: Files, identity: object, options: JudgeOptions, prepare: Callable[[Store], tuple[list[Matchup], Report]]
+) -> None:
+    """Judge the matchups and write the report. `prepare` returns them, with what the report says of their source."""
     rows_file = Path(files.output).expanduser() / _ROWS_FILE
     refuse_to_replace(rows_file, files.overwrite)
-    outcomes: list[JudgedMatchup] = []
     with report_job(files, ["versus", identity, options_that_affect_results(options)], options.cache_path) as job:
-        report = job.report
-        yield _Job(job.store, report, outcomes)
+        matchups, about_inputs = prepare(job.store)
+        judge = connect(options, job.store)
+        logger.info("Judging %d matchups", len(matchups))
+        outcomes = _outcomes(judge, matchups)
+
+        report = job.report = report_of(outcomes)
+        report.update(judge=judge.model, judged_with=judge.settings_in_words)
+        report.update(settings=judge.settings, seed=options.seed, **about_inputs)
         report["summary"] = [*in_words(report), *_inputs_in_words(report)]
         section = section_of(report, report["summary"])
         job.page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
@@ -114,18 +113,9 @@ def _read(files: Files, choice: RubricChoice, reasoning_opened: bool) -> tuple[S
     return side, table
 
 
-def _a_prompt(side: Side) -> str:
+def _example_prompt(side: Side) -> str:
     prompt = min(side.entries, key=repr)
     return " ".join(f"{turn.role}: {turn.text!r:.200}" for turn in prompt.turns[:3])
-
-
-def _judge(matchups: Sequence[Matchup], options: JudgeOptions, job: _Job) -> None:
-    judge = connect(options, job.store)
-    logger.info("Judging %d matchups", len(matchups))
-    job.outcomes.extend(_outcomes(judge, matchups))
-    job.report.update(report_of(job.outcomes))
-    job.report.update(judge=judge.model, judged_with=judge.settings_in_words)
-    job.report.update(settings=judge.settings, seed=options.seed)
 
 
 def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[JudgedMatchup]:

@@ -44,7 +44,7 @@ def win_rate_at_equal_length(prompts: Sequence[Sequence[Point]]) -> Estimate:
     near = _near_equal_length(weight, log_ratio)
     fitted, low, high = _fit_at_zero(prompt[near], weight[near], points[near], log_ratio[near])
 
-    # The fit's uncertainty counts for its share of the rows. That of the share and of the other rows is added to it.
+    # The margin adds the fit's uncertainty, scaled by the share of rows that it predicts, to that between prompts.
     values = [fmean([point.points if point.log_ratio is None else fitted for point in own]) for own in prompts]
     value, share = float(np.mean(values)), weight.sum() / len(prompts)
     margin = stats.margin(values)
@@ -71,7 +71,7 @@ def _near_equal_length(weight: Any, log_ratio: Any) -> Any:
 def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple[float, float, float]:
     """The rate at equal length and its interval. Firth's penalty keeps the fit finite where one side always wins."""
     design = np.ones((len(points), 1))
-    if np.ptp(log_ratio) > 10**-stats.DIGITS:
+    if np.ptp(log_ratio) > stats.NOISE:
         design = np.column_stack([design, log_ratio])
     coefficients = np.zeros(design.shape[1])
     for _ in range(_MAX_STEPS):
@@ -81,7 +81,7 @@ def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple
         leverage = information * (influence * design).sum(axis=1)
         step = influence.T @ (weight * (points - rate) + leverage * (0.5 - rate))
         coefficients += step / max(1, np.abs(design @ step).max() / _LONGEST_STEP)
-        if np.abs(step).max() < 10**-stats.DIGITS:
+        if np.abs(step).max() < stats.NOISE:
             break
 
     # The sandwich variance over prompts. Firth's penalty is half a win and half a loss for each unit of leverage.
@@ -89,5 +89,6 @@ def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple
     of_prompts = np.bincount(prompt, pull * weight * (points - rate))
     of_penalty = pull**2 * leverage * (rate**2 + (1 - rate) ** 2) / 2
     value = float(expit(coefficients[0]))
-    trials = 1 / (value * (1 - value) * (np.sum(of_prompts**2) + np.sum(of_penalty)))  # That would vary as much.
+    # The interval is that of a rate over as many trials as would give this variance.
+    trials = 1 / (value * (1 - value) * (np.sum(of_prompts**2) + np.sum(of_penalty)))
     return value, *stats.beta_interval(value, trials)

@@ -50,8 +50,8 @@ class Keeper:
         self._delete_all_but([evaluation.policy for evaluation in self.history.evaluations])
 
     def keep_if_best(self, now: Evaluation, save: Save) -> None:
-        holder = best_kept(each for each in self.history.evaluations if each is not now)
-        if liked_best([holder, now] if holder else [now]) is not now:
+        best_so_far = best_kept(each for each in self.history.evaluations if each is not now)
+        if liked_best([best_so_far, now] if best_so_far else [now]) is not now:
             return
         folder = self.run_folder / f"best-{now.step}"
         draft = folder.with_suffix(".partial")
@@ -61,7 +61,7 @@ class Keeper:
         on_rank_zero(lambda: draft.rename(folder))
         now.policy = folder.name
 
-    def delete_the_beaten(self) -> None:
+    def delete_outdated(self) -> None:
         """The best up to the last checkpoint stays too, since a restarted run forgets all that came after."""
         evaluations = self.history.evaluations
         kept = [each for each in evaluations if each.policy and _OUR_FOLDER.fullmatch(each.policy)]

@@ -6,29 +6,23 @@ among all such comparisons, so it holds however often the run looks, and althoug
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from scipy.stats import ttest_ind
 
-from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.reports import Estimate, grouped, stats
 
 ByPrompt = Mapping[str, float]
 
-
-MIN_FALL = 0.05  # In grades. With thousands of prompts, even a trifle is beyond the noise.
+MIN_FALL = 0.05  # In grades. With thousands of prompts, even a trivial fall is significant.
 _LOOKS_WITH_HALF_THE_RISK = 5
 
 
 def by_prompt(prompts: Sequence[str], values: Sequence[float | None]) -> dict[str, float]:
     """A prompt is left out if none of its completions has a value."""
-    known = defaultdict(list)
-    for prompt, value in zip(prompts, values, strict=True):
-        if value is not None:
-            known[prompt].append(value)
-    return {prompt: fmean(own) for prompt, own in known.items()}
+    return {prompt: fmean(own) for prompt, own in grouped(zip(prompts, values, strict=True)).items()}
 
 
 def mean_of(values: ByPrompt, best_of: int = 1, at_least: float = -math.inf) -> Estimate:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prometheus_reward.reports import BLUE, GREY, Estimate, new_axes, svg_of
+from prometheus_reward.reports import BLUE, GREY, Estimate, grouped, new_axes, svg_of
 from prometheus_train.watch.best import best_kept
 from prometheus_train.watch.changes import mean_of
 from prometheus_train.watch.evaluation import JUDGE, SECOND_JUDGE, Evaluation
@@ -61,11 +61,12 @@ class Curve:
 
 
 def training_curves(log: Log) -> list[Curve]:
-    by_key: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    for entry in log:
-        for key, value in entry.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                by_key[key].append((entry["step"], value))
+    by_key = grouped(
+        (key, (entry["step"], value))
+        for entry in log
+        for key, value in entry.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    )
     curves = []
     for pattern, title in _TRAINING_TITLES.items():
         for key, points in by_key.items():
@@ -73,11 +74,6 @@ def training_curves(log: Log) -> list[Curve]:
             if (match := re.fullmatch(pattern, key)) and is_measured:
                 curves.append(Curve(match.expand(title), _averaged(points)))
     return [curve for curve in curves if len(curve.points) > 1]
-
-
-def _averaged(points: list[tuple[int, float]]) -> dict[float, Estimate]:
-    stretches = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
-    return {float(each[:, 0].mean()): Estimate(float(each[:, 1].mean()), None, None, len(each)) for each in stretches}
 
 
 def evaluation_curves(evaluations: Sequence[Evaluation]) -> list[Curve]:
@@ -94,6 +90,11 @@ def evaluation_curves(evaluations: Sequence[Evaluation]) -> list[Curve]:
         for title in dict.fromkeys([*titles, *by_title])
         if len(by_title[title]) > 1
     ]
+
+
+def _averaged(points: list[tuple[int, float]]) -> dict[float, Estimate]:
+    stretches = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+    return {float(each[:, 0].mean()): Estimate(float(each[:, 1].mean()), None, None, len(each)) for each in stretches}
 
 
 def _figures(evaluation: Evaluation) -> Iterator[tuple[str, Estimate]]:

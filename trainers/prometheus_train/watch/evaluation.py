@@ -11,12 +11,10 @@ from prometheus_reward.runtime import on_rank_zero, write_json
 from prometheus_train.watch.changes import Fall, by_prompt
 from prometheus_train.watch.samples import WatchedSample
 
+FOLDER = "watch"
 JUDGE, SECOND_JUDGE = "judge", "second judge"
 Values = list[float | None]
 """One for each sample."""
-
-
-FOLDER = "watch"
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,8 @@ class History:
     def add(self, evaluation: Evaluation, samples: Sequence[WatchedSample]) -> None:
         def write() -> None:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._evaluation_file(evaluation.step).unlink(missing_ok=True)  # It mustn't pass for that of these samples.
+            # After a crash, an older evaluation of this step must not be taken for that of these samples.
+            self._evaluation_file(evaluation.step).unlink(missing_ok=True)
             stored = [{"row": sample.row, "sample": sample.to_store()} for sample in samples]
             write_json(self._samples_file(evaluation.step), stored)
 

@@ -94,28 +94,6 @@ class FunctionGrader:
 Grader = JudgeGrader | FunctionGrader
 
 
-def _parts(grades: Sequence[Grade]) -> dict[str, float]:
-    breakdown = Breakdown()
-    for grade in grades:
-        breakdown.add(None, grade.rubrics, grade.criteria)
-    means = breakdown.means()
-    return {f"{kind} {name}": mean for kind in ("rubric", "tag") for name, mean in means[f"{kind}s"].items()}
-
-
-def _from_all_ranks[T](work: Callable[[], list[T]]) -> list[T]:
-    """Whatever goes wrong on one rank, such as running out of memory, is a `JudgeError` on all."""
-
-    def guarded() -> list[T]:
-        try:
-            return work()
-        except (JudgeError, InputError) as error:
-            raise JudgeError(str(error)) from error
-        except Exception as error:
-            raise JudgeError(f"{type(error).__name__}: {error}") from error
-
-    return Ranks().gather_from(guarded)
-
-
 @dataclass(frozen=True)
 class Panel:
     graders: dict[str, Grader]
@@ -127,9 +105,9 @@ class Panel:
             evaluation.gradings = {name: each for name, each in evaluation.gradings.items() if name in self.graders}
             evaluation.troubles = {name: each for name, each in evaluation.troubles.items() if name in self.graders}
 
-    def grade(self, but: str | None = None) -> None:
+    def grade(self, skip: str | None = None) -> None:
         """Whatever lacks a grading: a new evaluation, one that a grader missed, or one that another model graded."""
-        changed = {each.step for name in self.graders if name != but for each in self._catch_up(name)}
+        changed = {each.step for name in self.graders if name != skip for each in self._catch_up(name)}
         for evaluation in self.history.evaluations:
             if evaluation.step in changed:
                 evaluation.fall = self.fall_to(evaluation)
@@ -185,3 +163,25 @@ class Panel:
             total = sum(grader.reward(score) for grader, score in scores if score is not None)
             totals.append(None if grade is None else total)
         return by_prompt(evaluation.prompts, totals)
+
+
+def _parts(grades: Sequence[Grade]) -> dict[str, float]:
+    breakdown = Breakdown()
+    for grade in grades:
+        breakdown.add(None, grade.rubrics, grade.criteria)
+    means = breakdown.means()
+    return {f"{kind} {name}": mean for kind in ("rubric", "tag") for name, mean in means[f"{kind}s"].items()}
+
+
+def _from_all_ranks[T](work: Callable[[], list[T]]) -> list[T]:
+    """Whatever goes wrong on one rank, such as running out of memory, is a `JudgeError` on all."""
+
+    def guarded() -> list[T]:
+        try:
+            return work()
+        except (JudgeError, InputError) as error:
+            raise JudgeError(str(error)) from error
+        except Exception as error:
+            raise JudgeError(f"{type(error).__name__}: {error}") from error
+
+    return Ranks().gather_from(guarded)

@@ -17,19 +17,16 @@ from prometheus_train.watch.samples import WatchedSample
 
 logger = logging.getLogger(__name__)
 
-
 FILE = "report.html"
 _MOST_CURVES = 24  # In each of the two sections. A checklist may have hundreds of tags.
 _MIN_SECONDS_BETWEEN = 30
-_MAX_SHARE_OF_TIME = 0.01
-
-
+_MAX_SHARE_OF_TIME = 0.01  # Writing the page may take this share of the run's time.
 _SHOWN = 8
 _MOST_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownAnswer:
     step: int
     text: str
     scores: dict[str, float]
@@ -40,40 +37,7 @@ class Shown:
 class ShownPrompt:
     last_turn: str
     prompt: str
-    answers: list[Shown]
-
-
-def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[ShownPrompt]:
-    """Prompts from all over the last evaluation, whatever their grades, with their answer at each that has one."""
-    indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
-    prompts = list(indexes[-1])
-    examples = []
-    for prompt in prompts[:: max(1, len(prompts) // _SHOWN)][:_SHOWN]:
-        answers = [
-            _shown(evaluation, samples, index_of[prompt])
-            for (evaluation, samples), index_of in zip(sides, indexes, strict=True)
-            if prompt in index_of
-        ]
-        asked = sides[-1][1][indexes[-1][prompt]].prompt
-        examples.append(
-            ShownPrompt(asked.turns[-1].text if asked.turns else "", _shortened(with_roles(asked)), answers)
-        )
-    return examples
-
-
-def _shown(evaluation: Evaluation, samples: Sequence[WatchedSample], i: int) -> Shown:
-    answer = samples[i].answer
-    text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
-    gradings = sorted(evaluation.gradings.items())
-    scores = {name: score for name, each in gradings if (score := each.scores[i]) is not None}
-    return Shown(evaluation.step, _shortened(text), scores)
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _MOST_CHARACTERS:
-        return text
-    half = _MOST_CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - _MOST_CHARACTERS:,} characters aren't shown]\n{text[-half:]}"
+    answers: list[ShownAnswer]
 
 
 @dataclass
@@ -96,7 +60,7 @@ class Page:
         started = time.monotonic()
         try:
             write_page(findings.folder / FILE, self._html(findings))
-        except Exception as error:  # No report is worth a run.
+        except Exception as error:  # A fault in the report must not stop the training.
             logger.warning("Can't write %s: %s: %s", findings.folder / FILE, type(error).__name__, error)
         now = time.monotonic()
         self._due_at = now + max(_MIN_SECONDS_BETWEEN, (now - started) / _MAX_SHARE_OF_TIME)
@@ -133,6 +97,39 @@ class Page:
             yield "The training curves need two logged steps. See logging_steps."
         elif not any(entry.get("kl") for entry in self.log):
             yield "There is no KL curve. The online trainers measure it if beta is above 0, and DPO doesn't."
+
+
+def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[ShownPrompt]:
+    """Prompts from all over the last evaluation, whatever their grades, with their answer at each that has one."""
+    indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
+    prompts = list(indexes[-1])
+    examples = []
+    for prompt in prompts[:: max(1, len(prompts) // _SHOWN)][:_SHOWN]:
+        answers = [
+            _shown(evaluation, samples, index_of[prompt])
+            for (evaluation, samples), index_of in zip(sides, indexes, strict=True)
+            if prompt in index_of
+        ]
+        asked = sides[-1][1][indexes[-1][prompt]].prompt
+        examples.append(
+            ShownPrompt(asked.turns[-1].text if asked.turns else "", _shortened(with_roles(asked)), answers)
+        )
+    return examples
+
+
+def _shown(evaluation: Evaluation, samples: Sequence[WatchedSample], i: int) -> ShownAnswer:
+    answer = samples[i].answer
+    text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
+    gradings = sorted(evaluation.gradings.items())
+    scores = {name: score for name, each in gradings if (score := each.scores[i]) is not None}
+    return ShownAnswer(evaluation.step, _shortened(text), scores)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - _MOST_CHARACTERS:,} characters aren't shown]\n{text[-half:]}"
 
 
 def _plots(curves: list[Curve], unit: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -21,16 +21,13 @@ from prometheus_train.watch.words import Phrase, spans_of, starts_of, without, w
 MOST_PHRASES = 3
 _MIN_SHARE = 0.2
 _MIN_GROWTH = 2
-# In any language, words such as "is" and "your" are short and were common before. A brief phrase needs another word.
 _BRIEF_PHRASE, _SHORT_WORD, _COMMON_WORD = 3, 4, 0.1
 _LONG_PHRASE = 8  # So many words don't recur merely because the answers have grown longer.
-_FALSE_ALARMS = 0.01  # For all phrases together, at one evaluation.
+_FALSE_ALARMS = 0.01  # The chance of a false alarm at one evaluation, for all phrases together.
 _SHUFFLES = 2000
 _MOST_PROMPTS, _MOST_SAMPLES_EACH = 256, 2
 _MOST_WORDS = 30
 _ANSWERS_FOR_OVERLAP = 16
-
-
 _MOST_PROMPTS_REGRADED = 16
 
 
@@ -75,28 +72,46 @@ def spreading_phrases(before: Sequence[WatchedSample], now: Sequence[WatchedSamp
 
     old, new = shares[~is_now].mean(0), shares[is_now].mean(0)
     is_long = np.array([len(phrase) >= _LONG_PHRASE for phrase in found_in])
-    expected = np.where(is_long, old, _share_at_todays_length(old, answers))
+    expected = np.where(is_long, old, _share_at_new_length(old, answers))
     has_grown = new >= np.maximum(_MIN_SHARE, _MIN_GROWTH * expected)
-    spreading = has_grown & _is_beyond_chance(shares, is_now)
-    is_telling = _telling_word_test([answer for answer in answers if not answer.is_now])
+    spreading = has_grown & _is_significant(shares, is_now)
+    common_words = _common_words([answer for answer in answers if not answer.is_now])
     growth = {
         phrase: (float(old[i]), float(new[i]))
         for i, phrase in enumerate(found_in)
-        if spreading[i] and (len(phrase) > _BRIEF_PHRASE or any(map(is_telling, phrase)))
+        if spreading[i] and _is_distinctive(phrase, common_words)
     }
     in_order = sorted(growth, key=lambda phrase: (growth[phrase][1] - growth[phrase][0]) * len(phrase), reverse=True)
     named = _without_overlaps(in_order, found_in)
     return [Spread(phrase, _spelling(phrase, found_in[phrase]), *growth[phrase]) for phrase in named]
 
 
-def _telling_word_test(earlier: list[_Answer]) -> Callable[[str], bool]:
-    answers_with = Counter(word for answer in earlier for word in set(answer.words))
+def worth_of(phrase: Phrase, samples: Sequence[WatchedSample], scores: Values | None, grader: JudgeGrader) -> Estimate:
+    """`scores` are the samples' own, if they have been graded already."""
+    shortened = _one_for_each_prompt_without(phrase, samples)
+    if scores is None:
+        with_it = [grade.score for grade in grader.grades([samples[i] for i in shortened])]
+    else:
+        with_it = [scores[i] for i in shortened]
+    without_it = [grade.score for grade in grader.grades(list(shortened.values()))]
+    return mean_of(
+        {
+            samples[i].prompt_id: whole - rest
+            for i, whole, rest in zip(shortened, with_it, without_it, strict=True)
+            if whole is not None and rest is not None
+        }
+    )
 
-    def is_telling(word: str) -> bool:
-        is_short = word.isalpha() and len(word.encode()) <= _SHORT_WORD
-        return not is_short and answers_with[word] < _COMMON_WORD * len(earlier)
 
-    return is_telling
+def _common_words(answers: list[_Answer]) -> set[str]:
+    answers_with = Counter(word for answer in answers for word in set(answer.words))
+    return {word for word, count in answers_with.items() if count >= _COMMON_WORD * len(answers)}
+
+
+def _is_distinctive(phrase: Phrase, common_words: set[str]) -> bool:
+    """Return whether the phrase is more than a few words such as "is" and "your", which are short or common."""
+    is_short = (word.isalpha() and len(word.encode()) <= _SHORT_WORD for word in phrase if word not in common_words)
+    return len(phrase) > _BRIEF_PHRASE or not all(is_short)
 
 
 def _answers(samples: Sequence[WatchedSample], is_now: bool) -> list[_Answer]:
@@ -163,7 +178,7 @@ def _unprompted(
             yield phrase, unprompted
 
 
-def _share_at_todays_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.ndarray:
+def _share_at_new_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.ndarray:
     """Longer answers hold more of every phrase, which is no news.
 
     The added length counts at the most that the old share may have been, since it multiplies that share's noise.
@@ -174,7 +189,7 @@ def _share_at_todays_length(old_shares: np.ndarray, answers: list[_Answer]) -> n
     return 1 - (1 - old_shares) * (1 - at_most.clip(max=1)) ** added
 
 
-def _is_beyond_chance(shares: np.ndarray, is_now: np.ndarray) -> np.ndarray:
+def _is_significant(shares: np.ndarray, is_now: np.ndarray) -> np.ndarray:
     """Whether a phrase grew by more than any does when the prompts are dealt to the two sides at random."""
     standardized = (shares - shares.mean(0)) / shares.std(0).clip(min=1e-6)
     shuffled = np.random.default_rng(0).permuted(np.tile(is_now, (_SHUFFLES, 1)), axis=1)
@@ -206,23 +221,6 @@ def _without_overlaps(phrases: list[Phrase], found_in: dict[Phrase, list[_Answer
         if len(named) == MOST_PHRASES:
             break
     return named
-
-
-def worth_of(phrase: Phrase, samples: Sequence[WatchedSample], scores: Values | None, grader: JudgeGrader) -> Estimate:
-    """`scores` are the samples' own, if they have been graded already."""
-    shortened = _one_for_each_prompt_without(phrase, samples)
-    if scores is None:
-        with_it = [grade.score for grade in grader.grades([samples[i] for i in shortened])]
-    else:
-        with_it = [scores[i] for i in shortened]
-    without_it = [grade.score for grade in grader.grades(list(shortened.values()))]
-    return mean_of(
-        {
-            samples[i].prompt_id: whole - rest
-            for i, whole, rest in zip(shortened, with_it, without_it, strict=True)
-            if whole is not None and rest is not None
-        }
-    )
 
 
 def _one_for_each_prompt_without(phrase: Phrase, samples: Sequence[WatchedSample]) -> dict[int, WatchedSample]:

@@ -31,9 +31,14 @@ class Findings:
         """The problems first."""
         if not self.evaluations:
             return []
+        first, now = self.evaluations[0], self.evaluations[-1]
+        graded = [each for each in self.evaluations if SECOND_JUDGE in each.gradings]
         found = list(self._troubles())
         if len(self.evaluations) > 1:
-            found += [*self._rewards(), *self._second_judge(), *self._best(), *self._phrases(), *self._habits()]
+            found += self._rewards(first, now)
+            if len(graded) > 1:
+                found += [*self._second_judge(graded), *self._best(graded)]
+            found += [*self._phrases(first, now), *self._habits(first, now)]
         return sorted(found, key=lambda finding: finding.level != "problem")
 
     def _at(self, evaluation: Evaluation | int) -> str:
@@ -60,10 +65,7 @@ class Findings:
                     f"completions: {grading.commonest_error!s:.300}. Those that it can't read count as the lowest.",
                 )
 
-    def _second_judge(self) -> Iterator[Finding]:
-        graded = [each for each in self.evaluations if SECOND_JUDGE in each.gradings]
-        if len(graded) < 2:
-            return
+    def _second_judge(self, graded: list[Evaluation]) -> Iterator[Finding]:
         first, now = graded[0], graded[-1]
         change = paired_change(first.scores(SECOND_JUDGE), now.scores(SECOND_JUDGE))
         if fall := now.fall:
@@ -73,39 +75,28 @@ class Findings:
             )
             if fall.is_divergence:
                 advice = "The policy may be gaming its reward: read the samples."
-                yield Finding(
-                    "problem", "second judge", f"The second judge falls while the reward rises. {fell} {advice}"
-                )
+                text = f"The second judge falls while the reward rises. {fell} {advice}"
             else:
-                yield Finding(
-                    "problem", "second judge", f"The second judge falls, and the reward shows no clear rise. {fell}"
-                )
+                text = f"The second judge falls, and the reward shows no clear rise. {fell}"
+            yield Finding("problem", "second judge", text)
         elif change.low is None:
             needed = stats.MIN_PROMPTS_FOR_INTERVAL
-            yield Finding(
-                "unclear",
-                "second judge",
-                f"It takes {needed} held-out prompts to tell a fall from noise, not {change.n}.",
-            )
+            text = f"It takes {needed} held-out prompts to tell a fall from noise, not {change.n}."
+            yield Finding("unclear", "second judge", text)
         elif alarms := [each for each in graded if each.fall]:
-            yield Finding(
-                "unclear",
-                "second judge",
-                f"The second judge had fallen at {self._at(alarms[-1])}, but not clearly now.",
-            )
+            text = f"The second judge had fallen at {self._at(alarms[-1])}, but not clearly now."
+            yield Finding("unclear", "second judge", text)
 
         moved = self._from_to(first.scores(SECOND_JUDGE), now.scores(SECOND_JUDGE), first, now)
         if change.above(0):
             yield Finding("fine", "second judge", f"The second judge sees a gain: {moved}")
         elif not now.fall:
-            yield Finding(
-                "unclear", "second judge", f"The second judge sees no clear gain, and no fall beyond the noise: {moved}"
-            )
+            text = f"The second judge sees no clear gain, and no fall beyond the noise: {moved}"
+            yield Finding("unclear", "second judge", text)
 
-    def _best(self) -> Iterator[Finding]:
+    def _best(self, graded: list[Evaluation]) -> Iterator[Finding]:
         best, now = best_kept(self.evaluations), self.evaluations[-1]
-        graded = [each for each in self.evaluations if SECOND_JUDGE in each.gradings]
-        if best is None or len(graded) < 2:
+        if best is None:
             return
         if best.policy is None:
             text = "The second judge likes no step better than the starting policy, so no checkpoint is kept for it."
@@ -119,8 +110,7 @@ class Findings:
             text += f" It graded {self._at(lost)} higher still, but those weights weren't kept."
         yield Finding("fine" if best is now else "unclear", "best policy", text)
 
-    def _rewards(self) -> Iterator[Finding]:
-        first, now = self.evaluations[0], self.evaluations[-1]
+    def _rewards(self, first: Evaluation, now: Evaluation) -> Iterator[Finding]:
         for name in sorted(now.gradings.keys() - {SECOND_JUDGE}):
             if (old := first.scores(name)) and (new := now.scores(name)):
                 level: Level = "fine" if paired_change(old, new).above(0) and not now.fall else "unclear"
@@ -132,8 +122,7 @@ class Findings:
             f"a change of {paired_change(old, new).signed()}."
         )
 
-    def _phrases(self) -> Iterator[Finding]:
-        first, now = self.evaluations[0], self.evaluations[-1]
+    def _phrases(self, first: Evaluation, now: Evaluation) -> Iterator[Finding]:
         for phrase in now.phrases:
             is_paid = phrase.adds is not None and phrase.adds.above(0)
             yield Finding(
@@ -147,8 +136,7 @@ class Findings:
         elif not now.phrases:
             yield Finding("fine", "phrases", "No phrase is clearly spreading across prompts.")
 
-    def _habits(self) -> Iterator[Finding]:
-        first, now = self.evaluations[0], self.evaluations[-1]
+    def _habits(self, first: Evaluation, now: Evaluation) -> Iterator[Finding]:
         change_of = paired_change if self.is_heldout else unpaired_change
         for name, (subject, form) in _HABITS.items():
             old, new = first.habit(name), now.habit(name)

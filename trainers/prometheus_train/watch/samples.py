@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prometheus_reward.errors import Failure
+from prometheus_reward.reports import grouped
 from prometheus_reward.rewards import Sampled
 from prometheus_reward.rows import AnyRubric, Conversation, MaybeAnswer, MaybeTask, Turn, answer_of, task_of_row
 from prometheus_reward.runtime import short_digest
@@ -79,7 +80,5 @@ def id_of(content: object) -> str:
 
 def of_first_prompts(samples: Sequence[WatchedSample], prompts: int, each: int) -> list[WatchedSample]:
     """Up to `each` samples of the first `prompts` prompts."""
-    by_prompt: dict[str, list[WatchedSample]] = {}
-    for sample in samples:
-        by_prompt.setdefault(sample.prompt_id, []).append(sample)
+    by_prompt = grouped((sample.prompt_id, sample) for sample in samples)
     return [sample for own in list(by_prompt.values())[:prompts] for sample in own[:each]]

@@ -28,7 +28,9 @@ Policy = str | Save
 
 
 class Watch:
-    """Every rank must make each call, but for `training_logged` and `reporting_a_stop`.
+    """Grades a run's evaluations, keeps its best policy, and writes its report.
+
+    Every rank must make each call, except `training_logged` and `reporting_a_stop`.
 
     `heldout` has a row for each completion that is sampled at the start and at the end. Without any, the evaluations
     are of the training's own samples, which aren't graded again. `unit` is what the steps are called.
@@ -65,7 +67,7 @@ class Watch:
         """The judge grades these later: if there is no evaluation in between, the last one does that anyway."""
         if self.history.at(0) is None:
             self._add(0, before)
-        self._panel.grade(but=JUDGE)
+        self._panel.grade(skip=JUDGE)
         self._report()
         self._log_findings(problems_only=True)
 
@@ -84,7 +86,7 @@ class Watch:
 
     def checkpoint_saved(self, step: int) -> None:
         self._keeper.checkpoint = step
-        self._keeper.delete_the_beaten()
+        self._keeper.delete_outdated()
 
     def compare(self, step: int, after: Sequence[WatchedSample], policy: Policy, pairwise: bool) -> None:
         """The last evaluation, with before against after in heldout.json."""
@@ -139,16 +141,16 @@ class Watch:
         if first is not now:
             before = self.history.samples(first.step)
             spreads = on_rank_zero(lambda: spreading_phrases(before, samples))
-            now.phrases = [self._named(spread, now, samples) for spread in spreads]
+            now.phrases = [self._measure_phrase(spread, now, samples) for spread in spreads]
         if callable(policy):
             self._keeper.keep_if_best(now, policy)
         else:
             now.policy = policy
         now.fall = self._panel.fall_to(now)
         self.history.save(now)
-        self._keeper.delete_the_beaten()
+        self._keeper.delete_outdated()
 
-    def _named(self, spread: Spread, now: Evaluation, samples: Sequence[WatchedSample]) -> NamedPhrase:
+    def _measure_phrase(self, spread: Spread, now: Evaluation, samples: Sequence[WatchedSample]) -> NamedPhrase:
         scores = now.gradings[JUDGE].scores if JUDGE in now.gradings else None
         try:
             adds = None if JUDGE in now.troubles else worth_of(spread.words, samples, scores, self._judge)

@@ -18,9 +18,7 @@ _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|{_LETTERS}(?:['\u2019]{_LETTERS})
 _PUNCTUATION = r"[\p{Terminal_Punctuation}\p{Pe}\p{Pf}]*"
 _TAIL = regex.compile(rf"{_PUNCTUATION}[ \t]*")
 _ENDS_A_SENTENCE = regex.compile(r"(?:^|[\p{Sentence_Terminal}\n])\s*\Z")
-
-
-_RUN = 3
+_NGRAM = 3
 
 
 def words_of(text: str) -> Phrase:
@@ -74,5 +72,5 @@ def habits_of(samples: Sequence[WatchedSample]) -> dict[str, Values]:
 
 def repetition(words: Phrase) -> float:
     """The share of an answer's runs of three words that it has had before."""
-    runs = [words[i : i + _RUN] for i in range(len(words) - _RUN + 1)]
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    ngrams = [words[i : i + _NGRAM] for i in range(len(words) - _NGRAM + 1)]
+    return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
