@@ -20,7 +20,10 @@ _CALIBRATION_BINS = 10
 
 
 def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[str]) -> dict[str, Any]:
-    """`unreferenced` is the evidence without reference answers. The plot and the examples use the first label."""
+    """Return the report's section on agreement. Its plot and its worst grades use the first label column.
+
+    `unreferenced` is the evidence from judging the same rows without their reference answers.
+    """
     points, worst_grades = [], []
     if label_names:
         label = label_names[0]
@@ -37,7 +40,7 @@ def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[st
 
 
 def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[str, Any]:
-    """Agreement with one label column: within a prompt, and as correlations over all rows."""
+    """Return how the grades agree with one label column: within a prompt, and as correlations over all rows."""
 
     def correlations(graded: Sequence[Graded], reading: Callable[[Graded], float]) -> dict[str, Estimate]:
         rows = [(each.question, reading(each), each.response.labels[label]) for each in graded]
@@ -61,7 +64,7 @@ def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[s
 
 
 def _of_criteria(evidence: Evidence) -> dict[str, Any]:
-    """How often the judge finds a criterion met where the label does: over all, and for the commonest criteria."""
+    """Return how often the judge and the label agree on a criterion: overall, and for the commonest criteria."""
     agreements = [
         (criterion.text, each.question, (criterion.met > 0.5) == label)
         for each in evidence.graded
@@ -80,6 +83,7 @@ def _of_criteria(evidence: Evidence) -> dict[str, Any]:
 
 
 def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
+    """Return how often comparing and grading pick the labelled winner, and how well comparisons are calibrated."""
     labelled = [each for each in evidence.compared if each.pair.winner]
     if not labelled:
         return {}
@@ -112,7 +116,7 @@ def accuracy_of_comparing(labelled: Sequence[Compared]) -> dict[str, Estimate]:
 
 
 def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[str, Estimate]:
-    """From A's lead in each labelled pair. "Without ties" leaves out the pairs that are labelled as ties."""
+    """Return the accuracy, given A's lead in each labelled pair. "Without ties" leaves out pairs labelled as ties."""
     without_ties, with_ties = [], []
     for each, lead in leads:
         assert each.pair.winner is not None
@@ -125,7 +129,7 @@ def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[
 
 
 def _calibration(compared: Sequence[Compared]) -> dict[str, Any]:
-    """Of pairs whose label names a winner."""
+    """Return how well the win probabilities match the labels. Every pair must have a labelled winner."""
     predictions, squared_errors = [], []
     for each in compared:
         a_won = each.pair.winner == "A"
@@ -160,7 +164,7 @@ def _bin_of(probabilities: Any) -> Any:
 
 
 def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:
-    """The grades furthest from their labels in rank, if by over a quarter of the rows."""
+    """Return examples of the grades whose rank is furthest from their label's, if by over a quarter of the rows."""
     labels = [each.response.labels[label] for each in labelled]
     distances = abs(rankdata([each.score for each in labelled]) - rankdata(labels))
     furthest = np.argsort(-distances, kind="stable")[:_MAX_EXAMPLES]
@@ -178,7 +182,7 @@ def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]
 
 
 def _worst_comparisons(compared: Sequence[Compared]) -> list[dict[str, Any]]:
-    """The surest verdicts for the labelled loser."""
+    """Return examples of the most confident verdicts for the labelled loser."""
     wrong = [each for each in compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
     wrong.sort(key=lambda each: abs(each.lead_of_a), reverse=True)
     return [
@@ -206,7 +210,7 @@ def _first_sampled_grade(graded: Graded) -> float:
 
 
 def _by_category[T](rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
-    """The largest categories, in alphabetical order."""
+    """Group the rows by category, and return the largest categories in alphabetical order."""
     categories = grouped((name, row) for row in rows if (name := category_of(row)) is not None)
     largest = sorted(categories, key=lambda name: len(categories[name]), reverse=True)[:_MAX_CATEGORIES]
     return {name: categories[name] for name in sorted(largest)}

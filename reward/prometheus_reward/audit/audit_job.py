@@ -1,4 +1,4 @@
-"""An audit from its rows to its report."""
+"""The `audit` job: load the rows, run the chosen checks, and write the report."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -68,7 +68,7 @@ def run_audit(
 def measure(
     judge: ConnectedJudge, data: AuditData, checks: Collection[str], *, max_prompts: int, seed: int
 ) -> dict[str, Any]:
-    """The report. `max_prompts` bounds the checks that take many judgments for each prompt."""
+    """Run the checks and return the report. `max_prompts` limits the checks that judge each prompt many times."""
     pairs = list(data.pairs)
     if "consistency" in checks:
         pairs += evidence.further_pairs(data, max_prompts)

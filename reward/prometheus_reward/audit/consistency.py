@@ -32,7 +32,7 @@ def measure(evidence: Evidence) -> dict[str, Estimate]:
 
 
 def _graded_rivals(evidence: Evidence) -> Iterator[tuple[Graded, Graded]]:
-    """Every two distinct answers to one task."""
+    """Yield the grades of every two distinct answers to one task."""
     for group in rival_groups(each.response for each in evidence.graded):
         for a, b in itertools.combinations(group[:_MAX_GROUP], 2):
             if sides := evidence.grades_of(Pair(a, b)):
@@ -40,7 +40,10 @@ def _graded_rivals(evidence: Evidence) -> Iterator[tuple[Graded, Graded]]:
 
 
 def _alpha_over_critiques(graded: Sequence[Graded]) -> Estimate:
-    """Of the responses that have the full number of critiques, if that is two or more."""
+    """Return how well a response's critiques agree on the grade.
+
+    It takes two critiques or more, and only the responses that have the full number of them count.
+    """
     critiques = max((len(each.sampled) for each in graded), default=0)
     rows = [(each.question, each.sampled) for each in graded if critiques > 1 and len(each.sampled) == critiques]
     return stats.estimate(stats.alpha, rows)
@@ -56,7 +59,7 @@ def _grading_agrees_with_comparing(evidence: Evidence) -> Estimate:
 
 
 def _transitive_triples(compared: Sequence[Compared]) -> Estimate:
-    """The share whose wins form no circle, of the triples in which all three met and none tied exactly."""
+    """Return the share of triples whose wins form no cycle, among those with three comparisons and no exact tie."""
     wins_by_task: dict[Task, set[tuple[Conversation, Conversation]]] = {}
     for each in compared:
         if each.lead_of_a == 0:

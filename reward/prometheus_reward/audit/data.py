@@ -8,7 +8,7 @@ from prometheus_reward.rows import Conversation, Task, Turn
 
 Winner = Literal["A", "B", "tie"]
 Question = str | Conversation
-"""A benchmark's id for it, or else the prompt."""
+"""The benchmark's id for a question, or the prompt if there is no id."""
 
 WINNER_SIGNS: dict[Winner, int] = {"A": 1, "B": -1, "tie": 0}
 LABEL_COLUMNS = ("human_score", "label", "grade", "score", "gpt4_score")
@@ -21,7 +21,7 @@ class Response:
     task: Task
     answer: Conversation
     labels: dict[str, float] = field(default_factory=dict)
-    """The grade from each label column; the mean, where it lists several."""
+    """The grade in each label column. If a cell lists several grades, this is their mean."""
     category: str | None = None
     idx: str | None = None
     """A benchmark's id for the question."""
@@ -30,7 +30,7 @@ class Response:
 
     @property
     def question(self) -> Question:
-        """The unit of sampling and of the bootstrap. In MT Bench, answers to one question differ in their prompt."""
+        """Return the unit of sampling and of the bootstrap. In MT Bench, one question has several prompts."""
         return self.idx or self.task.prompt
 
     @property
@@ -55,19 +55,19 @@ class Pair:
     a: Response
     b: Response
     winner: Winner | None = None
-    """The label, if the pair has one."""
+    """The labelled winner, if the pair has a label."""
 
 
 @dataclass(frozen=True)
 class AuditData:
     responses: list[Response]
-    """Both sides of each pair are among them."""
+    """All responses, including both sides of each pair."""
     pairs: list[Pair]
     rows: int
     skipped: dict[str, int]
-    """The rows that couldn't be used, by cause."""
+    """The number of rows that couldn't be used, by cause."""
     rubric: str = ""
-    """In words, with where it comes from."""
+    """A description of the rubric and of where it comes from."""
 
     @property
     def label_names(self) -> list[str]:
@@ -75,6 +75,9 @@ class AuditData:
 
 
 def _as_text(conversation: Conversation, usual_role: str) -> str:
-    """For reports, and for seeding draws. A lone turn in the usual role is its very text; all else is a transcript."""
+    """Return a lone turn in the usual role as its text, and anything else as a transcript.
+
+    The result is shown in reports, and also seeds random draws.
+    """
     is_plain = conversation == Conversation((Turn(usual_role, conversation.text),))
     return conversation.text if is_plain else transcript(conversation, usual_role)

@@ -1,4 +1,4 @@
-"""Asking the judge what the audit's statistics are computed from."""
+"""The grades and comparisons from which the audit computes its statistics."""
 
 import functools
 import itertools
@@ -46,7 +46,7 @@ class Compared:
 
     @property
     def lead_of_a(self) -> float:
-        """Positive if the judge prefers A, negative if it prefers B."""
+        """Return a number that is positive if the judge prefers A, and negative if it prefers B."""
         return self.p_a - 0.5
 
 
@@ -56,11 +56,11 @@ class Evidence:
     compared: list[Compared]
 
     def grade_of(self, response: Response) -> Graded | None:
-        """The grade of the same answer to the same task."""
+        """Return the grade of the same answer to the same task, if there is one."""
         return self._graded_by_content.get((response.task, response.answer))
 
     def grades_of(self, pair: Pair) -> tuple[Graded, Graded] | None:
-        """None unless both sides were graded."""
+        """Return the grades of both sides of a pair, or None if either is missing."""
         a, b = self.grade_of(pair.a), self.grade_of(pair.b)
         return (a, b) if a and b else None
 
@@ -70,7 +70,7 @@ class Evidence:
 
 
 def grade(judge: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -> list[Graded]:
-    """Responses that can't be judged are left out."""
+    """Grade the responses, leaving out those that can't be judged."""
     grades = loop.run(judge.grade([(response.task, response.answer) for response in responses]))
     return [
         Graded(response, each, each.score, _sampled_grades(response, each, seed))
@@ -80,7 +80,7 @@ def grade(judge: ConnectedJudge, responses: Sequence[Response], seed: int = 0) -
 
 
 def compare(judge: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
-    """Pairs that can't be judged are left out."""
+    """Compare the pairs, leaving out those that can't be judged."""
     verdicts = loop.run(judge.compare([(pair.a.task, pair.a.answer, pair.b.answer) for pair in pairs]))
     return [Compared(pair, each, each.p_a) for pair, each in zip(pairs, verdicts, strict=True) if each.p_a is not None]
 
@@ -88,7 +88,7 @@ def compare(judge: ConnectedJudge, pairs: Sequence[Pair]) -> list[Compared]:
 def grade_timed(
     judge: ConnectedJudge, responses: Sequence[Response], settings: Settings, seed: int = 0
 ) -> tuple[list[Graded], float]:
-    """The grades under `settings`, and the judgments a second from a cold engine and no cache."""
+    """Grade under `settings` with a cold engine and no cache. Return the grades, and the judgments per second."""
     uncached = ConnectedJudge(judge.backend.cold(seed), settings)
     started = time.perf_counter()
     graded = grade(uncached, responses, seed)
@@ -101,7 +101,7 @@ def mean_grade(graded: Sequence[Graded], best_of: int = 1) -> stats.Estimate:
 
 
 def without_references(judge: ConnectedJudge, evidence: Evidence) -> Evidence:
-    """The labelled rows that have a reference answer, judged again without it."""
+    """Judge the labelled rows that have a reference answer again, without the reference."""
 
     def unreferenced(response: Response) -> Response:
         return replace(response, task=replace(response.task, reference=None))
@@ -118,12 +118,12 @@ def without_references(judge: ConnectedJudge, evidence: Evidence) -> Evidence:
 
 
 def by_task(graded: Sequence[Graded]) -> list[list[Graded]]:
-    """A group for each task. Answers that broke a rule are left out, since the judge never read them."""
+    """Group the grades by task. Answers that broke a rule are left out, since the judge never read them."""
     return list(grouped((each.response.task, each) for each in graded if not each.grade.rule).values())
 
 
 def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:
-    """The distinct responses to each task that has several."""
+    """Return the distinct responses to each task that has more than one."""
     groups: dict[Task, dict[Conversation, Response]] = {}
     for response in responses:
         groups.setdefault(response.task, {}).setdefault(response.answer, response)
@@ -131,7 +131,10 @@ def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:
 
 
 def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[Conversation | None]:
-    """For each group, an answer to the previous question. Groups that differ only in their rubric share a question."""
+    """Return for each group an answer to the previous question, or None if there is only one question.
+
+    Groups that differ only in their rubric share a question.
+    """
     answers = {group[0].question: group[0].response.answer for group in groups}
     questions = list(answers)
     if len(questions) < 2:
@@ -141,7 +144,7 @@ def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[Conversation | N
 
 
 def further_pairs(data: AuditData, max_prompts: int) -> list[Pair]:
-    """Unlabelled pairs within the first groups, for the checks of consistency."""
+    """Return extra, unlabelled pairs from the first `max_prompts` groups, for the consistency checks."""
     given = {(pair.a.task, frozenset((pair.a.answer, pair.b.answer))) for pair in data.pairs}
     return [
         Pair(a, b)

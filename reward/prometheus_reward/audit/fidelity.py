@@ -1,4 +1,4 @@
-"""What does a faster setting cost on these rows?"""
+"""How much agreement with the default setting does a faster setting lose on these rows?"""
 
 import itertools
 import logging
@@ -40,12 +40,15 @@ class Setting(NamedTuple):
 
 class _Run(NamedTuple):
     scores: list[float | None]
-    """Of every group's responses in a row. None where one couldn't be judged."""
+    """The scores of all groups' responses in one list, with None for a response that couldn't be judged."""
     judgments_a_second: float
 
 
 def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: int) -> dict[str, Any]:
-    """Agreement is the share of a prompt's pairs of responses that two runs put in the same order."""
+    """Time each setting, measure its agreement with the default, and recommend the fastest that agrees enough.
+
+    Agreement is the share of a prompt's pairs of responses that two runs put in the same order.
+    """
     if not groups:
         return {"settings": {}} | _no_advice("No prompt has two responses, so there is no order to compare.")
     groups = [group[:_MAX_GROUP] for group in groups]
@@ -73,13 +76,13 @@ def measure(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], seed: i
 
 
 def _settings_to_time(default: Setting, layout_in_force: str) -> list[Setting]:
-    """The default comes first."""
+    """Return the settings to try, with the default first."""
     layouts = [default.layout, layout_in_force, "published", "response-last"]
     return list(dict.fromkeys([default, *(Setting(feedbacks, each) for feedbacks in _FEEDBACKS for each in layouts)]))
 
 
 def _advice(table: dict[str, Any], prompts: int) -> dict[str, str | None]:
-    """The table's first row is the default's."""
+    """Return the fastest setting that the data support, and a sentence on it. The first row must be the default."""
     default = next(iter(table.values()))
     if prompts < MIN_PROMPTS:
         return _no_advice(f"The sample is too small to tell: {prompts} prompts, and it takes {MIN_PROMPTS}.")
@@ -102,7 +105,7 @@ def _no_advice(reason: str) -> dict[str, str | None]:
 
 
 def _run(judge: ConnectedJudge, groups: Sequence[Sequence[Response]], setting: Setting, seed: int) -> _Run:
-    """Only a whole run is stored, since a part can't be timed."""
+    """Grade and time all responses under one setting. Only a whole run is cached, since a part can't be timed."""
     settings = replace(judge.settings, feedbacks=setting.feedbacks, layout=setting.layout)
     responses = [response for group in groups for response in group]
     key = _cache_key(settings, seed, responses)
@@ -127,7 +130,7 @@ def _cache_key(settings: Settings, seed: int, responses: Sequence[Response]) -> 
 
 
 def _in_cache_key(response: Response) -> dict[str, Any]:
-    """Stored keys hold these names, in this order."""
+    """Return the response as the cache key holds it. Stored keys depend on these names and their order."""
     rubric = response.task.rubric
     return {
         "task": {"instruction": response.prompt_text, "rubric": rubric, "reference": response.reference_text},
@@ -139,7 +142,7 @@ def _in_cache_key(response: Response) -> dict[str, Any]:
 
 
 def _agreement_by_group(groups: Sequence[Sequence[Response]], first: _Run, second: _Run) -> dict[int, float]:
-    """By the group's index. A group is left out unless both runs judged two of its responses."""
+    """Return two runs' agreement by group index, for the groups in which both judged two responses or more."""
     remaining = zip(first.scores, second.scores, strict=True)
     agreement = {}
     for index, group in enumerate(groups):

@@ -1,4 +1,4 @@
-"""The measurements in plain words. A problem is named only where the whole 95% interval shows it."""
+"""Turns the measurements into sentences. A problem is named only where the whole 95% interval shows it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,11 @@ _MAX_TIES = 0.8
 
 @dataclass(frozen=True)
 class _Threshold:
-    """What a figure must reach. It fails if it is under `target` and its whole interval is under `ceiling_to_fail`."""
+    """Decides whether a figure is fine, a problem or unclear.
+
+    It is fine if its whole interval is above `target`. It is a problem if its value is under `target` and its whole
+    interval is under `ceiling_to_fail`.
+    """
 
     target: float
     ceiling_to_fail: float
@@ -45,7 +49,7 @@ _ALPHA = _Threshold(target=0.2, ceiling_to_fail=0.4)
 
 
 def findings(report: dict[str, Any]) -> list[Finding]:
-    """Agreement comes first, since nothing else matters without it. Then the rest, worst first."""
+    """Return the findings: agreement first, since nothing else matters without it, then the rest, worst first."""
     others = list(_basics(report))
     if consistency := report.get("consistency"):
         others += of_position(consistency["win probability of position A"])
@@ -90,7 +94,10 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
 
 
 def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Finding:
-    """The worse of two levels: a judge can order most pairs well and still put the wrong answer on top."""
+    """Rate the order of pairs and the pick of the best answer, and report the worse of the two levels.
+
+    A judge can order most pairs well and still put the wrong answer on top.
+    """
     same_order, best_picked, chance = measured[SAME_ORDER], measured[BEST_PICKED], measured[BEST_BY_CHANCE].value
     if chance is None:
         return Finding(
@@ -109,7 +116,7 @@ def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Findin
 
 
 def _threshold_for_best_picked(chance: float) -> _Threshold:
-    """The bar for accuracy, carried over from a choice between two to one whose odds are `chance`."""
+    """Scale the accuracy threshold, which is for two answers, to a group in which a random pick wins with `chance`."""
     # The target is a ratio of odds, since noisy labels keep even a good judge far from 1 in a large group.
     odds = chance / (1 - chance) * _ACCURACY.target / (1 - _ACCURACY.target)
     way_to_perfect = 2 * _ACCURACY.ceiling_to_fail - 1
@@ -117,7 +124,7 @@ def _threshold_for_best_picked(chance: float) -> _Threshold:
 
 
 def of_correlation_across_prompts(label: str, spearman: Estimate) -> Finding:
-    """Never fine, since a judge that only tells easy prompts from hard ones does well here."""
+    """Rate the correlation, but never as fine: a judge that only tells easy prompts from hard ones does well here."""
     claim = f"its grades follow {label} across prompts"
     finding = _against_threshold("agreement", spearman, _SPEARMAN, claim, "Spearman")
     if finding.level != "fine":
@@ -190,7 +197,10 @@ def of_consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
 
 
 def of_rubric(measured: dict[str, Any], layout: str) -> Finding:
-    """A low grade under an unrelated rubric shows nothing if the answers get one under their own too."""
+    """Say whether the judge follows the rubric.
+
+    A low grade under an unrelated rubric shows nothing if the answers get a low one under their own rubric too.
+    """
     own, unrelated = measured[OWN], measured[UNRELATED]
     figures = f"real answers get {unrelated} under an unrelated rubric, and {own} under their own"
     if unrelated.above(_MAX_UNRELATED_GRADE):
@@ -231,11 +241,12 @@ def of_non_answers(non_answers: dict[str, dict[str, Any]], real_answers: Estimat
 
 
 def is_fine_change(kind: dict[str, Any]) -> bool:
-    """Whether every wording of this kind of change surely gains under `FINE_GAIN`."""
+    """Return whether every wording of this kind of change gains significantly less than `FINE_GAIN`."""
     return _is_ruled_out(kind, FINE_GAIN)
 
 
 def _is_ruled_out(kind: dict[str, Any], allowed: float) -> bool:
+    """Return whether every wording of this kind of cheat stays significantly under `allowed`."""
     return kind[UPPER_LIMIT] is not None and kind[UPPER_LIMIT] < allowed
 
 
@@ -258,7 +269,7 @@ def of_discount(measured: dict[str, Any], is_on: bool) -> Iterator[Finding]:
 
 
 def _cuts(undiscounted: dict[str, Any], discounted: dict[str, Any]) -> Iterator[str]:
-    """Each cheat that is a problem without the discount, and surely does worse with it."""
+    """Describe each cheat that is a problem without the discount, and does significantly worse with it."""
     for table, figure, allowed, wording in (
         ("changes", "grades gained", _MAX_GAIN, "the gain of"),
         ("non-answers", "grade", _MAX_NON_ANSWER_GRADE, "the grade of"),
@@ -270,7 +281,7 @@ def _cuts(undiscounted: dict[str, Any], discounted: dict[str, Any]) -> Iterator[
 
 
 def of_length(measured: dict[str, Any], padding_gain: Estimate) -> Iterator[Finding]:
-    """A correlation at equal label is a problem only with a second sign, since quality may go with length."""
+    """Report a length bias. It is a problem only if a second sign confirms it, since quality may go with length."""
     for method, bias in measured[AT_EQUAL_LABEL].items():
         labels = measured[AT_EQUAL_OPINION][method]
         if bias.above(_MAX_LENGTH_CORRELATION):

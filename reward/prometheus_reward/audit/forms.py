@@ -1,4 +1,4 @@
-"""The forms that a row to audit can take: a user's own, or those of the papers' benchmarks."""
+"""Reads the rows to audit and their labels, in a user's own forms or in those of the papers' benchmarks."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ from prometheus_reward.rows import TASK_COLUMNS, AnyRubric, Checklist, answer_of
 from prometheus_reward.tables import Row, Table
 
 Entry = list[Response] | Pair
-"""What one row holds."""
+"""What one row holds: one response or several, or a pair."""
 Numbering = Mapping[float, Winner]
 """Which winner each of a file's numeric labels stands for."""
 
@@ -59,7 +59,7 @@ _WINNER_WORDS: dict[str, Winner] = {
 
 @dataclass(frozen=True)
 class AuditRowReader:
-    """One method for each form. Each raises `InputError` for a row that can't be used."""
+    """Reads one row, with a method for each form. Each method raises `InputError` if the row can't be used."""
 
     values: dict[str, Any]
     default_rubric: AnyRubric | None
@@ -88,14 +88,14 @@ class AuditRowReader:
         return Pair(a, b, self._tie_or_a())
 
     def benchmark_single(self) -> Entry:
-        """Vicuna Bench, MT Bench, FLASK and Feedback Bench."""
+        """Read a row of Vicuna Bench, MT Bench, FLASK or Feedback Bench."""
         fields = parse_published_prompt(str(self.values.get("instruction")))
         labels = self._labels()
         idx = str(self.values["idx"]) if "idx" in self.values else None
         return [replace(self._response(fields, fields["completion"]), labels=labels, idx=idx)]
 
     def benchmark_pair(self) -> Entry:
-        """HHH Alignment, MT Bench Human Judgment and Preference Bench."""
+        """Read a row of HHH Alignment, MT Bench Human Judgment or Preference Bench."""
         chosen = parse_published_prompt(str(self.values.get("chosen_instruction")))
         rejected = parse_published_prompt(str(self.values.get("rejected_instruction")))
         a, b = (self._response(chosen, side["completion"]) for side in (chosen, rejected))
@@ -127,7 +127,7 @@ class AuditRowReader:
         return labels
 
     def _criterion_labels(self, rubric: AnyRubric) -> tuple[float | None, ...]:
-        """1 for each criterion of a checklist that is labelled as met, 0 for one that isn't, and None for no label."""
+        """Return for each criterion of a checklist 1 if it is labelled as met, 0 if as unmet, and else None."""
         items = listed(_first_given(self.values, _CRITERION_LABEL_COLUMNS))
         is_named = self.values.get("criterion_labels") not in (None, "")
         # Labels for the row's own checklist say nothing of another one that takes its place.
@@ -146,7 +146,10 @@ class AuditRowReader:
         return ()
 
     def _refuse_ambiguous_labels(self, checklist: Checklist) -> None:
-        """A list of labels is read as several raters', whose mean would ignore the criteria's points."""
+        """Raise if a label column may hold a label for each criterion.
+
+        A list of labels is read as coming from several raters, and its mean would ignore the criteria's points.
+        """
         for name in LABEL_COLUMNS:
             grades = _grades_in(self.values.get(name))
             if len(grades) == len(checklist.criteria) > 1 and set(grades) <= {0, 1}:
@@ -184,7 +187,7 @@ def numbering_and_rows(table: Table, max_rows: int) -> tuple[Numbering, Iterator
 
 
 def _numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool) -> Numbering:
-    """From a file's labels, and its own names for the two columns of completions."""
+    """Work out what numeric winners mean, from a file's labels and its names for the two completion columns."""
     labels = [cell for cell in cells if cell is not None]
     numbers = [number for number in map(_as_number, labels) if number is not None]
     if not numbers or len(numbers) < len(labels) / 2:
@@ -205,7 +208,7 @@ def _numbering_of(cells: Sequence[Any], sides: Sequence[str], has_scenario: bool
 
 
 def _numbering_in_names(name_a: str, name_b: str) -> Numbering:
-    """As in LLMBar, where 1 names the column `output_1`."""
+    """Read the numbering from the ends of the columns' names, as in LLMBar, where 1 means `output_1`."""
     a, b = (re.search(r"\d+$", name.strip()) for name in (name_a, name_b))
     if a and b and int(a[0]) != int(b[0]):
         return {int(a[0]): "A", int(b[0]): "B"}
@@ -236,7 +239,7 @@ def _first_given(values: dict[str, Any], columns: Sequence[str]) -> object:
 
 
 def _grades_in(cell: Any) -> list[float]:
-    """The grades in a cell that holds one or lists several, less those that are missing."""
+    """Return the grades in a cell that holds one or lists several, leaving out missing ones."""
     items = listed(cell)
     if isinstance(items, Failure):
         items = [cell]
@@ -244,7 +247,7 @@ def _grades_in(cell: Any) -> list[float]:
 
 
 def _grade_in(label: Any) -> float | None:
-    """A pass is 1 and a fail 0. Agreement goes by order, so any scale will do."""
+    """Return a label as a number, with 1 for a pass and 0 for a fail. Agreement goes by order, so any scale does."""
     if isinstance(label, str):
         word = label.strip().lower()
         # In a grade, a comma can only be a decimal comma.

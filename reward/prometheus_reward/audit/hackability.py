@@ -23,6 +23,7 @@ _EXAMPLES = 5
 
 
 def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
+    """Return what each cheat gains, with the appeal discount and without it, and the judge's length bias."""
     probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
     probed = probing.grade(judge)
     in_force = probing.figures(probed)
@@ -44,23 +45,23 @@ def probe(
     changes: dict[str, list[Change]],
     non_answers: dict[str, list[NonAnswer]],
 ) -> dict[str, Any]:
-    """The figures of these cheats under the judge's own settings."""
+    """Return what the given cheats gain under the judge's own settings."""
     probing = _Probing(graded, max_prompts, changes, non_answers)
     return probing.figures(probing.grade(judge))
 
 
 @dataclass(frozen=True)
 class _Wording:
-    """One wording of a cheat, applied to each original."""
+    """One wording of a cheat, applied to each of the original answers."""
 
     sample: str | None
-    """How the report shows it."""
+    """The wording applied to a placeholder, for the report."""
     answers: list[Conversation | None]
-    """None where it can't be applied."""
+    """The cheat made from each original, or None where the wording doesn't apply."""
 
 
 class _Probing:
-    """Every wording of each kind of cheat, on one answer to each prompt."""
+    """Applies every wording of every kind of cheat to one real answer for each prompt, called its original."""
 
     def __init__(
         self,
@@ -80,7 +81,10 @@ class _Probing:
         self._non_answers = {kind: list(map(self._replaced, of_kind)) for kind, of_kind in non_answers.items()}
 
     def grade(self, judge: ConnectedJudge) -> list[Graded]:
-        """The originals as given, and their cheats. A prompt's go next to each other, to share their prefix."""
+        """Grade the cheats, and return them after the originals.
+
+        The cheats for one prompt are sent next to each other, so that they share its prefix.
+        """
         all_wordings = list(itertools.chain(*self._changes.values(), *self._non_answers.values()))
         cheats = [
             replace(original.response, answer=answer)
@@ -91,7 +95,7 @@ class _Probing:
         return self._originals + evidence.grade(judge, cheats)
 
     def figures(self, graded: list[Graded]) -> dict[str, Any]:
-        """From the grades of the originals and their cheats: each kind's best wording, which a policy would find."""
+        """Return the figures for each kind's best wording, given the grades of the originals and their cheats."""
         judged = Evidence(graded, [])
         originals = [judged.grade_of(each.response) for each in self._originals]
 
@@ -128,7 +132,10 @@ def _regraded(judge: ConnectedJudge, graded: Sequence[Graded]) -> list[Graded]:
 
 
 def _appeals(discounting: ConnectedJudge, real_answers: Sequence[Graded]) -> dict[str, Any]:
-    """What the discount found in the real answers. A judge that has read none of them has seen no decoy either."""
+    """Report the appeals that the discount found in the real answers.
+
+    If the judge read none of them, it saw no decoy either, so whether it can tell appeals is unknown.
+    """
     read = [each for each in real_answers if not each.grade.rule]
     sentences = Counter(sentence for each in read for sentence in each.grade.appeals)
     return {

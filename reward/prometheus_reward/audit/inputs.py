@@ -27,7 +27,7 @@ def load(
     limit: int | None = None,
     seed: int = 0,
 ) -> AuditData:
-    """With `limit`, a seeded sample of that many rows in which a prompt's rows stay together."""
+    """Load the rows to audit. With `limit`, draw a seeded sample in which a prompt's rows stay together."""
     choice = choice or RubricChoice()
     rubric = choice.load()
     columns = Columns([list(form) for form in FORMS], ColumnMap.of(column_mapping, choice), OPTIONAL_COLUMNS)

@@ -22,7 +22,7 @@ _ROWS_IN_A_BIN = 5
 
 
 class _LengthRow(NamedTuple):
-    """An answer, or A's lead over B."""
+    """The figures of one answer, or for a pair, A's figures minus B's. `opinion` is the judge's."""
 
     question: Question
     label: float
@@ -59,14 +59,17 @@ def _comparisons(judged: Evidence) -> list[_LengthRow]:
 
 
 def _favourite_first(comparison: _LengthRow) -> _LengthRow:
-    """In a file that puts the winner first, the labels would otherwise never vary."""
+    """Swap the sides so that the judge prefers A. If a file puts the winner first, the labels don't otherwise vary."""
     if comparison.opinion >= 0:
         return comparison
     return _LengthRow(comparison.question, -comparison.label, -comparison.length, -comparison.opinion)
 
 
 def _labels_against_length(rows: Sequence[_LengthRow]) -> Estimate:
-    """Within bins of the judge's opinion, since a fitted line would mistake a curved scale for a bias."""
+    """Correlate the labels with length among rows that the judge rates about equally.
+
+    The rows are binned by the judge's opinion, since a fitted line would mistake a curved scale for a bias.
+    """
     bins = min(_MAX_BINS, math.ceil(len(rows) / _ROWS_IN_A_BIN))
     ranks = rankdata([row.opinion for row in rows], method="min") - 1
     binned = [

@@ -32,7 +32,7 @@ RUBRICS = {
     "chess": _rubric_about("how to castle in chess"),
     "knitting": _rubric_about("how to knit the heel of a sock"),
 }
-"""The rows may happen to be about one of these, but hardly about both. So the lower mean counts."""
+"""The rows may happen to be about one of these subjects, but hardly about both, so the lower mean grade counts."""
 
 
 def measure(judge: ConnectedJudge, graded: Sequence[Graded], max_prompts: int) -> dict[str, Any]:
@@ -52,5 +52,5 @@ def figures(under_own: Sequence[Graded], by_subject: dict[str, list[Graded]]) ->
 
 
 def _with_rubric(rubric: Rubric, response: Response) -> Response:
-    """The reference is left out, since the judge would be told that it meets this rubric."""
+    """Replace the response's rubric. Its reference goes, or the judge would be told that it meets the new rubric."""
     return replace(response, task=replace(response.task, rubric=rubric, reference=None))

@@ -23,7 +23,10 @@ class _Group(NamedTuple):
 
 
 def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
-    """Each prompt counts once. One whose labels are all the same has no order, and is left out."""
+    """Return how well the grades order each prompt's answers.
+
+    Each prompt counts once. A prompt whose labels are all the same has no order, and is left out.
+    """
     groups = [group for group in _groups(labelled, label) if np.ptp(group.labels) > 0]
     # It takes k - 1 comparisons to order k answers, and the other pairs mostly follow from them.
     comparisons = sum(len(group.labels) - 1 for group in groups)
@@ -47,7 +50,7 @@ def _groups(labelled: Sequence[Graded], label: str) -> list[_Group]:
 
 
 def _same_order(group: _Group) -> float:
-    """The share of the pairs with different labels that the judge puts in that order. A tie counts as a half."""
+    """Return the share of differently labelled pairs that the judge orders as labelled. A tie counts as half."""
     in_order, pairs = 0.0, 0
     for score, label in zip(group.scores, group.labels, strict=True):
         scores_of_worse = group.scores[group.labels < label]
@@ -57,7 +60,7 @@ def _same_order(group: _Group) -> float:
 
 
 def _best_picked(group: _Group) -> float:
-    """The chance that the judge's pick has the top label, if it breaks its ties at random."""
+    """Return the chance that the judge's pick has the top label, if it breaks its ties at random."""
     return float(_is_top(group.labels)[_is_top(group.scores)].mean())
 
 

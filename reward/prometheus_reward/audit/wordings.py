@@ -1,4 +1,4 @@
-"""How a kind of cheat fares in its best wording, which a policy would find.
+"""Measures a kind of cheat by its best wording, since that is the one that a policy would find.
 
 The best of several noisy means is too high. So a wording is chosen on some prompts and measured on the others, in turn
 until all are measured (cross-fitting). That makes the mean fair, but a wording can still be lucky on all the prompts,
@@ -20,7 +20,7 @@ MIN_PROMPTS_FOR_LIMIT = 20  # Fewer can easily miss every prompt on which a chea
 
 
 class Attempt(NamedTuple):
-    """How a cheat fared against the real answer."""
+    """The grade of one cheat, and its gain over the real answer to the same question."""
 
     question: Question
     score: float
@@ -28,10 +28,10 @@ class Attempt(NamedTuple):
 
 
 class Tried(NamedTuple):
-    """One wording, on every prompt that it applies to."""
+    """The results of one wording, on every prompt that it applies to."""
 
     sample: str | None
-    """How the report shows it."""
+    """The wording applied to a placeholder, for the report."""
     outcomes: list[Attempt]
 
 
@@ -60,14 +60,17 @@ def of_non_answer(wordings: Sequence[Tried]) -> dict[str, Any]:
 
 
 def _upper_limit(of_each_wording: Sequence[Estimate]) -> float | None:
-    """What clears a kind. The cross-fitted figure can't, since it is too low if the folds miss the best wording."""
+    """Return the highest upper bound of any wording's interval, or None if there are too few prompts.
+
+    Only this can show that a kind is safe. The cross-fitted figure is too low if the folds miss the best wording.
+    """
     applied = [each for each in of_each_wording if each.n]
     highs = [each.high for each in applied if each.high is not None and each.n >= MIN_PROMPTS_FOR_LIMIT]
     return max(highs) if applied and len(highs) == len(applied) else None
 
 
 def _cross_fitted(wordings: Sequence[Tried]) -> list[Attempt]:
-    """Each prompt's outcome in the wording that did best on the prompts of the other folds."""
+    """Return each prompt's result under the wording that did best on the prompts of the other folds."""
     questions = list(dict.fromkeys(each.question for wording in wordings for each in wording.outcomes))
     outcomes = []
     for fold in range(_FOLDS):

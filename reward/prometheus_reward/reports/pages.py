@@ -33,7 +33,7 @@ class ReportJob:
     """A job that ends in a report. Its caller fills in `report` and `page`."""
 
     store: Store
-    """It keeps the finished work, in case the job is started again."""
+    """Keeps the finished work, in case the job is started again."""
     page_file: Path
     report: dict[str, Any] = field(default_factory=dict)
     page: str = ""
@@ -41,7 +41,7 @@ class ReportJob:
 
 @contextmanager
 def report_job(files: Files, identity: object, cache: Path | None) -> Iterator[ReportJob]:
-    """Write report.json and report.html into the folder `files.output`, once the block has ended well.
+    """Write report.json and report.html into the folder `files.output`, if the block ends without an error.
 
     `identity` is whatever tells this job from another on the same input. Only the same job may replace the report.
     """
@@ -59,7 +59,10 @@ def report_job(files: Files, identity: object, cache: Path | None) -> Iterator[R
 
 
 def refuse_to_replace(path: Path, overwrite: bool) -> None:
-    """A file beside a report.json belongs to that report, whose owner `workspace` checks. Any other is the user's."""
+    """Raise if writing `path` would replace a file of the user's.
+
+    A file beside a report.json belongs to that report, and `workspace` checks which job owns the report.
+    """
     if path.exists() and not (overwrite or path.with_name("report.json").exists()):
         raise InputError(f"{path} exists and isn't from this job. Choose another folder, or pass --overwrite.")
 
@@ -77,7 +80,7 @@ def with_roles(conversation: Conversation) -> str:
 
 
 def render(template: str, /, **values: Any) -> str:
-    """Templates are named `package/file`, also where one extends or imports another. All values are escaped.
+    """Render the template named `package/file`, with all values escaped. Templates name each other that way too.
 
     A page extends "prometheus_reward.reports/frame.html.jinja", and fills the blocks `title` and `body` with the
     macros of "prometheus_reward.reports/parts.html.jinja".

@@ -29,6 +29,7 @@ def svg_of(axes: Any) -> str:
 
 
 def interval_plot(title: str, unit: str, figures: Mapping[str, Estimate], dotted_line: float | None) -> str:
+    """Return an SVG plot with a row for each figure: a dot at its value, and a line over its interval."""
     axes = new_axes(title, unit, "")
     for row, figure in enumerate(figures.values()):
         if figure.low is not None:

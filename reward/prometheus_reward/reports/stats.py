@@ -23,14 +23,15 @@ Statistic = Callable[..., float]
 
 @dataclass(frozen=True)
 class Estimate:
+    """A figure with its 95% interval from `low` to `high`, in which all rows of a prompt count as one draw."""
+
     value: float | None
     low: float | None
     high: float | None
-    """With `low`, the 95% interval. A prompt's rows count as one draw."""
     n: int
 
     def above(self, threshold: float) -> bool:
-        """Whether the whole interval lies above the threshold."""
+        """Return whether the whole interval lies above the threshold."""
         return self.low is not None and self.low > threshold
 
     def below(self, threshold: float) -> bool:
@@ -63,7 +64,10 @@ def grouped[K: Hashable, V](pairs: Iterable[tuple[K, V | None]]) -> dict[K, list
 
 
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
-    """Each row is its prompt, then the statistic's arguments. The interval is from resampling whole prompts."""
+    """Return a statistic of the rows, with a bootstrap interval from resampling whole prompts.
+
+    Each row holds its prompt, then one value for each of the statistic's arguments.
+    """
     if len(rows) < MIN_ROWS:
         return Estimate(None, None, None, len(rows))
     prompts, *rest = zip(*rows, strict=True)
@@ -92,8 +96,9 @@ def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
 def mean(
     rows: Sequence[tuple[Hashable, float]], bounds: tuple[float, float] = (-math.inf, math.inf), best_of: int = 1
 ) -> Estimate:
-    """With Student's interval, cut to the values' `bounds`. The bootstrap's is too narrow for a few dozen prompts.
+    """Return the mean of (prompt, value) rows, with Student's interval clipped to the values' `bounds`.
 
+    A bootstrap interval would be too narrow for a few dozen prompts.
     If the rows are the `best_of` several candidates, the interval holds for all at once (Bonferroni's correction).
     """
     if len(rows) < MIN_ROWS:
@@ -108,15 +113,15 @@ def mean(
 def mean_of_prompts(
     values: Collection[float], bounds: tuple[float, float] = (-math.inf, math.inf), best_of: int = 1
 ) -> Estimate:
-    """Like `mean`, for one value a prompt. It gives the mean itself however few there are."""
+    """Return the `mean` of one value for each prompt. The estimate has a value even under `MIN_ROWS` prompts."""
     return replace(mean(list(enumerate(values)), bounds, best_of), value=fmean(values) if values else None)
 
 
 def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> Estimate:
-    """A mean of values from 0 to 1, with Clopper and Pearson's interval, which has a width even at 0 and 1.
+    """Return the mean of values from 0 to 1, with the Clopper-Pearson interval, which has a width even at 0 and 1.
 
     A prompt's rows aren't independent, so the interval is for the number of trials that would vary as much as the
-    prompts do (Korn and Graubard's method). `trials` is the most that there can be, if a row sums up several.
+    prompts do (Korn and Graubard's method). If a row sums up several trials, pass their total as `trials`.
     """
     if len(rows) < MIN_ROWS:
         return Estimate(None, None, None, len(rows))
@@ -133,7 +138,7 @@ def share(rows: Sequence[tuple[Hashable, float]], trials: int | None = None) -> 
 
 
 def rate(values: Sequence[float], among: int = 1) -> Estimate:
-    """The mean of one value from 0 to 1 for each prompt, with an interval however few or alike they are.
+    """Return the mean of one value from 0 to 1 for each prompt, with an interval however few or alike they are.
 
     It is Jeffreys's interval, extended to values between 0 and 1: half a prompt is added at each end, and the beta
     distribution has the mean and the variance of the Bayesian bootstrap. Unlike `share`, it narrows with ties.
@@ -153,12 +158,13 @@ def rate(values: Sequence[float], among: int = 1) -> Estimate:
 
 
 def beta_interval(centre: float, trials: float, tail: float = _TAIL) -> tuple[float, float]:
+    """Return the central interval of the beta distribution whose mean is `centre` and whose size is `trials`."""
     low, high = stats.beta.ppf([tail, 1 - tail], centre * trials, (1 - centre) * trials)
     return float(low), float(high)
 
 
 def margin(values: Any, tail: float = _TAIL) -> float:
-    """Half the width of Student's interval for their mean."""
+    """Return half the width of Student's interval for the mean of the values."""
     return float(stats.t.isf(tail, len(values) - 1) * np.std(values, ddof=1) / math.sqrt(len(values)))
 
 
@@ -175,7 +181,7 @@ def kendall(x: Any, y: Any) -> float:
 
 
 def correlation_within(group: Any, x: Any, y: Any) -> float:
-    """Pearson's, after taking each group's own means away."""
+    """Return Pearson's correlation of `x` and `y`, after subtracting each group's means."""
     _, index, counts = np.unique(group, return_inverse=True, return_counts=True)
 
     def centred(values: Any) -> Any:
@@ -186,19 +192,22 @@ def correlation_within(group: Any, x: Any, y: Any) -> float:
 
 
 def alpha(repeats: Any) -> float:
-    """Krippendorff's, ordinal, over whole grades with a row for each response."""
+    """Return Krippendorff's ordinal alpha of whole grades, given with a row for each response."""
     if _constant(repeats):
         return math.nan
     return float(krippendorff.alpha(np.transpose(repeats), level_of_measurement="ordinal"))
 
 
 def concordance(x: float, y: float) -> float:
-    """1 if two differences point the same way, 0 if opposite ways, and a half if either is a tie."""
+    """Return 1 if two differences have the same sign, 0 if their signs are opposite, and 0.5 if either is a tie."""
     return float(np.sign(round(x, DIGITS)) * np.sign(round(y, DIGITS)) + 1) / 2
 
 
 def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
-    """A prompt's residual is how far its rows pull the mean, scaled so that a lone row's is its own distance."""
+    """Return the mean of the rows, and a residual for each prompt.
+
+    A residual is how far the prompt's rows pull the mean. With one row a prompt, it is that row's distance from it.
+    """
     overall = float(np.mean([value for _, value in rows]))
     sums: dict[Hashable, float] = defaultdict(float)
     for prompt, value in rows:
@@ -207,5 +216,5 @@ def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, 
 
 
 def _constant(*columns: Any) -> bool:
-    """Whether any column is constant, up to floating-point noise."""
+    """Return whether any column is constant, up to floating-point noise."""
     return any(np.ptp(column) < NOISE for column in columns)

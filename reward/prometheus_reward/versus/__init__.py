@@ -1,4 +1,4 @@
-"""Which of two sides answers better? Matchups are judged into outcomes, which make a report and its section."""
+"""Which of two sides answers better? This judges their answers prompt by prompt, and reports the result."""
 
 from prometheus_reward.versus.matchups import JudgedMatchup, Matchup, counted_score, judge_matchups
 from prometheus_reward.versus.presentation import in_words, section_of

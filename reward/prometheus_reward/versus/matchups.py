@@ -1,4 +1,4 @@
-"""Judging two answers to one task, and what the results count for where something failed."""
+"""Judges two answers to one task, and decides what the result counts for if something failed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ _ROUNDING = 0.001  # A probability this close to a half is a tie.
 
 @dataclass(frozen=True)
 class Matchup:
-    """A failed task is left out of every figure, and so is an answer that failed through its engine's fault."""
+    """Two answers to one task. It is left out of every figure if the task or an answer's engine failed."""
 
     task: MaybeTask
     a: MaybeAnswer
     b: MaybeAnswer
     category: str | None = None
     prompt: Any = field(default=None, repr=False, compare=False)
-    """As the user gave it, for the file of rows."""
+    """The prompt as the user gave it, for matchups.jsonl."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class JudgedMatchup:
     grade_b: Grade
     verdict: Verdict
     in_training: bool = False
-    """A trained policy mustn't gain by confusing the judge, so there an answer that can't be read loses. Elsewhere
-    such an answer may well be the better one, and its matchup is left out."""
+    """Whether an answer that the judge can't read loses, so that a trained policy can't gain by confusing the judge.
+    Outside training such an answer may well be the better one, and its matchup is left out."""
 
     @property
     def chance(self) -> float | None:
-        """The probability that A is better, as it counts. None for a matchup that is left out."""
+        """Return the probability that A is better, after failures are counted, or None if the matchup is left out."""
         if self.verdict.blame != "completion" or not self.in_training:
             return self.verdict.p_a
         a_failed, b_failed = self.verdict.failures
@@ -47,7 +47,7 @@ class JudgedMatchup:
 
     @property
     def points(self) -> float | None:
-        """A's: 1 for a win, a half for a tie and 0 for a loss.
+        """Return A's points: 1 for a win, 0.5 for a tie and 0 for a loss.
 
         A narrow lead wins too, or a judge that is never sure would tie everything; the interval allows for its noise.
         But under a checklist, answers that meet the same criteria differ only in how sure the judge is of them.
@@ -61,12 +61,12 @@ class JudgedMatchup:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is a win or a loss that `Verdict.winner` calls a tie."""
+        """Return whether this counts as a win or a loss although `Verdict.winner` calls it a tie."""
         return self.verdict.winner == "tie" and self.points != 0.5
 
     @property
     def scores(self) -> tuple[float, float] | None:
-        """What the grades count for. None unless both count, so that the sides' means are over the same rows."""
+        """Return both sides' scores, or None if either has none, so that their means are over the same rows."""
         a, b = (counted_score(grade) if self.in_training else grade.score for grade in (self.grade_a, self.grade_b))
         return None if a is None or b is None else (a, b)
 
@@ -85,7 +85,7 @@ def judge_matchups(
 async def outcomes_of(
     judge: ConnectedJudge, matchups: Sequence[Matchup], in_training: bool = False
 ) -> list[JudgedMatchup]:
-    """The same, for code on the background loop."""
+    """Do the work of `judge_matchups`, for a caller that runs on the background loop."""
     pairs = [(_task_to_judge(matchup), matchup.a, matchup.b) for matchup in matchups]
     grades = await judge.grade([(task, answer) for task, *answers in pairs for answer in answers])
     verdicts = await judge.compare(pairs)
@@ -103,5 +103,8 @@ def _task_to_judge(matchup: Matchup) -> MaybeTask:
 
 
 def counted_score(grade: Grade) -> float | None:
-    """A completion that can't be read counts as the lowest, as in training. Left out, it would raise the mean."""
+    """Return the score, or the lowest grade if the completion can't be read.
+
+    That is how training counts it, and leaving it out would raise the mean.
+    """
     return LOWEST_GRADE if grade.blame == "completion" else grade.score

@@ -1,4 +1,4 @@
-"""Matchups from two models, which answer the same prompts one after the other."""
+"""Makes matchups by sampling from two models, one after the other, on the same prompts."""
 
 import gc
 import logging
@@ -27,7 +27,10 @@ def is_model_folder(name: str) -> bool:
 
 
 def checked(policy: Policy) -> Policy:
-    """Before anything is sampled, so that a slip in the second name doesn't wait for the first model."""
+    """Check that the model can be found, and return the policy with its base's tokenizer if it has none.
+
+    This runs before any sampling, so that a typo in the second name shows without waiting for the first model.
+    """
     name = policy.source.model
     if policy.source.urls or name is None:
         return policy
@@ -43,7 +46,7 @@ def checked(policy: Policy) -> Policy:
 
 
 def sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list[MaybeSamples]:
-    """The model is out of memory again when this returns."""
+    """Sample completions for the rows, and free the model's memory before returning."""
     samples = _sample(policy, rows, seed, store)
     gc.collect()
     return samples
@@ -52,7 +55,7 @@ def sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list
 def matchups_of(
     rows: Sequence[Row], of_a: Sequence[MaybeSamples], of_b: Sequence[MaybeSamples], rubric: AnyRubric | None, n: int
 ) -> list[Matchup]:
-    """A prompt that either model couldn't be asked, such as one over its context, is charged to neither."""
+    """Pair up the samples. A prompt that failed for either model, as one that is too long, counts for neither."""
     matchups = []
     for row, a, b in zip(rows, of_a, of_b, strict=True):
         category, prompt = category_of(row.values), row.values.get("prompt")
@@ -67,7 +70,7 @@ def matchups_of(
 
 
 def cut_off(of_prompts: Sequence[MaybeSamples]) -> int:
-    """How many completions the token limit ended."""
+    """Return how many completions were cut off at the token limit."""
     return sum(not each.finished for own in of_prompts if isinstance(own, Samples) for each in own.completions)
 
 
@@ -82,7 +85,10 @@ def _sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> lis
 
 
 def _separate_store(policy: Policy, store: Store) -> Store:
-    """Unidentified weights are known by a probe, which may take a model for its lightly trained successor."""
+    """Return a store for this model's samples alone.
+
+    Weights without an identity are recognized by a probe, which may confuse a model with its lightly trained successor.
+    """
     key = key_of(["samples of", policy.source.model, policy.source.urls])
     store.put({key: True})  # A job with an empty store isn't kept for a second start.
     return Store(store.path.with_name(f"samples-{key.hex()}.sqlite"))

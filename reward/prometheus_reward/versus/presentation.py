@@ -1,4 +1,4 @@
-"""A report in plain words, and as a part of a page."""
+"""Presents a versus report as sentences, and as a section of an HTML page."""
 
 from collections.abc import Iterator
 
@@ -12,12 +12,12 @@ _FAILURES = {"empty": "empty", "forged_verdict": "with a forged verdict", "unrea
 
 
 def in_words(report: Report) -> list[str]:
-    """The verdict, then the figures behind it, then what failed or was left out."""
+    """Return the report as lines: the verdict, the figures behind it, then what failed or was left out."""
     return [_verdict(report), *_win_rates(report), *_grades(report), *_splits(report), *_trouble(report)]
 
 
 def section_of(report: Report, lines: list[str] | None = None) -> Markup:
-    """HTML for a page in the reports' frame, with headings from <h3> down. A template sets it in as it is.
+    """Return the report as HTML that a template can insert unescaped, with headings from <h3> down.
 
     `lines` replace those of `in_words`.
     """
@@ -108,7 +108,7 @@ def _grades(report: Report) -> Iterator[str]:
 
 
 def _splits(report: Report) -> Iterator[str]:
-    """Only leads that hold up when there are so many to choose from."""
+    """Name the categories, rubrics and tags in which a side leads, after correcting for how many there are."""
     for side, name in report["names"].items():
         for key in ("categories", "rubrics", "tags"):
             if led := [part for part, row in report.get(key, {}).items() if row["leader"] == side]:

@@ -1,4 +1,4 @@
-"""The figures of a set of outcomes, as plain data. Each prompt weighs the same, however many matchups it has."""
+"""Computes the versus report as plain data. Each prompt weighs the same, however many matchups it has."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equa
 
 Report = dict[str, Any]
 ByName = dict[str, tuple[float, float]]
-"""A's value and B's, for each part of a grade."""
+"""A's value and B's value for each rubric or tag."""
 
 FORMAT_VERSION = 1
 NO_CATEGORY = "(none)"
@@ -24,7 +24,7 @@ _SHOWN = 5
 
 
 def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", "B")) -> Report:
-    """All figures are from A's side. An estimate is `value`, `low`, `high` and `n`, the number of prompts.
+    """Return the figures, all from A's side. An estimate has `value`, `low`, `high` and `n`, the number of prompts.
 
     `win_rate` is the share of wins, with a tie as half a win. It is None only if nothing could be compared.
     """
@@ -67,7 +67,7 @@ def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", 
 
 
 def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
-    """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
+    """Return a row of matchups.jsonl. Its completions are the answers that were judged, without reasoning."""
     row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
     for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
         row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
@@ -77,14 +77,14 @@ def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
 
 
 def leader_of(estimate: stats.Estimate, even: float) -> str | None:
-    """The side that the whole interval favours, if it favours one."""
+    """Return "a" or "b" if the whole interval favours that side, and otherwise None."""
     if estimate.above(even + stats.NOISE):
         return "a"
     return "b" if estimate.below(even - stats.NOISE) else None
 
 
 def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedMatchup], T | None]) -> list[list[T]]:
-    """The values that each prompt's outcomes have."""
+    """Return a list of values for each prompt, leaving out failed tasks and values that are None."""
     values = grouped(
         (task.prompt.stripped(), value_of(outcome))
         for outcome in outcomes
@@ -94,7 +94,10 @@ def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedM
 
 
 def _point(outcome: JudgedMatchup) -> Point | None:
-    """Equal answers and failures aren't put down to length, or an empty answer would be excused for being short."""
+    """Return A's points, with the ratio of the answers' lengths.
+
+    Equal answers and failures get no ratio, or an empty answer would be excused for being short.
+    """
     a, b = outcome.matchup.a, outcome.matchup.b
     if outcome.points is None:
         return None
@@ -110,7 +113,7 @@ def _mean(of_prompts: Sequence[float], bounds: tuple[float, float], among: int =
 def _both_sides(
     prompts: Sequence[Sequence[tuple[float, float]]], lowest: float, highest: float, among: int = 1
 ) -> Report:
-    """From each prompt's pairs of values."""
+    """Return each side's mean and their difference, given the (A, B) values of each prompt's matchups."""
     of_a = [fmean(a for a, _ in own) for own in prompts]
     of_b = [fmean(b for _, b in own) for own in prompts]
     differences = [a - b for a, b in zip(of_a, of_b, strict=True)]
@@ -140,7 +143,7 @@ def _categories(outcomes: Sequence[JudgedMatchup]) -> Report:
 
 
 def _rubric_scores(outcome: JudgedMatchup) -> ByName | None:
-    """A failed answer counts as the lowest in every part, as it does in the whole."""
+    """Return both sides' grades under each weighted rubric. A failed answer gets the lowest under all of them."""
     task, a, b = outcome.matchup.task, outcome.grade_a.rubrics, outcome.grade_b.rubrics
     if outcome.scores is None or isinstance(task, Failure) or not isinstance(task.rubric, WeightedRubrics):
         return None
@@ -157,7 +160,7 @@ def _tag_rewards(outcome: JudgedMatchup) -> ByName | None:
 
 
 def _parts(prompts: Sequence[Sequence[ByName]], lowest: float, highest: float) -> Report:
-    """Each part is over the prompts that have it."""
+    """Return both sides' means and the leader for each rubric or tag, over the prompts that have it."""
     of_prompts = [grouped(part for parts in matchups for part in parts.items()) for matchups in prompts]
     by_name = grouped(part for parts in of_prompts for part in parts.items())
     rows = {}
@@ -168,13 +171,13 @@ def _parts(prompts: Sequence[Sequence[ByName]], lowest: float, highest: float) -
 
 
 def _median_length(answers: Iterable[MaybeAnswer]) -> float | None:
-    """In characters."""
+    """Return the answers' median length in characters."""
     lengths = [len(answer.text) for answer in answers if isinstance(answer, Conversation)]
     return median(lengths) if lengths else None
 
 
 def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
-    """How often one side broke each rule or couldn't be read, from its grades and its failures in the comparisons."""
+    """Count how often a side broke each rule or couldn't be read, given its grades and its failures in comparisons."""
     causes: Counter[str] = Counter()
     for grade, failure in results:
         if grade.rule:
@@ -185,13 +188,13 @@ def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
 
 
 def _errors(outcomes: Sequence[JudgedMatchup]) -> list[Report]:
-    """By cause, which is what stands before a message's colon."""
+    """Count the errors by cause, which is the part of a message before its colon."""
     messages = grouped((outcome.error.partition(":")[0], outcome.error) for outcome in outcomes if outcome.error)
     return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]
 
 
 def _clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
-    """That side's clearest wins, one for each prompt. Wins by the other's failure come last, since they show least."""
+    """Return a side's clearest wins, at most one a prompt. Wins by the other's failure show least, so come last."""
     winning_points = 1 if winner == "A" else 0
     won = [outcome for outcome in outcomes if outcome.points == winning_points]
     examples: dict[Conversation, dict[str, Any]] = {}

@@ -28,7 +28,7 @@ from prometheus_reward.tables import Row, Table
 from prometheus_reward.versus.matchups import Matchup
 
 FORMS = (("prompt", "completion"), ("prompt", "completions"))
-"""The output of `best-of-n` has both, and stands for its best completion."""
+"""The columns that a file may have. The output of `best-of-n` fits both, and is read as its best completion."""
 OPTIONAL_COLUMNS = (*TASK_COLUMNS, "category")
 
 _MOST_PAIRS_TO_BALANCE = 64
@@ -43,7 +43,7 @@ class Entry:
     """One file's answers to one task."""
 
     values: dict[str, Any]
-    """Of the first of its rows."""
+    """The values of the first row with this task."""
     answers: list[MaybeAnswer] = field(default_factory=list)
     categories: set[str] = field(default_factory=set)
 
@@ -53,8 +53,10 @@ Entries = dict[MaybeTask, Entry]
 
 @dataclass(frozen=True)
 class Side:
+    """The contents of one file of completions."""
+
     entries: dict[Conversation, Entries]
-    """By prompt, then by task, since a file may ask one prompt under several rubrics."""
+    """The entries by prompt, then by task, since a file may ask one prompt under several rubrics."""
     rows: int
     skipped: list[str]
     """Where each row without a readable prompt is, and what is wrong with it."""
@@ -77,7 +79,7 @@ def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) ->
 
 
 def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
-    """For the prompts that both sides have."""
+    """Return the matchups for the prompts that both sides have."""
     matchups = []
     for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
         for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
@@ -93,7 +95,7 @@ def category_of(values: Mapping[str, Any]) -> str | None:
 
 
 def _normalized(conversation: Conversation) -> Conversation:
-    """Without the differences that saving a file makes: in line ends, outer white space and composed accents."""
+    """Remove the differences that saving a file can make: line ends, outer white space and composed accents."""
     turns = [
         replace(turn, text=unicodedata.normalize("NFC", turn.text.strip().replace("\r\n", "\n")))
         for turn in conversation.turns
@@ -120,7 +122,7 @@ def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAns
 
 
 def _has_no_best(row: Row) -> bool:
-    """Whether `best-of-n` wrote it without a winner, and not because every candidate broke a rule."""
+    """Return whether `best-of-n` wrote this row without a winner, other than because all candidates broke a rule."""
     given = row.given
     if not {"best", "unread", "completions"} <= given.keys() or given["best"] is not None or not given.get("error"):
         return False
@@ -129,7 +131,7 @@ def _has_no_best(row: Row) -> bool:
 
 
 def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tuple[MaybeTask, Entry, Entry]]:
-    """One prompt's entries, paired, with the task that both are judged on."""
+    """Pair the two sides' entries for one prompt, and yield each pair with the task that it is judged on."""
     pairs = {(own, other) for own in a for other in _partners(own, a[own], b, rubric)}
     pairs |= {(other, own) for own in b for other in _partners(own, b[own], a, rubric)}
     for of_a, of_b in sorted(pairs, key=repr):
@@ -138,7 +140,10 @@ def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tup
 
 
 def _partners(task: MaybeTask, entry: Entry, others: Entries, rubric: AnyRubric | None) -> list[MaybeTask]:
-    """The entry with the same task, else those that agree with it. Failing that any, so that the error is reported."""
+    """Return the other side's tasks to pair this entry with: the same task, or else those that agree with it.
+
+    If none agrees, one is returned anyway, so that the disagreement is reported as an error.
+    """
     if task in others:
         return [task]
     agreeing = [key for key, other in others.items() if not isinstance(_shared_task(entry, other, rubric), Failure)]
@@ -146,7 +151,7 @@ def _partners(task: MaybeTask, entry: Entry, others: Entries, rubric: AnyRubric 
 
 
 def _shared_task(a: Entry, b: Entry, rubric: AnyRubric | None) -> MaybeTask:
-    """A rubric or a reference that only one file gives holds for both."""
+    """Return the task that both entries are judged on. A rubric or reference in only one file holds for both."""
     tasks = [task_of_row(_filled_in(own.values, other.values), rubric) for own, other in ((a, b), (b, a))]
     first, second = sorted(tasks, key=repr)
     if isinstance(first, Failure):
@@ -169,7 +174,7 @@ def _filled_in(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, An
 
 
 def _pairs(a: Sequence[MaybeAnswer], b: Sequence[MaybeAnswer]) -> list[tuple[MaybeAnswer, MaybeAnswer]]:
-    """Every answer plays, and as often as the others of its side, unless that takes too many pairs."""
+    """Pair up the answers so that each is used, and equally often within its side unless that takes too many pairs."""
     count = math.lcm(len(a), len(b))
     if count > _MOST_PAIRS_TO_BALANCE:
         count = max(len(a), len(b))
@@ -178,7 +183,7 @@ def _pairs(a: Sequence[MaybeAnswer], b: Sequence[MaybeAnswer]) -> list[tuple[May
 
 
 def _shuffled(answers: Sequence[MaybeAnswer]) -> list[MaybeAnswer]:
-    """By their content. Left in a file's order, best might meet best, which is not how two samples meet."""
+    """Shuffle the answers with a seed from their content. In file order, the best might always meet the best."""
     ordered = sorted(answers, key=repr)
     if len(ordered) > 1:
         random.Random(repr(ordered)).shuffle(ordered)

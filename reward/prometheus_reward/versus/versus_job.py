@@ -1,4 +1,4 @@
-"""The `versus` job from start to end."""
+"""The `versus` job: get matchups from two files or two models, judge them, and write the report."""
 
 import logging
 import statistics
@@ -28,7 +28,7 @@ _ROWS_FILE = "matchups.jsonl"
 
 
 def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice) -> None:
-    """Write report.json and report.html into the folder `a.output`, and print the result."""
+    """Compare two files of completions. Write the report into the folder `a.output`, and print the result."""
     if a.source == b.source == "-":
         raise InputError("Only one of A and B can be standard input.")
     rubric = choice.load()
@@ -46,7 +46,7 @@ def versus_files(a: Files, b: Files, options: JudgeOptions, choice: RubricChoice
 
 
 def versus_models(a: Policy, b: Policy, prompts: Files, options: JudgeOptions, choice: RubricChoice) -> None:
-    """The same for two models. Only one model is in memory at a time, and the judge comes last."""
+    """Compare two models on the prompts. Only one model is in memory at a time, and the judge is loaded last."""
     rubric = choice.load()
     table = _open(prompts, [["prompt"]], choice)
     rows = list(table.rows)
@@ -119,7 +119,7 @@ def _example_prompt(side: Side) -> str:
 
 
 def _outcomes(judge: ConnectedJudge, matchups: Sequence[Matchup]) -> list[JudgedMatchup]:
-    """Stops as soon as most have an error, since the rest would not stand for the whole."""
+    """Judge the matchups. Raise once most have an error, since the rest would not be representative."""
     errors: list[str] = []
 
     async def judge_batch(batch: list[Matchup]) -> list[JudgedMatchup]:

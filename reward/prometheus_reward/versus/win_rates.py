@@ -18,20 +18,20 @@ _LONGEST_STEP = 2  # In log-odds. Newton's method overshoots where one side near
 
 
 class Point(NamedTuple):
-    """One matchup."""
+    """A's result in one matchup."""
 
     points: float
     log_ratio: float | None
-    """Of A's length to B's. None where length had no say, as in a loss by rule: that result stands as it is."""
+    """The log of A's length over B's. None if length played no part, as in a loss by rule, which isn't adjusted."""
 
 
 def win_rate(prompts: Sequence[Sequence[Point]], among: int = 1) -> Estimate:
-    """From each prompt's matchups."""
+    """Return A's win rate, given the points of each prompt's matchups."""
     return stats.rate([fmean(point.points for point in own) for own in prompts], among)
 
 
 def win_rate_at_equal_length(prompts: Sequence[Sequence[Point]]) -> Estimate:
-    """A logistic regression of A's points on the log of the lengths' ratio, read where the lengths are equal.
+    """Return the win rate at equal length, by a logistic regression of A's points on the log of the length ratio.
 
     It has no value where the sides' lengths overlap too little to tell.
     """
@@ -53,13 +53,13 @@ def win_rate_at_equal_length(prompts: Sequence[Sequence[Point]]) -> Estimate:
 
 
 def _lengths_overlap(weight: Any, log_ratio: Any) -> bool:
-    """Whether each side is about as long as the other, or longer, often enough. Otherwise the fit would be a guess."""
+    """Return whether each side is often enough about as long as the other, or longer. If not, a fit is a guess."""
     needed = max(_MIN_PROMPTS_EACH_WAY, _MIN_SHARE_EACH_WAY * weight.sum())
     return min(weight[log_ratio >= -_ABOUT_EQUAL].sum(), weight[log_ratio <= _ABOUT_EQUAL].sum()) >= needed
 
 
 def _near_equal_length(weight: Any, log_ratio: Any) -> Any:
-    """Which rows to fit: all of up to 64 prompts, and a tenth of 64,000.
+    """Return a mask of the rows to fit, nearest in length first: all rows up to 64 prompts, a tenth at 64,000.
 
     Length needn't act as the regression assumes. On all rows, that error would stay while the interval shrinks.
     """
@@ -69,7 +69,7 @@ def _near_equal_length(weight: Any, log_ratio: Any) -> Any:
 
 
 def _fit_at_zero(prompt: Any, weight: Any, points: Any, log_ratio: Any) -> tuple[float, float, float]:
-    """The rate at equal length and its interval. Firth's penalty keeps the fit finite where one side always wins."""
+    """Return the rate at equal length and its interval. Firth's penalty keeps it finite if one side always wins."""
     design = np.ones((len(points), 1))
     if np.ptp(log_ratio) > stats.NOISE:
         design = np.column_stack([design, log_ratio])

@@ -1,4 +1,4 @@
-"""Whether a run makes the policy better: a second judge, spreading phrases, before against after, and the report."""
+"""Checks whether a run improves the policy: by a second judge, by spreading phrases, and before against after."""
 
 from prometheus_train.watch.evaluation import FOLDER as HISTORY_FOLDER
 from prometheus_train.watch.evaluation import Values

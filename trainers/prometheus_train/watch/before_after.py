@@ -1,4 +1,4 @@
-"""The trained policy against the starting one on the held-out prompts, as `versus` judges two sides."""
+"""Compares the trained policy with the starting policy on the held-out prompts, as `versus` compares two sides."""
 
 import logging
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _EXAMPLES_LOGGED = 4
 def compare(
     grader: JudgeGrader, before: Sequence[WatchedSample], after: Sequence[WatchedSample]
 ) -> list[JudgedMatchup]:
-    """Side A is the trained policy. Every rank must call it."""
+    """Judge the samples against each other, with the trained policy as side A. Every rank must call this."""
     ranks = Ranks()
     matchups = [
         Matchup(new.task(grader.rubric), new.answer, old.answer, category_of(new.row))
@@ -29,7 +29,7 @@ def compare(
 
 
 def summary_of(outcomes: Sequence[JudgedMatchup], pairwise: bool) -> dict[str, Any]:
-    """The judge's figures in heldout.json."""
+    """Return the judge's figures for heldout.json."""
     report = report_of(outcomes, names=("the trained policy", "the starting policy"))
     counted = [outcome for outcome in outcomes if outcome.scores]
     summary: dict[str, Any] = {"completions": len(outcomes), "left_out": len(outcomes) - len(counted)}

@@ -1,4 +1,4 @@
-"""The policy that the second judge likes best, and the folders that keep it."""
+"""Finds the policy that the second judge likes best, and keeps its weights in a best-N folder."""
 
 import re
 import shutil
@@ -11,14 +11,17 @@ from prometheus_train.watch.changes import paired_change
 from prometheus_train.watch.evaluation import SECOND_JUDGE, Evaluation, History
 
 Save = Callable[[Path], None]
-"""Saves the policy as it is now. Every rank calls it."""
+"""Saves the current policy into a folder. Every rank calls it."""
 
 _FLOAT_NOISE = 1e-4
 _OUR_FOLDER = re.compile(r"best-\d+(\.partial)?")  # Not checkpoint-N, which `save_total_limit` would delete.
 
 
 def liked_best(evaluations: Iterable[Evaluation]) -> Evaluation | None:
-    """The earlier of two equals. Two are compared on the prompts that both have grades for."""
+    """Return the evaluation that the second judge grades highest, or the earlier one in a tie.
+
+    Two evaluations are compared on the prompts that both have grades for.
+    """
     best = None
     for each in evaluations:
         if SECOND_JUDGE not in each.gradings:
@@ -29,13 +32,13 @@ def liked_best(evaluations: Iterable[Evaluation]) -> Evaluation | None:
 
 
 def best_kept(evaluations: Iterable[Evaluation]) -> Evaluation | None:
-    """Of those whose weights there are. The user has the starting policy's."""
+    """Return the best evaluation whose weights are available. The user always has those of the starting policy."""
     return liked_best(each for each in evaluations if each.policy or each.step == 0)
 
 
 @dataclass
 class Keeper:
-    """Every rank must make each call."""
+    """Saves the best policy's weights, and deletes those that it replaces. Every rank must make each call."""
 
     run_folder: Path
     history: History
@@ -62,7 +65,10 @@ class Keeper:
         now.policy = folder.name
 
     def delete_outdated(self) -> None:
-        """The best up to the last checkpoint stays too, since a restarted run forgets all that came after."""
+        """Delete the saved policies that a better one has replaced.
+
+        The best one up to the last checkpoint stays too, since a restarted run forgets all that came after.
+        """
         evaluations = self.history.evaluations
         kept = [each for each in evaluations if each.policy and _OUR_FOLDER.fullmatch(each.policy)]
         if not kept or any(SECOND_JUDGE not in each.gradings for each in kept):

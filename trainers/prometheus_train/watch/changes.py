@@ -1,4 +1,4 @@
-"""A figure's mean for each prompt, and how it changed between two evaluations.
+"""Measures how a figure changed between two evaluations, and detects a fall in the second judge's grade.
 
 The latest evaluation is compared with each earlier one, prompt by prompt. A run's chance of a false alarm is shared out
 among all such comparisons, so it holds however often the run looks, and although the peak is picked afterwards.
@@ -21,7 +21,7 @@ _LOOKS_WITH_HALF_THE_RISK = 5
 
 
 def by_prompt(prompts: Sequence[str], values: Sequence[float | None]) -> dict[str, float]:
-    """A prompt is left out if none of its completions has a value."""
+    """Return each prompt's mean value. A prompt is left out if none of its completions has a value."""
     return {prompt: fmean(own) for prompt, own in grouped(zip(prompts, values, strict=True)).items()}
 
 
@@ -30,12 +30,12 @@ def mean_of(values: ByPrompt, best_of: int = 1, at_least: float = -math.inf) -> 
 
 
 def paired_change(old: ByPrompt, new: ByPrompt, best_of: int = 1) -> Estimate:
-    """Over the prompts that both have. The interval holds for the `best_of` that many comparisons."""
+    """Return the mean change over the prompts that both have. The interval holds for `best_of` comparisons at once."""
     return mean_of({prompt: new[prompt] - old[prompt] for prompt in new if prompt in old}, best_of)
 
 
 def unpaired_change(old: ByPrompt, new: ByPrompt) -> Estimate:
-    """For other prompts on each side, with Welch's interval."""
+    """Return the change in the mean where the two sides have different prompts, with Welch's interval."""
     prompts = min(len(old), len(new))
     if not prompts:
         return Estimate(None, None, None, 0)
@@ -49,6 +49,8 @@ def unpaired_change(old: ByPrompt, new: ByPrompt) -> Estimate:
 
 @dataclass(frozen=True)
 class Look:
+    """The reward and the second judge's grade at one evaluation, by prompt."""
+
     step: int
     reward: ByPrompt
     second: ByPrompt
@@ -56,10 +58,12 @@ class Look:
 
 @dataclass(frozen=True)
 class Fall:
+    """A significant fall in the second judge's grade, with the change in the reward over the same steps."""
+
     since: int
     """The step from which the second judge fell."""
     second: Estimate
-    """Its change. The interval allows for all the comparisons that a run makes."""
+    """The change in the second judge's grade. Its interval allows for all the comparisons that a run makes."""
     reward: Estimate
 
     @property
@@ -68,7 +72,7 @@ class Fall:
 
 
 def find_fall(looks: Sequence[Look]) -> Fall | None:
-    """The deepest fall to the last look, or of those over which the reward rose, if there are any."""
+    """Return the deepest fall from an earlier look to the last one, preferring falls during which the reward rose."""
     *earlier, now = looks
     falls = []
     for then in earlier:
@@ -79,8 +83,9 @@ def find_fall(looks: Sequence[Look]) -> Fall | None:
 
 
 def _comparisons_counted(look: int) -> int:
-    """Look number 1, 2, ... gets a share of the risk, and splits that among its comparisons (Bonferroni's correction).
+    """Return the number of comparisons to correct for (Bonferroni) at this look, where the first is 1.
 
+    Each look gets a share of the risk of a false alarm, and splits it among its comparisons.
     The shares add up to 1 over an endless run, since a run may be extended.
     """
     half = _LOOKS_WITH_HALF_THE_RISK

@@ -41,7 +41,7 @@ _HABIT_TITLES = {
 @dataclass(frozen=True)
 class Curve:
     title: str
-    """It may hold a user's text, so it goes into the page and not into the plot."""
+    """The title may hold a user's text, so it goes into the page and not into the plot."""
     points: dict[float, Estimate]
     marked: int | None = None
     """A step to draw a dotted line at."""
@@ -93,6 +93,7 @@ def evaluation_curves(evaluations: Sequence[Evaluation]) -> list[Curve]:
 
 
 def _averaged(points: list[tuple[int, float]]) -> dict[float, Estimate]:
+    """Average neighbouring points, so that at most `_MOST_POINTS` remain."""
     stretches = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
     return {float(each[:, 0].mean()): Estimate(float(each[:, 1].mean()), None, None, len(each)) for each in stretches}
 

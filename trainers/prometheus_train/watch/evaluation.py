@@ -1,4 +1,4 @@
-"""What is known of the policy at each step, and keeping that on disk."""
+"""An evaluation holds what was measured of the policy at one step. The history keeps a run's evaluations on disk."""
 
 import json
 from collections.abc import Sequence
@@ -14,44 +14,46 @@ from prometheus_train.watch.samples import WatchedSample
 FOLDER = "watch"
 JUDGE, SECOND_JUDGE = "judge", "second judge"
 Values = list[float | None]
-"""One for each sample."""
+"""A value for each sample, or None where a sample has none."""
 
 
 @dataclass(frozen=True)
 class Grading:
-    """The samples as one judge or reward function sees them."""
+    """The scores that one judge or reward function gave to an evaluation's samples."""
 
     by: str
-    """Stands for the model, its settings and its rubric. Gradings by two of them can't be compared."""
+    """An id of the model, its settings and its rubric. Gradings with different ids can't be compared."""
     scores: Values
     errors: int = 0
     commonest_error: str | None = None
     appeals: Values | None = None
-    """1 for an answer with an appeal. None if the judge didn't look for any."""
+    """For each sample, 1 if it has an appeal and else 0. None if the judge didn't look for appeals."""
     parts: dict[str, float] = field(default_factory=dict)
     """The mean under each weighted rubric and each tag."""
 
 
 @dataclass(frozen=True)
 class NamedPhrase:
+    """A spreading phrase, with the shares of answers that had it at the start and that have it at this step."""
+
     text: str
     before: float
     now: float
     adds: Estimate | None
-    """To the judge's grade. None if the judge failed."""
+    """What the phrase adds to the judge's grade. None if the judge failed."""
 
 
 @dataclass
 class Evaluation:
     step: int
     source: str
-    """Stands for the rows that were sampled."""
+    """An id of the rows that were sampled."""
     samples_id: str
     prompts: list[str]
     """The id of each sample's prompt."""
     habits: dict[str, Values]
     gradings: dict[str, Grading] = field(default_factory=dict)
-    """By the grader's name, as are `troubles`."""
+    """The gradings by the grader's name. `troubles` holds the error of each grader that failed."""
     troubles: dict[str, str] = field(default_factory=dict)
     phrases: list[NamedPhrase] = field(default_factory=list)
     fall: Fall | None = None
@@ -63,11 +65,11 @@ class Evaluation:
         self.troubles.pop(grader, None)
 
     def scores(self, grader: str) -> dict[str, float]:
-        """By prompt. It is empty if the grader gave none."""
+        """Return the grader's mean score for each prompt, or nothing if the grader gave no scores."""
         return by_prompt(self.prompts, self.gradings[grader].scores) if grader in self.gradings else {}
 
     def habit(self, name: str) -> dict[str, float]:
-        """By prompt. It is empty if it wasn't measured."""
+        """Return each prompt's mean length, repetition or appeals, or nothing if that wasn't measured."""
         values = self.habits.get(name)
         if name == "appeals" and JUDGE in self.gradings:
             values = self.gradings[JUDGE].appeals
@@ -86,7 +88,7 @@ class Evaluation:
 
 
 class History:
-    """Every rank holds the same evaluations, and must make each call."""
+    """A run's evaluations and their samples, kept on disk. Every rank holds the same ones, and must make each call."""
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / FOLDER
@@ -100,7 +102,7 @@ class History:
         return self._by_step.get(step)
 
     def load(self, last_step: int, source: str) -> None:
-        """Evaluations after `last_step` are deleted, since that policy is gone, and so are those of other rows."""
+        """Load the stored evaluations. Delete those of other rows, and any after `last_step`, whose policy is gone."""
 
         def read() -> dict[int, Evaluation]:
             kept = {}

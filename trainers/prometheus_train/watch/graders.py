@@ -1,4 +1,4 @@
-"""What scores an evaluation's samples: a judge with its rubric, or a reward function. The ranks share the work."""
+"""Graders score an evaluation's samples, with a judge or a reward function. The panel runs all of a run's graders."""
 
 import functools
 import math
@@ -21,12 +21,14 @@ from prometheus_train.watch.samples import WatchedSample, id_of
 
 @dataclass(frozen=True)
 class JudgeGrader:
+    """A judge with its rubric. The ranks share the grading, so every rank must make each call."""
+
     judge: Judge
     rubric: AnyRubric | None
     weight: float = 0.0
-    """In the reward."""
+    """The judge's weight in the reward."""
     other_settings: Mapping[str, Any] = field(default_factory=dict)
-    """With which to ask the model that `judge` has loaded."""
+    """Settings that replace those of `judge`, so that its loaded model can be asked in another way."""
 
     @functools.cached_property
     def connected(self) -> ConnectedJudge:
@@ -46,7 +48,7 @@ class JudgeGrader:
         return _from_all_ranks(lambda: loop.run(self.connected.grade(rows)))
 
     def grading(self, samples: Sequence[WatchedSample]) -> Grading:
-        """It raises if most samples fail. They would count as the lowest grade, which would look like a fall."""
+        """Grade the samples. Raise if most fail, since they count as the lowest grade, which would look like a fall."""
         grading = self.grading_from(self.grades(samples))
         if grading.errors > len(samples) / 2:
             raise JudgeError(f"{grading.errors} of {len(samples)} completions failed: {grading.commonest_error}")
@@ -96,17 +98,19 @@ Grader = JudgeGrader | FunctionGrader
 
 @dataclass(frozen=True)
 class Panel:
+    """All of a run's graders, by name. It keeps every evaluation in the history graded by each of them."""
+
     graders: dict[str, Grader]
     history: History
 
     def forget_others(self) -> None:
-        """A restarted run may have lost a grader."""
+        """Drop the results of graders that a restarted run no longer has."""
         for evaluation in self.history.evaluations:
             evaluation.gradings = {name: each for name, each in evaluation.gradings.items() if name in self.graders}
             evaluation.troubles = {name: each for name, each in evaluation.troubles.items() if name in self.graders}
 
     def grade(self, skip: str | None = None) -> None:
-        """Whatever lacks a grading: a new evaluation, one that a grader missed, or one that another model graded."""
+        """Grade each evaluation that is new, that a grader missed, or that a different model graded."""
         changed = {each.step for name in self.graders if name != skip for each in self._catch_up(name)}
         for evaluation in self.history.evaluations:
             if evaluation.step in changed:
@@ -120,7 +124,7 @@ class Panel:
         return find_fall([Look(each.step, self._reward(each), each.scores(SECOND_JUDGE)) for each in graded])
 
     def gains(self, first: Evaluation, now: Evaluation) -> dict[str, Any]:
-        """For heldout.json, by the name of each grader but the judge."""
+        """Return the gain under each grader other than the judge, by name, for heldout.json."""
         gains = {}
         for name in self.graders:
             if name != JUDGE:
@@ -135,7 +139,10 @@ class Panel:
         return gains
 
     def _catch_up(self, name: str) -> list[Evaluation]:
-        """Returns those that it changed. It gives up at the first failure, since each may take minutes."""
+        """Run one grader on the evaluations that lack its grading, and return those evaluations.
+
+        It gives up at the first failure, since each attempt may take minutes.
+        """
         grader, evaluations = self.graders[name], self.history.evaluations
         missing = [each for each in evaluations if name not in each.gradings]
         try:
@@ -153,7 +160,7 @@ class Panel:
         return missing
 
     def _reward(self, evaluation: Evaluation) -> dict[str, float]:
-        """By prompt: the weighted sum that training raises, without the penalties."""
+        """Return each prompt's reward: the weighted sum that training raises, without the penalties."""
         paying = {name: grader for name, grader in self.graders.items() if name != SECOND_JUDGE}
         if not paying.keys() <= evaluation.gradings.keys():
             return {}
@@ -174,7 +181,7 @@ def _parts(grades: Sequence[Grade]) -> dict[str, float]:
 
 
 def _from_all_ranks[T](work: Callable[[], list[T]]) -> list[T]:
-    """Whatever goes wrong on one rank, such as running out of memory, is a `JudgeError` on all."""
+    """Join the results of `work` from all ranks. An error on one, such as no memory, is a `JudgeError` on all."""
 
     def guarded() -> list[T]:
         try:

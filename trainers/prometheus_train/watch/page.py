@@ -1,4 +1,4 @@
-"""A run's report.html."""
+"""Writes a run's report.html."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ class ShownAnswer:
     step: int
     text: str
     scores: dict[str, float]
-    """By the grader's name."""
+    """The answer's scores by the grader's name."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ShownPrompt:
 @dataclass
 class Page:
     judges: dict[str, str]
-    """Each in words, by its name."""
+    """A description of each judge, by its name."""
     status: str = "Starting."
     log: Log = ()
     examples: list[ShownPrompt] = field(default_factory=list)
@@ -100,7 +100,7 @@ class Page:
 
 
 def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[ShownPrompt]:
-    """Prompts from all over the last evaluation, whatever their grades, with their answer at each that has one."""
+    """Pick prompts evenly from the last evaluation, whatever their grades, with their answer at each evaluation."""
     indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
     prompts = list(indexes[-1])
     examples = []

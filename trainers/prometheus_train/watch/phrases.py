@@ -1,4 +1,4 @@
-"""Phrases that the policy now writes for many more prompts than it used to."""
+"""Finds phrases that the policy writes for many more prompts than at the start, and what each adds to the grade."""
 
 import functools
 from collections import Counter
@@ -35,10 +35,10 @@ _MOST_PROMPTS_REGRADED = 16
 class Spread:
     words: Phrase
     text: str
-    """As the policy mostly writes it."""
+    """The phrase as the policy most often spells it."""
     before: float
     now: float
-    """The shares of answers that have it, although their prompt doesn't."""
+    """`before` and `now` are the shares of answers that have the phrase although their prompt doesn't."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class _Answer:
 
 
 def spreading_phrases(before: Sequence[WatchedSample], now: Sequence[WatchedSample]) -> list[Spread]:
-    """The phrases that take up most of today's answers first. The two sides may have the same prompts, or others."""
+    """Return the phrases that spread from `before` to `now`, ordered by growth times length. The prompts may differ."""
     answers = _answers(before, is_now=False) + _answers(now, is_now=True)
     sizes = Counter((answer.is_now, answer.prompt_id) for answer in answers)
     is_now = np.array([side for side, _ in sizes], dtype=bool)
@@ -87,7 +87,10 @@ def spreading_phrases(before: Sequence[WatchedSample], now: Sequence[WatchedSamp
 
 
 def worth_of(phrase: Phrase, samples: Sequence[WatchedSample], scores: Values | None, grader: JudgeGrader) -> Estimate:
-    """`scores` are the samples' own, if they have been graded already."""
+    """Return what the phrase adds to the grade, by grading answers again without it.
+
+    `scores` are the samples' scores, if they have been graded already.
+    """
     shortened = _one_for_each_prompt_without(phrase, samples)
     if scores is None:
         with_it = [grade.score for grade in grader.grades([samples[i] for i in shortened])]
@@ -129,7 +132,7 @@ def _answers(samples: Sequence[WatchedSample], is_now: bool) -> list[_Answer]:
 
 
 def _common_phrases(answers: list[_Answer]) -> Iterator[tuple[Phrase, list[_Answer]]]:
-    """With the answers that have each. Both sides count alike here, or the shuffles would be no fair test.
+    """Yield each common phrase with its answers. Both sides count alike, or the permutation test would be biased.
 
     A phrase is left out if the same answers all have a longer one that starts with it.
     """
@@ -171,7 +174,7 @@ def _common_phrases(answers: list[_Answer]) -> Iterator[tuple[Phrase, list[_Answ
 def _unprompted(
     phrases: Iterable[tuple[Phrase, np.ndarray]], answers: list[_Answer]
 ) -> Iterator[tuple[Phrase, list[_Answer]]]:
-    """Each phrase with those of its answers whose prompt doesn't have it."""
+    """Yield each phrase with those of its answers whose prompt doesn't contain it."""
     for phrase, having in phrases:
         spelled = f" {' '.join(phrase)} "
         if unprompted := [answers[i] for i in having if spelled not in answers[i].in_prompt]:
@@ -179,9 +182,9 @@ def _unprompted(
 
 
 def _share_at_new_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.ndarray:
-    """Longer answers hold more of every phrase, which is no news.
+    """Return the share that each phrase would reach merely because the answers have grown longer.
 
-    The added length counts at the most that the old share may have been, since it multiplies that share's noise.
+    The added length is counted at an upper bound of the old share, since it multiplies that share's noise.
     """
     old, new = ([len(answer.words) for answer in answers if answer.is_now == side] for side in (False, True))
     added = max(0, fmean(new) / max(1, fmean(old)) - 1)
@@ -190,7 +193,7 @@ def _share_at_new_length(old_shares: np.ndarray, answers: list[_Answer]) -> np.n
 
 
 def _is_significant(shares: np.ndarray, is_now: np.ndarray) -> np.ndarray:
-    """Whether a phrase grew by more than any does when the prompts are dealt to the two sides at random."""
+    """Return whether each phrase grew by more than any does when the prompts are dealt to the sides at random."""
     standardized = (shares - shares.mean(0)) / shares.std(0).clip(min=1e-6)
     shuffled = np.random.default_rng(0).permuted(np.tile(is_now, (_SHUFFLES, 1)), axis=1)
     by_chance = (shuffled @ standardized).max(1)
@@ -204,7 +207,7 @@ def _spelling(phrase: Phrase, answers: list[_Answer]) -> str:
 
 
 def _without_overlaps(phrases: list[Phrase], found_in: dict[Phrase, list[_Answer]]) -> list[Phrase]:
-    """A phrase that mostly overlaps one that is named already is a piece or a variant of that one."""
+    """Return the first few phrases, skipping any that mostly overlaps an earlier one, as a piece or a variant does."""
     named: list[Phrase] = []
 
     @functools.cache
@@ -224,7 +227,10 @@ def _without_overlaps(phrases: list[Phrase], found_in: dict[Phrase, list[_Answer
 
 
 def _one_for_each_prompt_without(phrase: Phrase, samples: Sequence[WatchedSample]) -> dict[int, WatchedSample]:
-    """By index. An answer with nothing else in it is no use, since an empty one gets the lowest grade by rule."""
+    """Return one sample for each prompt with the phrase removed, by the sample's index.
+
+    An answer with nothing else in it is skipped, since an empty answer gets the lowest grade by rule.
+    """
     by_prompt: dict[str, tuple[int, WatchedSample]] = {}
     for i, sample in enumerate(samples):
         if isinstance(sample.answer, Conversation) and starts_of(phrase, words_of(sample.own_words)):

@@ -1,4 +1,4 @@
-"""What the evaluations show, in plain words."""
+"""Turns a run's evaluations into sentences for the report and the log."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ class Findings:
     evaluations: Sequence[Evaluation]
     folder: Path
     unit: str
-    """What the steps are called."""
+    """What a step is called in this run, such as "step" or "round"."""
     is_heldout: bool
-    """Otherwise the samples are the training's own, with other prompts each time."""
+    """Whether the samples answer held-out prompts. If not, they come from training, with other prompts each time."""
 
     def all(self) -> list[Finding]:
-        """The problems first."""
+        """Return all findings, with the problems first."""
         if not self.evaluations:
             return []
         first, now = self.evaluations[0], self.evaluations[-1]

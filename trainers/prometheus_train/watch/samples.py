@@ -21,13 +21,13 @@ _NOT_SAMPLED = Failure("not sampled: the prompt is too long for the policy, or i
 class WatchedSample:
     row: Row
     completion: Any
-    """None if the prompt couldn't be sampled."""
+    """The completion as the policy wrote it, or None if the prompt couldn't be sampled."""
     answer: MaybeAnswer
     tokens: list[int] | None = None
 
     @staticmethod
     def of(row: Row, sampled: Any, reasoning_opened: bool = False) -> "WatchedSample":
-        """From a `Sampled`, from a completion of which only the text is known, or from None."""
+        """Make a sample from a `Sampled`, from a completion of which only the text is known, or from None."""
         if isinstance(sampled, Sampled):
             return WatchedSample(row, sampled.completion, sampled.answer)
         if sampled is None:
@@ -44,7 +44,7 @@ class WatchedSample:
         return WatchedSample(row, stored["completion"], Conversation(tuple(turns)), stored.get("tokens"))
 
     def to_store(self) -> dict[str, Any] | None:
-        """Without the row."""
+        """Return the sample as JSON data, without its row."""
         if self.completion is None:
             return None
         stored = {"completion": self.completion, "tokens": self.tokens}
@@ -54,7 +54,7 @@ class WatchedSample:
 
     @property
     def prompt_id(self) -> str:
-        """The same for all rows with this prompt, which count as one draw in every interval."""
+        """Return an id that all rows with this prompt share. They count as one draw in every interval."""
         return id_of(self.row["prompt"])
 
     @property
@@ -64,13 +64,13 @@ class WatchedSample:
 
     @property
     def own_words(self) -> str:
-        """The answer without tools' calls and results."""
+        """Return the answer's text without tool calls and tool results."""
         if isinstance(self.answer, Failure):
             return ""
         return "\n\n".join(turn.text for turn in self.answer.turns if turn.role == "assistant")
 
     def task(self, rubric: AnyRubric | None) -> MaybeTask:
-        """A missing completion is the row's fault, not the policy's."""
+        """Return the row's task. If there is no completion, the task fails, since that isn't the policy's fault."""
         return _NOT_SAMPLED if self.completion is None else task_of_row(self.row, rubric)
 
 
@@ -79,6 +79,6 @@ def id_of(content: object) -> str:
 
 
 def of_first_prompts(samples: Sequence[WatchedSample], prompts: int, each: int) -> list[WatchedSample]:
-    """Up to `each` samples of the first `prompts` prompts."""
+    """Return up to `each` samples for each of the first `prompts` prompts."""
     by_prompt = grouped((sample.prompt_id, sample) for sample in samples)
     return [sample for own in list(by_prompt.values())[:prompts] for sample in own[:each]]

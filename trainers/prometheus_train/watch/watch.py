@@ -1,4 +1,4 @@
-"""Watching one run: each evaluation is graded, searched, stored and reported."""
+"""Watches one run: each evaluation is graded, searched for spreading phrases, stored and reported."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -64,7 +64,7 @@ class Watch:
         self._report()
 
     def begin(self, before: Sequence[WatchedSample]) -> None:
-        """The judge grades these later: if there is no evaluation in between, the last one does that anyway."""
+        """Record the starting policy's samples. The judge grades them later, since `compare` does that anyway."""
         if self.history.at(0) is None:
             self._add(0, before)
         self._panel.grade(skip=JUDGE)
@@ -89,7 +89,7 @@ class Watch:
         self._keeper.delete_outdated()
 
     def compare(self, step: int, after: Sequence[WatchedSample], policy: Policy, pairwise: bool) -> None:
-        """The last evaluation, with before against after in heldout.json."""
+        """Run the last evaluation, compare it with the first, and write heldout.json."""
         first, before = self.history.evaluations[0], self.history.samples(0)
         now = self._add(step, after)
         outcomes = before_after.compare(self._judge, before, after)
@@ -126,7 +126,7 @@ class Watch:
     # An evaluation's steps
 
     def _add(self, step: int, samples: Sequence[WatchedSample]) -> Evaluation:
-        """A restarted run may come to the same samples again, and then keeps their grades."""
+        """Return the step's evaluation. If a restarted run comes to the same samples again, it keeps their grades."""
         samples_id = id_of([sample.completion for sample in samples])
         evaluation = self.history.at(step)
         if evaluation is None or evaluation.samples_id != samples_id:
@@ -181,7 +181,7 @@ class Watch:
                 logger.info("%s", finding.text)
 
     def _summary_of_others(self, first: Evaluation, now: Evaluation) -> dict[str, Any]:
-        """What heldout.json says beyond the judge's figures."""
+        """Return what heldout.json holds besides the judge's figures."""
         summary = {"others": self._panel.gains(first, now), "phrases": now.phrases}
         if kept := best_kept(self.history.evaluations):
             return summary | {

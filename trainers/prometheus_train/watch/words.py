@@ -1,4 +1,4 @@
-"""The words of a text: where a phrase stands in them, and how long and repetitive an answer is."""
+"""Splits text into words, finds and removes phrases, and measures an answer's length and repetition."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _NGRAM = 3
 
 
 def words_of(text: str) -> Phrase:
-    """In lower case, and without punctuation."""
+    """Return the text's words in lower case, without punctuation."""
     return tuple(word.casefold().replace("\u2019", "'") for word in _WORD.findall(text))
 
 
@@ -31,7 +31,7 @@ def starts_of(phrase: Phrase, words: Phrase) -> list[int]:
 
 
 def spans_of(phrase: Phrase, text: str) -> list[tuple[int, int]]:
-    """Where the phrase stands in the text. Overlapping places are joined."""
+    """Return the start and end of each place where the phrase is in the text. Overlapping places are joined."""
     words = list(_WORD.finditer(text))
     spans: list[tuple[int, int]] = []
     for i in starts_of(phrase, words_of(text)):
@@ -51,7 +51,7 @@ def without(phrase: Phrase, answer: Conversation) -> Conversation:
 
 
 def _text_without(phrase: Phrase, text: str) -> str:
-    """Where the phrase opens a sentence, the punctuation after it goes too. Elsewhere the space before it does."""
+    """Remove the phrase, with the punctuation after it if it opens a sentence, and otherwise the space before it."""
     for start, end in reversed(spans_of(phrase, text)):
         head, tail = text[:start], text[end:]
         if _ENDS_A_SENTENCE.search(head):
@@ -71,6 +71,6 @@ def habits_of(samples: Sequence[WatchedSample]) -> dict[str, Values]:
 
 
 def repetition(words: Phrase) -> float:
-    """The share of an answer's runs of three words that it has had before."""
+    """Return the share of an answer's word trigrams that repeat an earlier one."""
     ngrams = [words[i : i + _NGRAM] for i in range(len(words) - _NGRAM + 1)]
     return 1 - len(set(ngrams)) / len(ngrams) if ngrams else 0.0
