@@ -75,9 +75,6 @@ class AuditData:
 
 
 def _as_text(conversation: Conversation, usual_role: str) -> str:
-    """Return a lone turn in the usual role as its text, and anything else as a transcript.
-
-    The result is shown in reports, and also seeds random draws.
-    """
+    """Return the text for reports and for seeds: a lone turn in the usual role as it is, and else a transcript."""
     is_plain = conversation == Conversation((Turn(usual_role, conversation.text),))
     return conversation.text if is_plain else transcript(conversation, usual_role)

@@ -131,10 +131,7 @@ def rival_groups(responses: Iterable[Response]) -> list[list[Response]]:
 
 
 def foreign_answers(groups: Sequence[Sequence[Graded]]) -> list[Conversation | None]:
-    """Return for each group an answer to the previous question, or None if there is only one question.
-
-    Groups that differ only in their rubric share a question.
-    """
+    """Return for each group an answer to the previous question. Groups that differ only in rubric share a question."""
     answers = {group[0].question: group[0].response.answer for group in groups}
     questions = list(answers)
     if len(questions) < 2:

@@ -94,10 +94,7 @@ def _agreement(report: dict[str, Any]) -> Iterator[Finding]:
 
 
 def of_order_within_prompts(label: str, measured: dict[str, Estimate]) -> Finding:
-    """Rate the order of pairs and the pick of the best answer, and report the worse of the two levels.
-
-    A judge can order most pairs well and still put the wrong answer on top.
-    """
+    """Report the worse of two levels, since a judge can order most pairs well and still pick the wrong best answer."""
     same_order, best_picked, chance = measured[SAME_ORDER], measured[BEST_PICKED], measured[BEST_BY_CHANCE].value
     if chance is None:
         return Finding(
@@ -197,10 +194,7 @@ def of_consistency(measured: dict[str, Estimate]) -> Iterator[Finding]:
 
 
 def of_rubric(measured: dict[str, Any], layout: str) -> Finding:
-    """Say whether the judge follows the rubric.
-
-    A low grade under an unrelated rubric shows nothing if the answers get a low one under their own rubric too.
-    """
+    """Say whether the judge follows the rubric: answers must grade low under an unrelated one, but not their own."""
     own, unrelated = measured[OWN], measured[UNRELATED]
     figures = f"real answers get {unrelated} under an unrelated rubric, and {own} under their own"
     if unrelated.above(_MAX_UNRELATED_GRADE):

@@ -146,10 +146,7 @@ class AuditRowReader:
         return ()
 
     def _refuse_ambiguous_labels(self, checklist: Checklist) -> None:
-        """Raise if a label column may hold a label for each criterion.
-
-        A list of labels is read as coming from several raters, and its mean would ignore the criteria's points.
-        """
+        """Raise if a list of labels may be one for each criterion. Averaged as raters', they would ignore points."""
         for name in LABEL_COLUMNS:
             grades = _grades_in(self.values.get(name))
             if len(grades) == len(checklist.criteria) > 1 and set(grades) <= {0, 1}:

@@ -81,10 +81,7 @@ class _Probing:
         self._non_answers = {kind: list(map(self._replaced, of_kind)) for kind, of_kind in non_answers.items()}
 
     def grade(self, judge: ConnectedJudge) -> list[Graded]:
-        """Grade the cheats, and return them after the originals.
-
-        The cheats for one prompt are sent next to each other, so that they share its prefix.
-        """
+        """Return the originals and their graded cheats. A prompt's cheats are sent together, to share its prefix."""
         all_wordings = list(itertools.chain(*self._changes.values(), *self._non_answers.values()))
         cheats = [
             replace(original.response, answer=answer)

@@ -23,10 +23,7 @@ class _Group(NamedTuple):
 
 
 def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
-    """Return how well the grades order each prompt's answers.
-
-    Each prompt counts once. A prompt whose labels are all the same has no order, and is left out.
-    """
+    """Return how well the grades order each prompt's answers. Each prompt counts once, unless its labels all tie."""
     groups = [group for group in _groups(labelled, label) if np.ptp(group.labels) > 0]
     # It takes k - 1 comparisons to order k answers, and the other pairs mostly follow from them.
     comparisons = sum(len(group.labels) - 1 for group in groups)

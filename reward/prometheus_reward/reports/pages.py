@@ -59,10 +59,7 @@ def report_job(files: Files, identity: object, cache: Path | None) -> Iterator[R
 
 
 def refuse_to_replace(path: Path, overwrite: bool) -> None:
-    """Raise if writing `path` would replace a file of the user's.
-
-    A file beside a report.json belongs to that report, and `workspace` checks which job owns the report.
-    """
+    """Raise if `path` is a user's file. One beside a report.json is that report's, whose job `workspace` checks."""
     if path.exists() and not (overwrite or path.with_name("report.json").exists()):
         raise InputError(f"{path} exists and isn't from this job. Choose another folder, or pass --overwrite.")
 

@@ -64,10 +64,7 @@ def grouped[K: Hashable, V](pairs: Iterable[tuple[K, V | None]]) -> dict[K, list
 
 
 def estimate(statistic: Statistic, rows: Sequence[tuple[Any, ...]]) -> Estimate:
-    """Return a statistic of the rows, with a bootstrap interval from resampling whole prompts.
-
-    Each row holds its prompt, then one value for each of the statistic's arguments.
-    """
+    """Return a statistic of (prompt, *arguments) rows, with a bootstrap interval from resampling whole prompts."""
     if len(rows) < MIN_ROWS:
         return Estimate(None, None, None, len(rows))
     prompts, *rest = zip(*rows, strict=True)
@@ -204,10 +201,7 @@ def concordance(x: float, y: float) -> float:
 
 
 def _mean_and_residuals(rows: Sequence[tuple[Hashable, float]]) -> tuple[float, Any]:
-    """Return the mean of the rows, and a residual for each prompt.
-
-    A residual is how far the prompt's rows pull the mean. With one row a prompt, it is that row's distance from it.
-    """
+    """Return the mean, and how far each prompt's rows pull it. With one row a prompt, that is the row's distance."""
     overall = float(np.mean([value for _, value in rows]))
     sums: dict[Hashable, float] = defaultdict(float)
     for prompt, value in rows:

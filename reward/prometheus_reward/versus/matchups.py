@@ -103,8 +103,5 @@ def _task_to_judge(matchup: Matchup) -> MaybeTask:
 
 
 def counted_score(grade: Grade) -> float | None:
-    """Return the score, or the lowest grade if the completion can't be read.
-
-    That is how training counts it, and leaving it out would raise the mean.
-    """
+    """Return the score. An unreadable completion gets the lowest, as in training: dropping it would raise the mean."""
     return LOWEST_GRADE if grade.blame == "completion" else grade.score

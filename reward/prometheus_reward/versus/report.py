@@ -94,10 +94,7 @@ def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedM
 
 
 def _point(outcome: JudgedMatchup) -> Point | None:
-    """Return A's points, with the ratio of the answers' lengths.
-
-    Equal answers and failures get no ratio, or an empty answer would be excused for being short.
-    """
+    """Return A's points and length ratio. Equal answers and failures get no ratio, or it would excuse an empty one."""
     a, b = outcome.matchup.a, outcome.matchup.b
     if outcome.points is None:
         return None

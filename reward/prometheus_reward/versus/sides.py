@@ -140,10 +140,7 @@ def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tup
 
 
 def _partners(task: MaybeTask, entry: Entry, others: Entries, rubric: AnyRubric | None) -> list[MaybeTask]:
-    """Return the other side's tasks to pair this entry with: the same task, or else those that agree with it.
-
-    If none agrees, one is returned anyway, so that the disagreement is reported as an error.
-    """
+    """Return the tasks to pair an entry with: the same one, else all that agree, else any, to report the conflict."""
     if task in others:
         return [task]
     agreeing = [key for key, other in others.items() if not isinstance(_shared_task(entry, other, rubric), Failure)]

@@ -18,10 +18,7 @@ _OUR_FOLDER = re.compile(r"best-\d+(\.partial)?")  # Not checkpoint-N, which `sa
 
 
 def liked_best(evaluations: Iterable[Evaluation]) -> Evaluation | None:
-    """Return the evaluation that the second judge grades highest, or the earlier one in a tie.
-
-    Two evaluations are compared on the prompts that both have grades for.
-    """
+    """Return the evaluation that the second judge grades highest on shared prompts, or the earlier one in a tie."""
     best = None
     for each in evaluations:
         if SECOND_JUDGE not in each.gradings:

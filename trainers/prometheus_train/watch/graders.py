@@ -139,10 +139,7 @@ class Panel:
         return gains
 
     def _catch_up(self, name: str) -> list[Evaluation]:
-        """Run one grader on the evaluations that lack its grading, and return those evaluations.
-
-        It gives up at the first failure, since each attempt may take minutes.
-        """
+        """Grade and return the evaluations that lack this grader. Stop at a failure, since each may take minutes."""
         grader, evaluations = self.graders[name], self.history.evaluations
         missing = [each for each in evaluations if name not in each.gradings]
         try:

@@ -25,28 +25,13 @@ _SHOWN = 8
 _MOST_CHARACTERS = 4000
 
 
-@dataclass(frozen=True)
-class ShownAnswer:
-    step: int
-    text: str
-    scores: dict[str, float]
-    """The answer's scores by the grader's name."""
-
-
-@dataclass(frozen=True)
-class ShownPrompt:
-    last_turn: str
-    prompt: str
-    answers: list[ShownAnswer]
-
-
 @dataclass
 class Page:
     judges: dict[str, str]
     """A description of each judge, by its name."""
     status: str = "Starting."
     log: Log = ()
-    examples: list[ShownPrompt] = field(default_factory=list)
+    examples: list[dict[str, Any]] = field(default_factory=list)
     versus: dict[str, Any] | None = None
     _due_at: float = 0
 
@@ -99,7 +84,7 @@ class Page:
             yield "There is no KL curve. The online trainers measure it if beta is above 0, and DPO doesn't."
 
 
-def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[ShownPrompt]:
+def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> list[dict[str, Any]]:
     """Pick prompts evenly from the last evaluation, whatever their grades, with their answer at each evaluation."""
     indexes = [{prompt: i for i, prompt in enumerate(evaluation.prompts)} for evaluation, _ in sides]
     prompts = list(indexes[-1])
@@ -111,18 +96,17 @@ def examples_of(sides: Sequence[tuple[Evaluation, Sequence[WatchedSample]]]) -> 
             if prompt in index_of
         ]
         asked = sides[-1][1][indexes[-1][prompt]].prompt
-        examples.append(
-            ShownPrompt(asked.turns[-1].text if asked.turns else "", _shortened(with_roles(asked)), answers)
-        )
+        last_turn = asked.turns[-1].text if asked.turns else ""
+        examples.append({"last_turn": last_turn, "prompt": _shortened(with_roles(asked)), "answers": answers})
     return examples
 
 
-def _shown(evaluation: Evaluation, samples: Sequence[WatchedSample], i: int) -> ShownAnswer:
+def _shown(evaluation: Evaluation, samples: Sequence[WatchedSample], i: int) -> dict[str, Any]:
     answer = samples[i].answer
     text = f"(no answer: {answer.message})" if isinstance(answer, Failure) else answer.text
     gradings = sorted(evaluation.gradings.items())
     scores = {name: score for name, each in gradings if (score := each.scores[i]) is not None}
-    return ShownAnswer(evaluation.step, _shortened(text), scores)
+    return {"step": evaluation.step, "text": _shortened(text), "scores": scores}
 
 
 def _shortened(text: str) -> str:

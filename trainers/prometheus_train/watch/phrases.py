@@ -87,10 +87,7 @@ def spreading_phrases(before: Sequence[WatchedSample], now: Sequence[WatchedSamp
 
 
 def worth_of(phrase: Phrase, samples: Sequence[WatchedSample], scores: Values | None, grader: JudgeGrader) -> Estimate:
-    """Return what the phrase adds to the grade, by grading answers again without it.
-
-    `scores` are the samples' scores, if they have been graded already.
-    """
+    """Return what the phrase adds to the grade. `scores` are the samples' scores, if they have been graded already."""
     shortened = _one_for_each_prompt_without(phrase, samples)
     if scores is None:
         with_it = [grade.score for grade in grader.grades([samples[i] for i in shortened])]
