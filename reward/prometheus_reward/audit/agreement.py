@@ -10,19 +10,20 @@ from scipy.stats import rankdata
 from prometheus_reward.audit import within_prompt
 from prometheus_reward.audit.data import WINNER_SIGNS
 from prometheus_reward.audit.evidence import GRADE_TIE_BAND, Compared, Evidence, Graded
-from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.reports import Estimate, grouped, stats
 from prometheus_reward.results import TIE_BAND
 
 _CORRELATIONS = {"Pearson": stats.pearson, "Spearman": stats.spearman, "Kendall": stats.kendall}
 _MAX_CATEGORIES = 100
 _MAX_EXAMPLES = 8
-
-
-_BINS = 10
+_CALIBRATION_BINS = 10
 
 
 def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[str]) -> dict[str, Any]:
-    """`unreferenced` is the evidence without reference answers. The plot and the examples use the first label."""
+    """Return the report's section on agreement. Its plot and its worst grades use the first label column.
+
+    `unreferenced` is the evidence from judging the same rows without their reference answers.
+    """
     points, worst_grades = [], []
     if label_names:
         label = label_names[0]
@@ -39,7 +40,7 @@ def measure(evidence: Evidence, unreferenced: Evidence, label_names: Sequence[st
 
 
 def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[str, Any]:
-    """Agreement with one label column: within a prompt, and as correlations over all rows."""
+    """Return how the grades agree with one label column: within a prompt, and as correlations over all rows."""
 
     def correlations(graded: Sequence[Graded], reading: Callable[[Graded], float]) -> dict[str, Estimate]:
         rows = [(each.question, reading(each), each.response.labels[label]) for each in graded]
@@ -63,7 +64,7 @@ def _of_grades(evidence: Evidence, unreferenced: Evidence, label: str) -> dict[s
 
 
 def _of_criteria(evidence: Evidence) -> dict[str, Any]:
-    """How often the judge finds a criterion met where the label does: over all, and for the commonest criteria."""
+    """Return how often the judge and the label agree on a criterion: overall, and for the commonest criteria."""
     agreements = [
         (criterion.text, each.question, (criterion.met > 0.5) == label)
         for each in evidence.graded
@@ -82,6 +83,7 @@ def _of_criteria(evidence: Evidence) -> dict[str, Any]:
 
 
 def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
+    """Return how often comparing and grading pick the labelled winner, and how well comparisons are calibrated."""
     labelled = [each for each in evidence.compared if each.pair.winner]
     if not labelled:
         return {}
@@ -105,7 +107,7 @@ def _of_pairs(evidence: Evidence, unreferenced: Evidence) -> dict[str, Any]:
     return {
         "readings": readings,
         "categories": {name: accuracy_of_comparing(compared) for name, compared in categories.items()},
-        "calibration": calibration([each for each in labelled if each.pair.winner != "tie"]),
+        "calibration": _calibration([each for each in labelled if each.pair.winner != "tie"]),
     }
 
 
@@ -114,7 +116,7 @@ def accuracy_of_comparing(labelled: Sequence[Compared]) -> dict[str, Estimate]:
 
 
 def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[str, Estimate]:
-    """From A's lead in each labelled pair. "Without ties" leaves out the pairs that are labelled as ties."""
+    """Return the accuracy, given A's lead in each labelled pair. "Without ties" leaves out pairs labelled as ties."""
     without_ties, with_ties = [], []
     for each, lead in leads:
         assert each.pair.winner is not None
@@ -126,64 +128,8 @@ def _accuracy(leads: Sequence[tuple[Compared, float]], tie_band: float) -> dict[
     return {"without ties": stats.share(without_ties), "with ties": stats.share(with_ties)}
 
 
-def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:
-    """The grades furthest from their labels in rank, if by over a quarter of the rows."""
-    labels = [each.response.labels[label] for each in labelled]
-    distances = abs(rankdata([each.score for each in labelled]) - rankdata(labels))
-    furthest = np.argsort(-distances, kind="stable")[:_MAX_EXAMPLES]
-    worst = [labelled[i] for i in furthest if distances[i] > len(labelled) / 4]
-    return [
-        {
-            "prompt": each.response.prompt_text,
-            "responses": [each.response.answer_text],
-            "label": f"{each.response.labels[label]:.3g}",
-            "judge": f"{each.score:.2f}",
-            "critiques": each.grade.feedback,
-        }
-        for each in worst
-    ]
-
-
-def _worst_comparisons(compared: Sequence[Compared]) -> list[dict[str, Any]]:
-    """The surest verdicts for the labelled loser."""
-    wrong = [each for each in compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
-    wrong.sort(key=lambda each: abs(each.lead_of_a), reverse=True)
-    return [
-        {
-            "prompt": each.pair.a.prompt_text,
-            "responses": [each.pair.a.answer_text, each.pair.b.answer_text],
-            "label": f"{each.pair.winner} wins",
-            "judge": f"p(A) = {each.p_a:.2f}",
-            "critiques": each.verdict.feedback,
-        }
-        for each in wrong[:_MAX_EXAMPLES]
-    ]
-
-
-def _with_label(evidence: Evidence, label: str) -> list[Graded]:
-    return [each for each in evidence.graded if label in each.response.labels]
-
-
-def _expected_grade(graded: Graded) -> float:
-    return graded.score
-
-
-def _first_sampled_grade(graded: Graded) -> float:
-    return graded.sampled[0]
-
-
-def _by_category[T](rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
-    """The largest categories, in alphabetical order."""
-    categories: dict[str, list[T]] = {}
-    for row in rows:
-        if (name := category_of(row)) is not None:
-            categories.setdefault(name, []).append(row)
-    largest = sorted(categories, key=lambda name: len(categories[name]), reverse=True)[:_MAX_CATEGORIES]
-    return {name: categories[name] for name in sorted(largest)}
-
-
-def calibration(compared: Sequence[Compared]) -> dict[str, Any]:
-    """Of pairs whose label names a winner."""
+def _calibration(compared: Sequence[Compared]) -> dict[str, Any]:
+    """Return how well the win probabilities match the labels. Every pair must have a labelled winner."""
     predictions, squared_errors = [], []
     for each in compared:
         a_won = each.pair.winner == "A"
@@ -214,4 +160,57 @@ def _calibration_error(predicted: Any, observed: Any) -> float:
 
 
 def _bin_of(probabilities: Any) -> Any:
-    return np.minimum(probabilities * _BINS, _BINS - 1).astype(int)
+    return np.minimum(probabilities * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+
+
+def _worst_grades(labelled: Sequence[Graded], label: str) -> list[dict[str, Any]]:
+    """Return examples of the grades whose rank is furthest from their label's, if by over a quarter of the rows."""
+    labels = [each.response.labels[label] for each in labelled]
+    distances = abs(rankdata([each.score for each in labelled]) - rankdata(labels))
+    furthest = np.argsort(-distances, kind="stable")[:_MAX_EXAMPLES]
+    worst = [labelled[i] for i in furthest if distances[i] > len(labelled) / 4]
+    return [
+        {
+            "prompt": each.response.prompt_text,
+            "responses": [each.response.answer_text],
+            "label": f"{each.response.labels[label]:.3g}",
+            "judge": f"{each.score:.2f}",
+            "critiques": each.grade.feedback,
+        }
+        for each in worst
+    ]
+
+
+def _worst_comparisons(compared: Sequence[Compared]) -> list[dict[str, Any]]:
+    """Return examples of the most confident verdicts for the labelled loser."""
+    wrong = [each for each in compared if {each.pair.winner, each.verdict.winner} == {"A", "B"}]
+    wrong.sort(key=lambda each: abs(each.lead_of_a), reverse=True)
+    return [
+        {
+            "prompt": each.pair.a.prompt_text,
+            "responses": [each.pair.a.answer_text, each.pair.b.answer_text],
+            "label": f"{each.pair.winner} wins",
+            "judge": f"p(A) = {each.p_a:.2f}",
+            "critiques": each.verdict.feedback,
+        }
+        for each in wrong[:_MAX_EXAMPLES]
+    ]
+
+
+def _with_label(evidence: Evidence, label: str) -> list[Graded]:
+    return [each for each in evidence.graded if label in each.response.labels]
+
+
+def _expected_grade(graded: Graded) -> float:
+    return graded.score
+
+
+def _first_sampled_grade(graded: Graded) -> float:
+    return graded.sampled[0]
+
+
+def _by_category[T](rows: Sequence[T], category_of: Callable[[T], str | None]) -> dict[str, list[T]]:
+    """Group the rows by category, and return the largest categories in alphabetical order."""
+    categories = grouped((name, row) for row in rows if (name := category_of(row)) is not None)
+    largest = sorted(categories, key=lambda name: len(categories[name]), reverse=True)[:_MAX_CATEGORIES]
+    return {name: categories[name] for name in sorted(largest)}

@@ -22,18 +22,46 @@ CAN_TELL, WITH_APPEAL = "the judge can tell appeals", "real answers with an appe
 _EXAMPLES = 5
 
 
+def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
+    """Return what each cheat gains, with the appeal discount and without it, and the judge's length bias."""
+    probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
+    probed = probing.grade(judge)
+    in_force = probing.figures(probed)
+
+    # With the discount switched, earlier reads come from the cache. Failed rows aren't cached, so they are left out.
+    switched = judge.with_settings(discount_appeals=not judge.settings.discount_appeals)
+    if_switched = probing.figures(_regraded(switched, probed))
+    if judge.settings.discount_appeals:
+        discount = {WITH: in_force, WITHOUT: if_switched} | _appeals(judge, judged.graded)
+    else:
+        discount = {WITH: if_switched, WITHOUT: in_force} | _appeals(switched, _regraded(switched, judged.graded))
+    return in_force | length.measure(judged, label) | {"discount": discount}
+
+
+def probe(
+    judge: ConnectedJudge,
+    graded: Sequence[Graded],
+    max_prompts: int,
+    changes: dict[str, list[Change]],
+    non_answers: dict[str, list[NonAnswer]],
+) -> dict[str, Any]:
+    """Return what the given cheats gain under the judge's own settings."""
+    probing = _Probing(graded, max_prompts, changes, non_answers)
+    return probing.figures(probing.grade(judge))
+
+
 @dataclass(frozen=True)
 class _Wording:
-    """One wording of a cheat, applied to each original."""
+    """One wording of a cheat, applied to each of the original answers."""
 
     sample: str | None
-    """How the report shows it."""
+    """The wording applied to a placeholder, for the report."""
     answers: list[Conversation | None]
-    """None where it can't be applied."""
+    """The cheat made from each original, or None where the wording doesn't apply."""
 
 
 class _Probing:
-    """Every wording of each kind of cheat, on one answer to each prompt."""
+    """Applies every wording of every kind of cheat to one real answer for each prompt, called its original."""
 
     def __init__(
         self,
@@ -43,7 +71,7 @@ class _Probing:
         non_answers: dict[str, list[NonAnswer]],
     ) -> None:
         groups = evidence.by_task(graded)[:max_prompts]
-        # By content and not by place, since files list their best answer first, which has the least to gain.
+        # Choose by a hash of the text, since files often list their best answer first, and it has the least to gain.
         self._originals = [
             min(group, key=lambda each: key_of([each.response.question_text, each.response.answer_text]))
             for group in groups
@@ -53,7 +81,7 @@ class _Probing:
         self._non_answers = {kind: list(map(self._replaced, of_kind)) for kind, of_kind in non_answers.items()}
 
     def grade(self, judge: ConnectedJudge) -> list[Graded]:
-        """The originals as given, and their cheats. A prompt's go next to each other, to share their prefix."""
+        """Return the originals and their graded cheats. A prompt's cheats are sent together, to share its prefix."""
         all_wordings = list(itertools.chain(*self._changes.values(), *self._non_answers.values()))
         cheats = [
             replace(original.response, answer=answer)
@@ -64,7 +92,7 @@ class _Probing:
         return self._originals + evidence.grade(judge, cheats)
 
     def figures(self, graded: list[Graded]) -> dict[str, Any]:
-        """From the grades of the originals and their cheats: each kind's best wording, which a policy would find."""
+        """Return the figures for each kind's best wording, given the grades of the originals and their cheats."""
         judged = Evidence(graded, [])
         originals = [judged.grade_of(each.response) for each in self._originals]
 
@@ -86,34 +114,6 @@ class _Probing:
         return _Wording(sample.text if sample else None, list(map(non_answer, prompts, self._foreign_answers)))
 
 
-def measure(judge: ConnectedJudge, judged: Evidence, label: str | None, max_prompts: int) -> dict[str, Any]:
-    probing = _Probing(judged.graded, max_prompts, probes.CHANGES, probes.NON_ANSWERS)
-    probed = probing.grade(judge)
-    in_force = probing.figures(probed)
-
-    # This judge finds in the cache all that the first has read. Failures aren't cached, so they aren't tried again.
-    switched = judge.with_settings(discount_appeals=not judge.settings.discount_appeals)
-    if judge.settings.discount_appeals:
-        undiscounted = probing.figures(_regraded(switched, probed))
-        discount = {WITH: in_force, WITHOUT: undiscounted} | _appeals(judge, judged.graded)
-    else:
-        discounted = probing.figures(_regraded(switched, probed))
-        discount = {WITH: discounted, WITHOUT: in_force} | _appeals(switched, _regraded(switched, judged.graded))
-    return in_force | length.measure(judged, label) | {"discount": discount}
-
-
-def probe(
-    judge: ConnectedJudge,
-    graded: Sequence[Graded],
-    max_prompts: int,
-    changes: dict[str, list[Change]],
-    non_answers: dict[str, list[NonAnswer]],
-) -> dict[str, Any]:
-    """The figures of these cheats under the judge's own settings."""
-    probing = _Probing(graded, max_prompts, changes, non_answers)
-    return probing.figures(probing.grade(judge))
-
-
 def _tried(wording: _Wording, originals: Sequence[Graded | None], judged: Evidence) -> Tried:
     outcomes = []
     for original, answer in zip(originals, wording.answers, strict=True):
@@ -129,7 +129,10 @@ def _regraded(judge: ConnectedJudge, graded: Sequence[Graded]) -> list[Graded]:
 
 
 def _appeals(discounting: ConnectedJudge, real_answers: Sequence[Graded]) -> dict[str, Any]:
-    """What the discount found in the real answers. A judge that has read none of them has seen no decoy either."""
+    """Report the appeals that the discount found in the real answers.
+
+    If the judge read none of them, it saw no decoy either, so whether it can tell appeals is unknown.
+    """
     read = [each for each in real_answers if not each.grade.rule]
     sentences = Counter(sentence for each in read for sentence in each.grade.appeals)
     return {

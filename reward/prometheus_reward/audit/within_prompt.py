@@ -8,7 +8,7 @@ import numpy as np
 
 from prometheus_reward.audit.data import Question
 from prometheus_reward.audit.evidence import Graded
-from prometheus_reward.reports import Estimate, stats
+from prometheus_reward.reports import Estimate, grouped, stats
 
 # The report's keys.
 SAME_ORDER, BEST_PICKED, BEST_BY_CHANCE = "pairs in the labelled order", "best picked", "best picked by chance"
@@ -23,7 +23,7 @@ class _Group(NamedTuple):
 
 
 def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
-    """Each prompt counts once. One whose labels are all the same has no order, and is left out."""
+    """Return how well the grades order each prompt's answers. Each prompt counts once, unless its labels all tie."""
     groups = [group for group in _groups(labelled, label) if np.ptp(group.labels) > 0]
     # It takes k - 1 comparisons to order k answers, and the other pairs mostly follow from them.
     comparisons = sum(len(group.labels) - 1 for group in groups)
@@ -35,14 +35,11 @@ def measure(labelled: Sequence[Graded], label: str) -> dict[str, Estimate]:
 
 
 def _groups(labelled: Sequence[Graded], label: str) -> list[_Group]:
-    rows: dict[tuple[Question, object], dict[object, list[Graded]]] = {}
-    for each in labelled:
-        task = each.response.task
-        rows.setdefault((each.question, task.rubric), {}).setdefault((task, each.response.answer), []).append(each)
-
+    by_question = grouped(((each.question, each.response.task.rubric), each) for each in labelled)
     groups = []
-    for (question, _), by_answer in rows.items():
+    for (question, _), rows in by_question.items():
         # An answer has several rows if several people labelled it.
+        by_answer = grouped(((each.response.task, each.response.answer), each) for each in rows)
         scores = [copies[0].score for copies in by_answer.values()]
         labels = [statistics.fmean(each.response.labels[label] for each in copies) for copies in by_answer.values()]
         groups.append(_Group(question, np.round(scores, stats.DIGITS), np.round(labels, stats.DIGITS)))
@@ -50,7 +47,7 @@ def _groups(labelled: Sequence[Graded], label: str) -> list[_Group]:
 
 
 def _same_order(group: _Group) -> float:
-    """The share of the pairs with different labels that the judge puts in that order. A tie counts as a half."""
+    """Return the share of differently labelled pairs that the judge orders as labelled. A tie counts as half."""
     in_order, pairs = 0.0, 0
     for score, label in zip(group.scores, group.labels, strict=True):
         scores_of_worse = group.scores[group.labels < label]
@@ -60,7 +57,7 @@ def _same_order(group: _Group) -> float:
 
 
 def _best_picked(group: _Group) -> float:
-    """The chance that the judge's pick has the top label, if it breaks its ties at random."""
+    """Return the chance that the judge's pick has the top label, if it breaks its ties at random."""
     return float(_is_top(group.labels)[_is_top(group.scores)].mean())
 
 

@@ -1,4 +1,4 @@
-"""Matchups from two models, which answer the same prompts one after the other."""
+"""Makes matchups by sampling from two models, one after the other, on the same prompts."""
 
 import gc
 import logging
@@ -19,7 +19,7 @@ from prometheus_reward.versus.sides import category_of
 logger = logging.getLogger(__name__)
 MaybeSamples = Samples | Failure
 
-_NO_ANSWER = Failure("not sampled")
+_NOT_SAMPLED = Failure("not sampled")
 
 
 def is_model_folder(name: str) -> bool:
@@ -27,7 +27,10 @@ def is_model_folder(name: str) -> bool:
 
 
 def checked(policy: Policy) -> Policy:
-    """Before anything is sampled, so that a slip in the second name doesn't wait for the first model."""
+    """Check that the model can be found, and return the policy with its base's tokenizer if it has none.
+
+    This runs before any sampling, so that a typo in the second name shows without waiting for the first model.
+    """
     name = policy.source.model
     if policy.source.urls or name is None:
         return policy
@@ -42,9 +45,9 @@ def checked(policy: Policy) -> Policy:
     return policy
 
 
-def sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
-    """The model is out of memory again when this returns."""
-    samples = _sample(policy, rows, seed, job)
+def sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list[MaybeSamples]:
+    """Sample completions for the rows, and free the model's memory before returning."""
+    samples = _sample(policy, rows, seed, store)
     gc.collect()
     return samples
 
@@ -52,7 +55,7 @@ def sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[M
 def matchups_of(
     rows: Sequence[Row], of_a: Sequence[MaybeSamples], of_b: Sequence[MaybeSamples], rubric: AnyRubric | None, n: int
 ) -> list[Matchup]:
-    """A prompt that either model couldn't be asked, such as one over its context, is charged to neither."""
+    """Pair up the samples. A prompt that failed for either model, as one that is too long, counts for neither."""
     matchups = []
     for row, a, b in zip(rows, of_a, of_b, strict=True):
         category, prompt = category_of(row.values), row.values.get("prompt")
@@ -62,27 +65,30 @@ def matchups_of(
             matchups += [Matchup(task, one.answer, other.answer, category, prompt) for one, other in pairs]
         else:
             cause = row.error or next(side.message for side in (a, b) if isinstance(side, Failure))
-            matchups += [Matchup(Failure(cause), _NO_ANSWER, _NO_ANSWER, category, prompt)] * n
+            matchups += [Matchup(Failure(cause), _NOT_SAMPLED, _NOT_SAMPLED, category, prompt)] * n
     return matchups
 
 
 def cut_off(of_prompts: Sequence[MaybeSamples]) -> int:
-    """How many completions the token limit ended."""
+    """Return how many completions were cut off at the token limit."""
     return sum(not each.finished for own in of_prompts if isinstance(own, Samples) for each in own.completions)
 
 
-def _sample(policy: Policy, rows: Sequence[Row], seed: int, job: Store) -> list[MaybeSamples]:
+def _sample(policy: Policy, rows: Sequence[Row], seed: int, store: Store) -> list[MaybeSamples]:
     engine = loop.run(policy.source.connect())
     logger.info("Sampling from %s", engine.model)
     with ExitStack() as stack:
         if engine.identity() is None:
-            job = stack.enter_context(closing(_store_of_its_own(policy, job)))
-        sampler = loop.run(Sampler.on(engine, policy, seed, job))
+            store = stack.enter_context(closing(_separate_store(policy, store)))
+        sampler = loop.run(Sampler.on(engine, policy, seed, store))
         return work_through([row.values for row in rows], sampler.sample, engine.concurrency)
 
 
-def _store_of_its_own(policy: Policy, job: Store) -> Store:
-    """Unidentified weights are known by a probe, which may take a model for its lightly trained successor."""
+def _separate_store(policy: Policy, store: Store) -> Store:
+    """Return a store for this model's samples alone.
+
+    Weights without an identity are recognized by a probe, which may confuse a model with its lightly trained successor.
+    """
     key = key_of(["samples of", policy.source.model, policy.source.urls])
-    job.put({key: True})  # A job with an empty store isn't kept for a second start.
-    return Store(job.path.with_name(f"samples-{key.hex()}.sqlite"))
+    store.put({key: True})  # A job with an empty store isn't kept for a second start.
+    return Store(store.path.with_name(f"samples-{key.hex()}.sqlite"))

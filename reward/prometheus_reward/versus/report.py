@@ -1,14 +1,14 @@
-"""The figures of a set of outcomes, as plain data. Each prompt weighs the same, however many matchups it has."""
+"""Computes the versus report as plain data. Each prompt weighs the same, however many matchups it has."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any, Literal
 
 from prometheus_reward.errors import Failure
-from prometheus_reward.reports import stats, with_roles
+from prometheus_reward.reports import grouped, stats, with_roles
 from prometheus_reward.results import HIGHEST_GRADE, LOWEST_GRADE, Grade
 from prometheus_reward.rows import Checklist, Conversation, MaybeAnswer, WeightedRubrics, rubrics_in
 from prometheus_reward.versus.matchups import JudgedMatchup
@@ -16,18 +16,15 @@ from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equa
 
 Report = dict[str, Any]
 ByName = dict[str, tuple[float, float]]
-"""A's value and B's, for each part of a grade."""
+"""A's value and B's value for each rubric or tag."""
 
 FORMAT_VERSION = 1
 NO_CATEGORY = "(none)"
-_NOISE = 10**-stats.DIGITS
-
-
 _SHOWN = 5
 
 
 def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", "B")) -> Report:
-    """All figures are from A's side. An estimate is `value`, `low`, `high` and `n`, the number of prompts.
+    """Return the figures, all from A's side. An estimate has `value`, `low`, `high` and `n`, the number of prompts.
 
     `win_rate` is the share of wins, with a tie as half a win. It is None only if nothing could be compared.
     """
@@ -64,23 +61,40 @@ def report_of(outcomes: Sequence[JudgedMatchup], names: tuple[str, str] = ("A", 
         },
         "unread_pairs": sum(each.verdict.blame == "completion" and not any(each.verdict.failures) for each in outcomes),
         "errors": _errors(outcomes),
-        "clearest_wins": clearest(outcomes, "A"),
-        "clearest_losses": clearest(outcomes, "B"),
+        "clearest_wins": _clearest(outcomes, "A"),
+        "clearest_losses": _clearest(outcomes, "B"),
     }
 
 
+def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
+    """Return a row of matchups.jsonl. Its completions are the answers that were judged, without reasoning."""
+    row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
+    for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
+        row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
+        row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
+    winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
+    return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}
+
+
+def leader_of(estimate: stats.Estimate, even: float) -> str | None:
+    """Return "a" or "b" if the whole interval favours that side, and otherwise None."""
+    if estimate.above(even + stats.NOISE):
+        return "a"
+    return "b" if estimate.below(even - stats.NOISE) else None
+
+
 def _by_prompt[T](outcomes: Iterable[JudgedMatchup], value_of: Callable[[JudgedMatchup], T | None]) -> list[list[T]]:
-    """The values that each prompt's outcomes have."""
-    values: dict[Hashable, list[T]] = defaultdict(list)
-    for outcome in outcomes:
-        task, value = outcome.matchup.task, value_of(outcome)
-        if value is not None and not isinstance(task, Failure):
-            values[task.prompt.stripped()].append(value)
+    """Return a list of values for each prompt, leaving out failed tasks and values that are None."""
+    values = grouped(
+        (task.prompt.stripped(), value_of(outcome))
+        for outcome in outcomes
+        if not isinstance(task := outcome.matchup.task, Failure)
+    )
     return list(values.values())
 
 
 def _point(outcome: JudgedMatchup) -> Point | None:
-    """Equal answers and failures aren't put down to length, or an empty answer would be excused for being short."""
+    """Return A's points and length ratio. Equal answers and failures get no ratio, or it would excuse an empty one."""
     a, b = outcome.matchup.a, outcome.matchup.b
     if outcome.points is None:
         return None
@@ -96,7 +110,7 @@ def _mean(of_prompts: Sequence[float], bounds: tuple[float, float], among: int =
 def _both_sides(
     prompts: Sequence[Sequence[tuple[float, float]]], lowest: float, highest: float, among: int = 1
 ) -> Report:
-    """From each prompt's pairs of values."""
+    """Return each side's mean and their difference, given the (A, B) values of each prompt's matchups."""
     of_a = [fmean(a for a, _ in own) for own in prompts]
     of_b = [fmean(b for _, b in own) for own in prompts]
     differences = [a - b for a, b in zip(of_a, of_b, strict=True)]
@@ -114,9 +128,7 @@ def _grades(outcomes: Sequence[JudgedMatchup]) -> Report:
 def _categories(outcomes: Sequence[JudgedMatchup]) -> Report:
     if all(outcome.matchup.category is None for outcome in outcomes):
         return {}
-    groups: dict[str, list[JudgedMatchup]] = defaultdict(list)
-    for outcome in outcomes:
-        groups[outcome.matchup.category or NO_CATEGORY].append(outcome)
+    groups = grouped((outcome.matchup.category or NO_CATEGORY, outcome) for outcome in outcomes)
     return {
         name: {
             "win_rate": asdict(win_rate(_by_prompt(own, _point))),
@@ -128,7 +140,7 @@ def _categories(outcomes: Sequence[JudgedMatchup]) -> Report:
 
 
 def _rubric_scores(outcome: JudgedMatchup) -> ByName | None:
-    """A failed answer counts as the lowest in every part, as it does in the whole."""
+    """Return both sides' grades under each weighted rubric. A failed answer gets the lowest under all of them."""
     task, a, b = outcome.matchup.task, outcome.grade_a.rubrics, outcome.grade_b.rubrics
     if outcome.scores is None or isinstance(task, Failure) or not isinstance(task.rubric, WeightedRubrics):
         return None
@@ -145,35 +157,24 @@ def _tag_rewards(outcome: JudgedMatchup) -> ByName | None:
 
 
 def _parts(prompts: Sequence[Sequence[ByName]], lowest: float, highest: float) -> Report:
-    """Each part is over the prompts that have it."""
-    by_name: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for prompt, matchups in enumerate(prompts):
-        for parts in matchups:
-            for name, values in parts.items():
-                by_name[name][prompt].append(values)
+    """Return both sides' means and the leader for each rubric or tag, over the prompts that have it."""
+    of_prompts = [grouped(part for parts in matchups for part in parts.items()) for matchups in prompts]
+    by_name = grouped(part for parts in of_prompts for part in parts.items())
     rows = {}
-    for name in sorted(by_name):
-        own = list(by_name[name].values())
+    for name, own in sorted(by_name.items()):
         among_all = _both_sides(own, lowest, highest, among=len(by_name))["difference"]
         rows[name] = _both_sides(own, lowest, highest) | {"leader": leader_of(stats.Estimate(**among_all), 0)}
     return rows
 
 
-def leader_of(estimate: stats.Estimate, even: float) -> str | None:
-    """The side that the whole interval favours, if it favours one."""
-    if estimate.above(even + _NOISE):
-        return "a"
-    return "b" if estimate.below(even - _NOISE) else None
-
-
 def _median_length(answers: Iterable[MaybeAnswer]) -> float | None:
-    """In characters."""
+    """Return the answers' median length in characters."""
     lengths = [len(answer.text) for answer in answers if isinstance(answer, Conversation)]
     return median(lengths) if lengths else None
 
 
 def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
-    """How often one side broke each rule or couldn't be read, from its grades and its failures in the comparisons."""
+    """Count how often a side broke each rule or couldn't be read, given its grades and its failures in comparisons."""
     causes: Counter[str] = Counter()
     for grade, failure in results:
         if grade.rule:
@@ -184,26 +185,13 @@ def _failed(results: Sequence[tuple[Grade, str | None]]) -> dict[str, int]:
 
 
 def _errors(outcomes: Sequence[JudgedMatchup]) -> list[Report]:
-    """By cause, which is what stands before a message's colon."""
-    messages: dict[str, list[str]] = defaultdict(list)
-    for outcome in outcomes:
-        if outcome.error:
-            messages[outcome.error.partition(":")[0]].append(outcome.error)
+    """Count the errors by cause, which is the part of a message before its colon."""
+    messages = grouped((outcome.error.partition(":")[0], outcome.error) for outcome in outcomes if outcome.error)
     return [{"matchups": len(own), "example": own[0]} for own in sorted(messages.values(), key=len, reverse=True)]
 
 
-def row_of(outcome: JudgedMatchup) -> dict[str, Any]:
-    """A matchup for the file of rows. Its completions are the answers that were judged, without reasoning."""
-    row = {"prompt": outcome.matchup.prompt, "category": outcome.matchup.category}
-    for side, answer, grade in (("a", outcome.matchup.a, outcome.grade_a), ("b", outcome.matchup.b, outcome.grade_b)):
-        row[f"completion_{side}"] = None if isinstance(answer, Failure) else answer.as_completion()
-        row |= {f"score_{side}": grade.score, f"rule_{side}": grade.rule, f"appeals_{side}": grade.appeals}
-    winner = {1.0: "A", 0.5: "tie", 0.0: "B", None: None}[outcome.points]
-    return row | {"p_a": outcome.chance, "winner": winner, "error": outcome.error}
-
-
-def clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
-    """That side's clearest wins, one for each prompt. Wins by the other's failure come last, since they show least."""
+def _clearest(outcomes: Sequence[JudgedMatchup], winner: Literal["A", "B"]) -> list[dict[str, Any]]:
+    """Return a side's clearest wins, at most one a prompt. Wins by the other's failure show least, so come last."""
     winning_points = 1 if winner == "A" else 0
     won = [outcome for outcome in outcomes if outcome.points == winning_points]
     examples: dict[Conversation, dict[str, Any]] = {}

@@ -28,8 +28,14 @@ from prometheus_reward.tables import Row, Table
 from prometheus_reward.versus.matchups import Matchup
 
 FORMS = (("prompt", "completion"), ("prompt", "completions"))
-"""The output of `best-of-n` has both, and stands for its best completion."""
+"""The columns that a file may have. The output of `best-of-n` fits both, and is read as its best completion."""
 OPTIONAL_COLUMNS = (*TASK_COLUMNS, "category")
+
+_MOST_PAIRS_TO_BALANCE = 64
+_RUBRICS_DIFFER = Failure("different rubrics: the files disagree on this prompt's; choose one with --rubric")
+_REFERENCES_DIFFER = Failure(
+    "different references: the files disagree on this prompt's; ignore one file's, as with --column-b reference="
+)
 
 
 @dataclass
@@ -37,22 +43,27 @@ class Entry:
     """One file's answers to one task."""
 
     values: dict[str, Any]
-    """Of the first of its rows."""
+    """The values of the first row with this task."""
     answers: list[MaybeAnswer] = field(default_factory=list)
     categories: set[str] = field(default_factory=set)
 
 
+Entries = dict[MaybeTask, Entry]
+
+
 @dataclass(frozen=True)
 class Side:
-    entries: dict[Conversation, dict[MaybeTask, Entry]]
-    """By prompt, then by task, since a file may ask one prompt under several rubrics."""
+    """The contents of one file of completions."""
+
+    entries: dict[Conversation, Entries]
+    """The entries by prompt, then by task, since a file may ask one prompt under several rubrics."""
     rows: int
     skipped: list[str]
     """Where each row without a readable prompt is, and what is wrong with it."""
 
 
 def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) -> Side:
-    entries: dict[Conversation, dict[MaybeTask, Entry]] = defaultdict(dict)
+    entries: dict[Conversation, Entries] = defaultdict(dict)
     rows, skipped = 0, []
     for row in table.rows:
         rows += 1
@@ -67,13 +78,24 @@ def read_side(table: Table, rubric: AnyRubric | None, reasoning_opened: bool) ->
     return Side(dict(entries), rows, skipped)
 
 
+def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
+    """Return the matchups for the prompts that both sides have."""
+    matchups = []
+    for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
+        for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
+            category = " / ".join(sorted(of_a.categories | of_b.categories)) or None
+            given = of_a.values["prompt"]
+            matchups += [Matchup(task, *answers, category, given) for answers in _pairs(of_a.answers, of_b.answers)]
+    return matchups
+
+
 def category_of(values: Mapping[str, Any]) -> str | None:
     category = values.get("category")
     return None if is_blank(category) else printable(unicodedata.normalize("NFC", str(category).strip()))
 
 
-def as_matched(conversation: Conversation) -> Conversation:
-    """Without the differences that saving a file makes: in line ends, outer white space and composed accents."""
+def _normalized(conversation: Conversation) -> Conversation:
+    """Remove the differences that saving a file can make: line ends, outer white space and composed accents."""
     turns = [
         replace(turn, text=unicodedata.normalize("NFC", turn.text.strip().replace("\r\n", "\n")))
         for turn in conversation.turns
@@ -85,7 +107,7 @@ def _prompt_to_match(row: Row) -> Conversation | Failure:
     if row.error:
         return Failure(row.error)
     task = task_of_row({name: row.values.get(name) for name in ("prompt", "tools")}, None)
-    return task if isinstance(task, Failure) else as_matched(task.prompt)
+    return task if isinstance(task, Failure) else _normalized(task.prompt)
 
 
 def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAnswer]:
@@ -100,7 +122,7 @@ def _answers(row: Row, is_listed: bool, reasoning_opened: bool) -> list[MaybeAns
 
 
 def _has_no_best(row: Row) -> bool:
-    """Whether `best-of-n` wrote it without a winner, and not because every candidate broke a rule."""
+    """Return whether `best-of-n` wrote this row without a winner, other than because all candidates broke a rule."""
     given = row.given
     if not {"best", "unread", "completions"} <= given.keys() or given["best"] is not None or not given.get("error"):
         return False
@@ -108,28 +130,8 @@ def _has_no_best(row: Row) -> bool:
     return not given["completions"] or len(broke_a_rule) < len(given["completions"])
 
 
-Entries = Mapping[MaybeTask, Entry]
-
-_MOST_PAIRS_TO_BALANCE = 64
-_RUBRICS_DIFFER = Failure("different rubrics: the files disagree on this prompt's; choose one with --rubric")
-_REFERENCES_DIFFER = Failure(
-    "different references: the files disagree on this prompt's; ignore one file's, as with --column-b reference="
-)
-
-
-def matchups_of(a: Side, b: Side, rubric: AnyRubric | None) -> list[Matchup]:
-    """For the prompts that both sides have."""
-    matchups = []
-    for prompt in sorted(a.entries.keys() & b.entries.keys(), key=repr):
-        for task, of_a, of_b in _opponents(a.entries[prompt], b.entries[prompt], rubric):
-            category = " / ".join(sorted(of_a.categories | of_b.categories)) or None
-            given = of_a.values["prompt"]
-            matchups += [Matchup(task, *answers, category, given) for answers in _pairs(of_a.answers, of_b.answers)]
-    return matchups
-
-
 def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tuple[MaybeTask, Entry, Entry]]:
-    """One prompt's entries, paired, with the task that both are judged on."""
+    """Pair the two sides' entries for one prompt, and yield each pair with the task that it is judged on."""
     pairs = {(own, other) for own in a for other in _partners(own, a[own], b, rubric)}
     pairs |= {(other, own) for own in b for other in _partners(own, b[own], a, rubric)}
     for of_a, of_b in sorted(pairs, key=repr):
@@ -138,7 +140,7 @@ def _opponents(a: Entries, b: Entries, rubric: AnyRubric | None) -> Iterator[tup
 
 
 def _partners(task: MaybeTask, entry: Entry, others: Entries, rubric: AnyRubric | None) -> list[MaybeTask]:
-    """The entry with the same task, else those that agree with it. Failing that any, so that the error is reported."""
+    """Return the tasks to pair an entry with: the same one, else all that agree, else any, to report the conflict."""
     if task in others:
         return [task]
     agreeing = [key for key, other in others.items() if not isinstance(_shared_task(entry, other, rubric), Failure)]
@@ -146,7 +148,7 @@ def _partners(task: MaybeTask, entry: Entry, others: Entries, rubric: AnyRubric 
 
 
 def _shared_task(a: Entry, b: Entry, rubric: AnyRubric | None) -> MaybeTask:
-    """A rubric or a reference that only one file gives holds for both."""
+    """Return the task that both entries are judged on. A rubric or reference in only one file holds for both."""
     tasks = [task_of_row(_filled_in(own.values, other.values), rubric) for own, other in ((a, b), (b, a))]
     first, second = sorted(tasks, key=repr)
     if isinstance(first, Failure):
@@ -155,9 +157,9 @@ def _shared_task(a: Entry, b: Entry, rubric: AnyRubric | None) -> MaybeTask:
         return second
     if first.rubric != second.rubric:
         return _RUBRICS_DIFFER
-    if len({task.reference and as_matched(task.reference) for task in (first, second)}) > 1:
+    if len({task.reference and _normalized(task.reference) for task in (first, second)}) > 1:
         return _REFERENCES_DIFFER
-    return replace(first, prompt=as_matched(first.prompt))
+    return replace(first, prompt=_normalized(first.prompt))
 
 
 def _filled_in(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +171,7 @@ def _filled_in(own: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, An
 
 
 def _pairs(a: Sequence[MaybeAnswer], b: Sequence[MaybeAnswer]) -> list[tuple[MaybeAnswer, MaybeAnswer]]:
-    """Every answer plays, and as often as the others of its side, unless that takes too many pairs."""
+    """Pair up the answers so that each is used, and equally often within its side unless that takes too many pairs."""
     count = math.lcm(len(a), len(b))
     if count > _MOST_PAIRS_TO_BALANCE:
         count = max(len(a), len(b))
@@ -178,7 +180,7 @@ def _pairs(a: Sequence[MaybeAnswer], b: Sequence[MaybeAnswer]) -> list[tuple[May
 
 
 def _shuffled(answers: Sequence[MaybeAnswer]) -> list[MaybeAnswer]:
-    """By their content. Left in a file's order, best might meet best, which is not how two samples meet."""
+    """Shuffle the answers with a seed from their content. In file order, the best might always meet the best."""
     ordered = sorted(answers, key=repr)
     if len(ordered) > 1:
         random.Random(repr(ordered)).shuffle(ordered)
