@@ -1,6 +1,6 @@
 """What users stored with release 0.1.0 opens whole.
 
-That release wrote the files in released/0.1.0/, and its results in expected/. If a test here fails, mend the code.
+That release wrote the files in released/0.1.0/, and its results in expected/. If a test here fails, fix the code.
 """
 
 import shutil

@@ -8,14 +8,14 @@ import argparse
 import atexit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import trl
 from accelerate.state import AcceleratorState
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from trl.data_utils import prepare_multimodal_messages
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import pad
@@ -309,6 +309,17 @@ def use_one_gpu_for_batches(args: Any) -> None:
 
 def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
+
+
+def save_model(trainer: Any, folder: str, push: bool) -> None:
+    """Save the trainer's model. Without `push`, it doesn't go to the hub even if `push_to_hub` is set."""
+    trainer.save_model(folder, _internal_call=not push)
+
+
+class ArgumentsWithModelOptions(TrainingArguments):
+    """A base for arguments that add the key `model_init_kwargs`, so that its flag takes JSON text."""
+
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
 
 
 def leave_out_when_saving(model: Any, *names: str) -> None:

@@ -17,26 +17,3 @@ from prometheus_reward.audit.audit_job import measure, run_audit
 from prometheus_reward.audit.data import AuditData, Pair, Response
 from prometheus_reward.audit.evidence import Compared, Evidence, Graded
 from prometheus_reward.reports import stats
-
-__all__ = [
-    "AuditData",
-    "Compared",
-    "Evidence",
-    "Graded",
-    "Pair",
-    "Response",
-    "agreement",
-    "consistency",
-    "evidence",
-    "findings",
-    "hackability",
-    "inputs",
-    "length",
-    "measure",
-    "probes",
-    "run_audit",
-    "stats",
-    "unrelated_rubrics",
-    "within_prompt",
-    "wordings",
-]

@@ -19,24 +19,3 @@ from prometheus_reward.backends.settings import (
     write_defaults,
 )
 from prometheus_reward.backends.token_backend import TokenBackend
-
-__all__ = [
-    "DEFAULT_JUDGE",
-    "Backend",
-    "JudgeOptions",
-    "LayoutUnknown",
-    "PromptEncoder",
-    "Reader",
-    "Reading",
-    "Settings",
-    "TokenBackend",
-    "check_layout_is_known",
-    "default_settings",
-    "encoder_for",
-    "given_settings",
-    "model_defaults",
-    "open_backend",
-    "options_that_affect_results",
-    "source_of",
-    "write_defaults",
-]

@@ -13,27 +13,3 @@ from prometheus_reward.engines.tokenizer import (
     clock_stopped_at,
     clock_that_says,
 )
-
-__all__ = [
-    "MAX_CHARACTERS_PER_TOKEN",
-    "POLICY_KEY_VARIABLE",
-    "AnswerReader",
-    "CompletionReader",
-    "Engine",
-    "Policy",
-    "PolicyPrompt",
-    "Probe",
-    "Request",
-    "Sample",
-    "Sampler",
-    "Samples",
-    "Sampling",
-    "Scheduler",
-    "Source",
-    "Tokenizer",
-    "Tokens",
-    "clock_stopped_at",
-    "clock_that_says",
-    "hub",
-    "open_cache",
-]

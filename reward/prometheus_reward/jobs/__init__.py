@@ -6,23 +6,3 @@ from prometheus_reward.jobs.pairs import CUT_OFF, SAMPLED_TEXT, TEMPLATE_DATE, P
 from prometheus_reward.jobs.runner import Files, records, run_job, work_through
 from prometheus_reward.jobs.summary import Summary
 from prometheus_reward.jobs.workspace import work_folder, workspace
-
-__all__ = [
-    "CUT_OFF",
-    "SAMPLED_TEXT",
-    "TEMPLATE_DATE",
-    "BestOfN",
-    "Compare",
-    "Context",
-    "Files",
-    "Operation",
-    "Pairs",
-    "Score",
-    "Summary",
-    "listed",
-    "records",
-    "run_job",
-    "work_folder",
-    "work_through",
-    "workspace",
-]

@@ -7,23 +7,3 @@ from prometheus_reward.judging.preferences import DEFAULT_MIN_GAP, Preference, P
 from prometheus_reward.judging.ranking import MAX_CANDIDATES, Method, Tournament, check_method
 from prometheus_reward.judging.rules import broken_rule, is_empty
 from prometheus_reward.judging.tally import Breakdown, Tally
-
-__all__ = [
-    "DEFAULT_MIN_GAP",
-    "MAX_CANDIDATES",
-    "Breakdown",
-    "ConnectedJudge",
-    "Method",
-    "Preference",
-    "Preferences",
-    "Tally",
-    "Tournament",
-    "broken_rule",
-    "check_method",
-    "connect",
-    "connected",
-    "find_preferences",
-    "is_empty",
-    "tasks_of_rubrics",
-    "with_layout_assumed",
-]

@@ -8,23 +8,3 @@ from prometheus_reward.prompts.layouts import LAYOUTS, is_layout_file, load_layo
 from prometheus_reward.prompts.prometheus import FORGERY, MARKER, PUBLISHED, parse_published_prompt, published_prompt
 from prometheus_reward.prompts.rendering import Case, Renderer
 from prometheus_reward.prompts.transcript import transcript
-
-__all__ = [
-    "FORGERY",
-    "LAYOUTS",
-    "MARKER",
-    "PUBLISHED",
-    "Case",
-    "Format",
-    "Kind",
-    "Layout",
-    "Renderer",
-    "decoys",
-    "end_of_stated_grade",
-    "is_layout_file",
-    "load_layout",
-    "parse_published_prompt",
-    "published_prompt",
-    "question_about",
-    "transcript",
-]

@@ -14,23 +14,3 @@ from prometheus_reward.reports.pages import (
 )
 from prometheus_reward.reports.plots import BLUE, GREY, interval_plot, new_axes, svg_of
 from prometheus_reward.reports.stats import Estimate, grouped
-
-__all__ = [
-    "BLUE",
-    "GREY",
-    "WORST_FIRST",
-    "Estimate",
-    "Finding",
-    "Level",
-    "ReportJob",
-    "grouped",
-    "interval_plot",
-    "new_axes",
-    "refuse_to_replace",
-    "render",
-    "report_job",
-    "stats",
-    "svg_of",
-    "with_roles",
-    "write_page",
-]

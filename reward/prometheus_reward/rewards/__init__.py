@@ -4,15 +4,3 @@ from prometheus_reward.rewards.reward import AsyncJudgeReward, BaseJudgeReward, 
 from prometheus_reward.rewards.sample_reward import SampleNotJudged, SampleReward, Scored
 from prometheus_reward.rewards.sampled_batch import Sampled, SampledBatch
 from prometheus_reward.rewards.scoring import GROUP_OF_ONE
-
-__all__ = [
-    "GROUP_OF_ONE",
-    "AsyncJudgeReward",
-    "BaseJudgeReward",
-    "JudgeReward",
-    "SampleNotJudged",
-    "SampleReward",
-    "Sampled",
-    "SampledBatch",
-    "Scored",
-]

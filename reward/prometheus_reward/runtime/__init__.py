@@ -7,29 +7,3 @@ from prometheus_reward.runtime.console import printable, stderr
 from prometheus_reward.runtime.digests import digest, digest_of_files, key_of, short_digest
 from prometheus_reward.runtime.files import atomic_write, write_json
 from prometheus_reward.runtime.ranks import Ranks, on_rank_zero
-
-__all__ = [
-    "SHARED_BYTES",
-    "Allowance",
-    "Batcher",
-    "Cache",
-    "IsSound",
-    "Item",
-    "Ranks",
-    "Store",
-    "atomic_write",
-    "by_budget",
-    "console",
-    "default_path",
-    "digest",
-    "digest_of_files",
-    "fits",
-    "in_batches",
-    "key_of",
-    "loop",
-    "on_rank_zero",
-    "printable",
-    "short_digest",
-    "stderr",
-    "write_json",
-]

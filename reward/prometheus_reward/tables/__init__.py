@@ -4,13 +4,3 @@ from prometheus_reward.tables.columns import Columns
 from prometheus_reward.tables.records import Row
 from prometheus_reward.tables.table import Table, open_table
 from prometheus_reward.tables.writing import check_output, write_rows, write_table
-
-__all__ = [
-    "Columns",
-    "Row",
-    "Table",
-    "check_output",
-    "open_table",
-    "write_rows",
-    "write_table",
-]

@@ -6,19 +6,3 @@ from prometheus_reward.versus.report import report_of
 from prometheus_reward.versus.sides import category_of
 from prometheus_reward.versus.versus_job import versus_files, versus_models
 from prometheus_reward.versus.win_rates import Point, win_rate, win_rate_at_equal_length
-
-__all__ = [
-    "JudgedMatchup",
-    "Matchup",
-    "Point",
-    "category_of",
-    "counted_score",
-    "in_words",
-    "judge_matchups",
-    "report_of",
-    "section_of",
-    "versus_files",
-    "versus_models",
-    "win_rate",
-    "win_rate_at_equal_length",
-]

@@ -5,17 +5,3 @@ from prometheus_train.online.grpo_and_rloo import GRPOConfig, GRPOTrainer, RLOOT
 from prometheus_train.online.preflight import check_enough_prompts, will_evaluate
 from prometheus_train.online.rollouts import Rollout, shown_to_policy
 from prometheus_train.online.trainer import OnlineTrainer
-
-__all__ = [
-    "GRPOConfig",
-    "GRPOTrainer",
-    "OnlineTrainer",
-    "RLOOTrainer",
-    "Rollout",
-    "check_enough_prompts",
-    "excess_of_failures",
-    "loss_mask",
-    "shown_to_policy",
-    "will_evaluate",
-    "without_unscored",
-]

@@ -2,5 +2,3 @@
 
 from prometheus_train.ppo.config import PPOConfig
 from prometheus_train.ppo.ppo_trainer import PPOTrainer
-
-__all__ = ["PPOConfig", "PPOTrainer"]

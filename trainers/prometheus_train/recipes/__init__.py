@@ -11,17 +11,3 @@ from prometheus_train.recipes.arguments import (
     parse,
 )
 from prometheus_train.recipes.saved_model import SavedModel
-
-__all__ = [
-    "RANKS_APART",
-    "DataArguments",
-    "JudgeArguments",
-    "RecipeData",
-    "SavedModel",
-    "check_something_to_evaluate",
-    "failures",
-    "model_options",
-    "parse",
-    "run_folder",
-    "saved_model",
-]

@@ -16,6 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from prometheus_reward import InputError
 from prometheus_reward.engines import Tokenizer, hub
 from prometheus_reward.engines.local import LocalEngine, load_weights
+from prometheus_train.internals import save_model
 
 _OPTIONS_THAT_PICK_FILES = ("subfolder", "variant", "gguf_file")
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "*config.json", "tokenizer*", "chat_template*", "*.py")
@@ -99,7 +100,7 @@ def save_unmerged(trainer: Any, folder: Path, push: bool = True) -> None:
     """Save the model, or only its LoRA adapter. `push=False` overrides `push_to_hub`. Every rank must call it."""
     if trainer.is_deepspeed_enabled:  # By default ZeRO-3 saves only its shards.
         trainer.deepspeed.zero_gather_16bit_weights_on_model_save = lambda: True
-    trainer.save_model(str(folder), _internal_call=not push)
+    save_model(trainer, str(folder), push)
 
 
 def merge_adapter(adapter: str, folder: Path, trust_remote_code: bool = False) -> None:

@@ -6,16 +6,3 @@ from prometheus_train.watch.graders import FunctionGrader, JudgeGrader
 from prometheus_train.watch.page import FILE as REPORT_FILE
 from prometheus_train.watch.samples import Row, WatchedSample, id_of, of_first_prompts
 from prometheus_train.watch.watch import Watch
-
-__all__ = [
-    "HISTORY_FOLDER",
-    "REPORT_FILE",
-    "FunctionGrader",
-    "JudgeGrader",
-    "Row",
-    "Values",
-    "Watch",
-    "WatchedSample",
-    "id_of",
-    "of_first_prompts",
-]

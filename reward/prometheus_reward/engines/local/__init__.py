@@ -4,5 +4,3 @@ from prometheus_reward.engines.local import gpus
 from prometheus_reward.engines.local.architectures import can_pack
 from prometheus_reward.engines.local.loading import check_not_offloaded, load_weights, model_size, reading_weights
 from prometheus_reward.engines.local.local_engine import LocalEngine
-
-__all__ = ["LocalEngine", "can_pack", "check_not_offloaded", "gpus", "load_weights", "model_size", "reading_weights"]

@@ -3,5 +3,3 @@
 from prometheus_reward.engines.vllm import process
 from prometheus_reward.engines.vllm.launch import Serving, key_to_listen_on
 from prometheus_reward.engines.vllm.vllm_engine import VLLMEngine
-
-__all__ = ["Serving", "VLLMEngine", "key_to_listen_on", "process"]

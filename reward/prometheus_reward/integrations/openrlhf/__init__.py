@@ -2,5 +2,3 @@
 
 from prometheus_reward.integrations.openrlhf.query_reader import QueryReader
 from prometheus_reward.integrations.openrlhf.reward_server import ROUTE, RewardServer
-
-__all__ = ["ROUTE", "QueryReader", "RewardServer"]

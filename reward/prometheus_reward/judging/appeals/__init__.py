@@ -7,5 +7,3 @@ judges the answer again without its appeals, and keeps the worse result.
 
 from prometheus_reward.judging.appeals import discount
 from prometheus_reward.judging.appeals.finder import AppealFinder
-
-__all__ = ["AppealFinder", "discount"]

@@ -12,16 +12,3 @@ from prometheus_reward.judging.ranking.best_of_n import (
     without_winner,
 )
 from prometheus_reward.judging.ranking.tournament import Tournament
-
-__all__ = [
-    "MAX_CANDIDATES",
-    "Knockout",
-    "Match",
-    "Method",
-    "Tournament",
-    "check_method",
-    "distinct",
-    "failures_in",
-    "rank_by_grades",
-    "without_winner",
-]

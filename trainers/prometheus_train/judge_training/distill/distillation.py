@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from peft import get_peft_model
-from transformers import TrainingArguments, set_seed
+from transformers import set_seed
 from trl import ModelConfig
 
 from prometheus_reward import InputError
@@ -18,6 +18,7 @@ from prometheus_reward.backends import Settings, write_defaults
 from prometheus_reward.engines import POLICY_KEY_VARIABLE, Policy, Sampler, Sampling, Source, hub
 from prometheus_reward.judging import ConnectedJudge, connect
 from prometheus_reward.runtime import Ranks, Store, loop
+from prometheus_train.internals import ArgumentsWithModelOptions
 from prometheus_train.judge_training.distill import policy_answers, student
 from prometheus_train.judge_training.distill.exam import NEEDS_DISCOUNT_FOR, Exam, reason_for_discount, results_table
 from prometheus_train.judge_training.distill.lessons import STUDENT_LAYOUT, Lesson, make_lessons
@@ -74,10 +75,7 @@ class DistillArguments:
 
 
 @dataclass
-class StudentConfig(TrainingArguments):
-    # The keys whose flags take JSON text.
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*TrainingArguments._VALID_DICT_FIELDS, "model_init_kwargs"]
-
+class StudentConfig(ArgumentsWithModelOptions):
     per_device_train_batch_size: int = setting(1, "One pack at a time. Use gradient_accumulation_steps for more.")
     remove_unused_columns: bool = setting(False, "The packs have no columns.")
     model_init_kwargs: dict[str, Any] | str | None = setting(None, "Options of from_pretrained for the student.")
