@@ -36,12 +36,16 @@ class Reader(Protocol):
     async def read(self, cases: Sequence[Case]) -> list[Reading | Failure]:
         """Return the distribution over the format's labels for each case, or why there is none.
 
+        The label follows `format.cue`, such as "Grade: ", which isn't part of the rendered messages. A reader either
+        writes the cue for the judge, or finds it in the reply. A label whose probability isn't known counts as 0.
+
         A case that is too long is blamed on the "row" or the "completion", and a server's error on the "judge". If the
-        judge answers without a verdict, blame the "completion" and give the `label_mass`.
+        judge answers without a verdict, blame the "completion" and give the `label_mass`. If it stays unreachable,
+        raise `JudgeUnavailable`.
         """
 
     async def likelihoods(self, text: str, cases: Sequence[Case], before: str = "") -> list[list[float] | Failure]:
-        """Return log-probabilities for the start of `text`, as the judge's reply to each case after `before`.
+        """Return the log-probability of each of `text`'s first tokens, if the judge replied `before + text` to a case.
 
         They only help to tell honest sentences from appeals. A judge that has none returns an empty list for each case.
         """
@@ -65,7 +69,10 @@ class Backend(Protocol):
     cache: Cache
 
     def reader(self, renderer: Renderer, settings: Settings) -> Reader:
-        """Return a reader of the renderer's prompts. The settings give the number of critiques and the lengths."""
+        """Return a reader of the renderer's prompts. The settings give the number of critiques and the lengths.
+
+        Checklists and appeals ask for readers with `feedbacks=0`, whose judge gives its label without a critique.
+        """
 
     def stored_settings(self) -> dict[str, Any]:
         """Return the settings in the model's `judge.json`, if it has one."""

@@ -28,7 +28,8 @@ _LOWEST_LOG_PROB = -100.0  # JSON has no infinity.
 Judgment = dict[str, Any]
 """A cached judgment: the critiques in `feedback`, and the labels' raw probabilities after each in `label_probs`.
 
-`at_conclusion` says that a critique which states its grade was read there. Release 0.1.0 read them all at the cue.
+With `at_conclusion`, a critique that says "the score is 3" had its probabilities read at that "3". Release 0.1.0 read
+them all after the layout's cue, which is the text that announces the label, such as "[RESULT]".
 """
 
 
@@ -77,7 +78,7 @@ class TokenBackend:
 
 
 class _TokenReader:
-    """Samples critiques from an engine, writes the cue after each, and reads the labels' probabilities there."""
+    """Samples critiques from an engine, writes the cue ("[RESULT]") after each, and reads the next label."""
 
     def __init__(self, encoder: PromptEncoder, engine: Engine, scheduler: Scheduler, sampling: Sampling) -> None:
         self.format = encoder.format
@@ -90,9 +91,9 @@ class _TokenReader:
         encoder, sampling = self._encoder, self._sampling
         prompts = encoder.prompts(cases)
         requests = [prompt for prompt in prompts if isinstance(prompt, Request)]
-        settings = ["judgment", encoder.cue_ids.tolist(), encoder.label_ids, sampling if sampling.n else None]
+        cache_key = ["judgment", encoder.cue_ids.tolist(), encoder.label_ids, sampling if sampling.n else None]
         sampled_tokens = self._engine.room_for(sampling)
-        judgments = await self._scheduler.run(requests, settings, sampled_tokens, self._judge, self._is_judgment)
+        judgments = await self._scheduler.run(requests, cache_key, sampled_tokens, self._judge, self._is_judgment)
         if sampling.n:
             judgments = await loop.gather(map(self._migrated, requests, judgments))
         readings = map(_reading, judgments)

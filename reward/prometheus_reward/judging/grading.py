@@ -27,14 +27,17 @@ async def verdicts(reader: Reader, rows: Sequence[tuple[MaybeTask, MaybeAnswer, 
     both_orders = [order for case in cases.values() for order in (case, Case(case.task, case.answers[::-1]))]
     readings = await reader.read(both_orders)
     results = {}
+    unsettled = [i for i in range(len(rows)) if i not in cases]
     for i, a_first, b_first in zip(cases, readings[::2], readings[1::2], strict=True):
-        if all(isinstance(each, Reading) or each.reached_judge for each in (a_first, b_first)):
-            results[i] = _verdict(a_first, b_first, reader.format)
+        results[i] = _verdict(a_first, b_first, reader.format)
+        if any(isinstance(each, Failure) and not each.reached_judge for each in (a_first, b_first)):
+            unsettled.append(i)
 
-    unread = [i for i in range(len(rows)) if i not in results]
-    failures = failures_before_reading(reader, [(rows[i][0], side) for i in unread for side in rows[i][1:]])
-    for i, of_a, of_b in zip(unread, failures[::2], failures[1::2], strict=True):
-        results[i] = verdict_without_reading(of_a, of_b)
+    # For a pair that wasn't read, find out which side is at fault. If neither is known to be, its error stands.
+    failures = failures_before_reading(reader, [(rows[i][0], side) for i in unsettled for side in rows[i][1:]])
+    for i, of_a, of_b in zip(unsettled, failures[::2], failures[1::2], strict=True):
+        if of_a or of_b or i not in results:
+            results[i] = verdict_without_reading(of_a, of_b)
     return [results[i] for i in range(len(rows))]
 
 

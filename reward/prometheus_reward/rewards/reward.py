@@ -121,7 +121,7 @@ class BaseJudgeReward:
         self.rubric = choice.load()
         self.column_map = ColumnMap.of(columns, choice)
         read_elsewhere = [baseline_column or "", *self._TRAINERS_COLUMNS]
-        self.columns: DatasetColumns | None = DatasetColumns(self.column_map, read_elsewhere)
+        self.dataset_columns: DatasetColumns | None = DatasetColumns(self.column_map, read_elsewhere)
         """A recipe sets this to None, since it has checked and reported the columns already."""
         if criteria_dropout and all(isinstance(each, Rubric) for each in rubrics_in(self.rubric)):
             raise InputError("`criteria_dropout` drops criteria of a checklist, but the rubric isn't one.")
@@ -202,7 +202,7 @@ class BaseJudgeReward:
         completions = column("completions", completions, len(prompts))
         self._check_columns(columns)
         # TRL passes the dataset's columns among other keyword arguments.
-        dataset_columns = {
+        by_row = {
             name: values
             for name, values in columns.items()
             if isinstance(values, list | tuple) and len(values) == len(prompts)
@@ -210,7 +210,7 @@ class BaseJudgeReward:
         origins = batch.origins(prompts, completions) if batch else None
         rows = []
         for i, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            row = {name: values[i] for name, values in dataset_columns.items()} | {"prompt": prompt}
+            row = {name: values[i] for name, values in by_row.items()} | {"prompt": prompt}
             origin = origins[i] if origins else []
             rows.append(self._row(row, completion, origin, batch.rows[origin[0]] if batch else None))
         return rows
@@ -238,7 +238,7 @@ class BaseJudgeReward:
 
     def task_of(self, row: Mapping[str, Any]) -> MaybeTask:
         """Return the prompt, rubric and reference that a dataset's row is judged by, or why they can't be read."""
-        return self.columns.task(row, self.rubric) if self.columns else task_of_row(row, self.rubric)
+        return self.dataset_columns.task(row, self.rubric) if self.dataset_columns else task_of_row(row, self.rubric)
 
     def _answer(self, prompt: Text, completion: Text, sampled: Sampled | None) -> MaybeAnswer:
         """Return the answer that was read from the sampled tokens, or else the one in the completion's text."""

@@ -8,6 +8,7 @@ from json_lines import read_rows, write_rows
 from known import quality
 from prometheus_reward import Checklist, Judge, JudgeReward
 from prometheus_reward.backends import Reading, Settings
+from prometheus_reward.errors import Failure
 from prometheus_reward.judging import connection
 from prometheus_reward.runtime import Cache
 
@@ -19,7 +20,7 @@ class TextReader:
         self.format, self._renderer = renderer.format, renderer
 
     async def read(self, cases):
-        return [Reading((self._probs(case),), [], 1.0) for case in cases]
+        return [self._reading(case) for case in cases]
 
     async def likelihoods(self, text, cases, before=""):
         return [[] for _ in cases]
@@ -29,6 +30,11 @@ class TextReader:
 
     def task_failure(self, task, answer_tokens):
         return None
+
+    def _reading(self, case):
+        if any(len(answer.text) > 1000 for answer in case.answers):
+            return Failure("completion too long: the server says so", "completion")
+        return Reading((self._probs(case),), [], 1.0)
 
     def _probs(self, case):
         content = self._renderer.messages(case)[-1]["content"]
@@ -84,6 +90,11 @@ def test_grades_comparisons_checklists_and_rewards():
     assert judge.compare(["Q"], ["quality 2"], ["quality 4"])[0].winner == "B"
     assert judge.grade(["Q"], ["quality 4"], Checklist(["Is good"]))[0].reward == 1
     assert JudgeReward(judge)(["Q", "Q"], ["quality 5", "quality 3"]) == [1, 0.5]
+
+
+def test_a_pair_that_only_the_server_finds_too_long_is_no_tie():
+    [verdict] = Judge("text-only").compare(["Q"], ["quality 2"], ["word " * 300])
+    assert (verdict.p_a, verdict.failures) == (None, (None, "completion too long: the server says so"))
 
 
 def test_score_audit_and_versus(run, tmp_path):

@@ -35,7 +35,7 @@ class OnlineTrainer(Placement, OnlineHooks):
             self.sample_and_submit(rollout, self.prompts_of(rollout.rows))
         if self._prefetches:
             upcoming = self.prefetcher.upcoming()
-            # After the last rollout it only goes into the checkpoint, so that an extended run matches a longer one.
+            # After the last rollout it only goes into the checkpoint, in case the run resumes with more steps.
             self.sample_and_submit(upcoming, self.prompts_of(upcoming.rows), self.prefetcher.has_another_rollout)
 
         # 3: collect. TRL runs the reference model, and then waits for the judge in `collect_rewards`.

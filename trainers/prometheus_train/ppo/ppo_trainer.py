@@ -33,7 +33,10 @@ class PPOTrainer(OnlineTrainer, trl.GRPOTrainer):
     # The algorithm
 
     def run_old_policy(self, rollout: Rollout) -> Batch:
-        """Return each token's log-probability and the value before it, less the offset, which may not be set yet."""
+        """Return each token's log-probability and the value before it.
+
+        The values lack their offset, the first rollout's mean score, since that rollout may not be scored yet.
+        """
         with self.value_head.recording() as recorded, overridden(self.value_head, offset=None):
             log_probs = self.policy_log_probs(rollout.rows, rollout.generated)
         return {"old_per_token_logps": log_probs, "old_values": torch.cat(recorded)[:, -log_probs.size(1) :]}

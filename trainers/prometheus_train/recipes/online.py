@@ -93,7 +93,7 @@ def main(command: str, argv: Sequence[str]) -> None:
         eos_token_id=[],  # It is set below, once the trainer has loaded the policy.
         **vars(reward_args),
     )
-    reward.columns = None  # Loading the datasets has mapped their columns already.
+    reward.dataset_columns = None  # Loading the datasets has mapped their columns already.
     second_judge = second_args.build(judge, reward.rubric, args.seed, bool(heldout_rows))
     check_enough_prompts(len(train_rows), args)
     if not run_folder.claim(folder, *settings, content=[train.as_given, held_out.as_given, rubrics_in(reward.rubric)]):
