@@ -13,6 +13,30 @@ hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True,
 hypothesis.settings.load_profile("quick")
 os.environ.pop("PROMETHEUS_REWARD_API_KEY", None)
 
+# `-m quick` runs these files, which cover the path of a reward in under two minutes.
+QUICK = [
+    "appeals",
+    "architecture",
+    "checklist_shapes",
+    "commands",
+    "conclusions",
+    "conversations",
+    "interface",
+    "internals",
+    "judge",
+    "ppo_arithmetic",
+    "reward",
+    "rubric",
+    "shapes",
+    "tables",
+    "tournaments",
+]
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in QUICK:
+        item.add_marker("quick")
+
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ of the package uses only the public names that are defined here.
 
 import argparse
 import atexit
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -105,6 +106,11 @@ class OnlineHooks(Trainer):
             for module in self.model.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
+        if getattr(self, "tools", None) and not self.environment_factories:
+            # TRL's tool loop looks each row's tools up here. TRL itself fills these in only in `score_with_trl`.
+            is_async = {tool: inspect.iscoroutinefunction(tool) for tool in self._standalone_tools}
+            self._sync_tool_dicts = [{tool.__name__: tool for tool in is_async if not is_async[tool]}] * len(prompts)
+            self._async_tool_dicts = [{tool.__name__: tool for tool in is_async if is_async[tool]}] * len(prompts)
         with overridden(self, _shown=shown):
             generated = super()._generate(prompts)
         if isinstance(self, trl.RLOOTrainer):

@@ -16,9 +16,10 @@ from policies import END, THINKING_ON, Written, spelling, train_flags
 from prometheus_reward import InputError, Judge, JudgeReward
 from prometheus_reward.engines import CompletionReader, PolicyPrompt
 from prometheus_reward.rewards import SampledBatch
+from prometheus_train import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer
 from prometheus_train.recipes.dpo import memory
 from prometheus_train.recipes.dpo.pairs_trainer import Turns
-from toy import QUIET
+from toy import QUIET, logged
 
 REASONING = [name for name in policies.TEMPLATES if policies.has_reasoning(name)]
 THOUGHT = "I aim for quality 5."
@@ -145,14 +146,14 @@ def train(run, server, tmp_path):
 
 @pytest.fixture
 def rewards_by_prompt(monkeypatch):
-    rewards, call = {}, JudgeReward.__call__
+    rewards, call = {}, JudgeReward.collect
 
-    def recorded(reward, prompts, completions, **columns):
-        result = call(reward, prompts, completions, **columns)
+    def recorded(reward, batch, prompts, completions, **columns):
+        result = call(reward, batch, prompts, completions, **columns)
         rewards.update(zip([prompt[-1]["content"] for prompt in prompts], result, strict=True))
         return result
 
-    monkeypatch.setattr(JudgeReward, "__call__", recorded)
+    monkeypatch.setattr(JudgeReward, "collect", recorded)
     return rewards
 
 
@@ -365,6 +366,53 @@ def test_the_tool_loop(name, is_hidden, scripted, server, judged, tmp_path):
     assert (result.role, result.text) == ("tool", "Sleet all day")
     assert reply.text == (final.text.removeprefix("<think>Aside.</think>") if is_hidden else final.text)
     assert {"Tomorrow's weather" in prompt and reply.text in prompt for prompt in judged()} == {True}
+
+
+class Station:
+    def reset(self, **row):
+        return " It is autumn."
+
+    def forecast(self, town: str) -> str:
+        """Tomorrow's weather.
+
+        Args:
+            town: The place.
+        """
+        return "Sleet all day"
+
+
+async def slow_forecast(town: str) -> str:
+    """Tomorrow's weather.
+
+    Args:
+        town: The place.
+    """
+    return "Sleet all day"
+
+
+slow_forecast.__name__ = "forecast"
+
+
+@pytest.mark.parametrize("trainer_class", [GRPOTrainer, PPOTrainer])
+@pytest.mark.parametrize(
+    ("options", "ahead"),
+    [({"tools": [forecast]}, 1), ({"tools": [slow_forecast]}, 0), ({"environment_factory": Station}, 0)],
+)
+def test_tools_and_environments_reach_the_judge(trainer_class, options, ahead, scripted, server, judged, tmp_path):
+    _, call = call_as_rendered("qwen3", "Oslo")
+    policy, _, _ = scripted("qwen3", lambda prompt, _: Written("Kind, quality 5.") if "Sleet" in prompt else call)
+    config_class = GRPOConfig if trainer_class is GRPOTrainer else PPOConfig
+    settings = {"max_steps": 2, "num_generations": 2, "max_completion_length": 400, "rollouts_ahead": ahead}
+    settings["num_iterations"] = 1
+    reward = JudgeReward(Judge(url=server.url, feedbacks=0, discount_appeals=False))
+    dataset = Dataset.from_list([{"prompt": user("Rain?")}] * 4)
+    trainer = trainer_class(policy, reward, config_class(str(tmp_path), **QUIET | settings), dataset, **options)
+    trainer.train()
+    assert logged(trainer, "judge/mean") == pytest.approx([1, 1])
+    of_rollouts = [prompt for prompt in judged() if "quality 5" in prompt]
+    assert {("Sleet all day" in prompt, "It is autumn" in prompt) for prompt in of_rollouts} == {
+        (True, "tools" not in options)
+    }
 
 
 def test_a_rollout_func_with_padding_and_an_environments_text(scripted, tmp_path):
