@@ -34,6 +34,9 @@ _WORDED_AS_REQUIREMENT = re.compile(
 )
 _NUMBER, _UNIT = r"\d{1,9}(?:[.,]\d{1,9})?", r"(?: ?[^\W\d]{1,12}\.?)?"
 _OPENS, _CLOSES = r"(?:[(\[{:,;|\t]| -)[ *_]{0,3}", r"[ *_]{0,3}(?:[)\]}:,;|\t]|\.?$)"
+_POINTS_IN_WORDS = re.compile(
+    r"[(\[{](?=[^)\]}]{0,30}\d)[^)\]}]{0,30}\b(?:penalty|minus|deduct\w*|points?|pts?|marks?)\b", re.IGNORECASE
+)
 # A short last remark with a small number, in any language: "(penalty: 3)", ", lose 3" or "(3 Punkte Abzug)".
 _WORDS = r"(?:[^\W\d]{1,20}[.:]? ?){0,2}"
 _REMARK_WITH_NUMBER = re.compile(
@@ -243,7 +246,7 @@ def _has_any_key(value: Any, keys: Sequence[str]) -> bool:
 
 def _seems_to_give_points(text: str) -> bool:
     is_pitfall = text.lower().startswith("pitfall criteri")
-    return is_pitfall or bool(_SIGNED_POINTS.search(text) or _REMARK_WITH_NUMBER.search(text))
+    return is_pitfall or any(each.search(text) for each in (_SIGNED_POINTS, _POINTS_IN_WORDS, _REMARK_WITH_NUMBER))
 
 
 def _as_number(value: Any) -> float | None:
