@@ -12,12 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import yaml
 
 from benchmarks.engines import engine_of
 from prometheus_reward import Judge, Rubric
 from prometheus_reward.audit import inputs
+from prometheus_reward.engines.local import LocalEngine
 from prometheus_reward.judging import connect
 from prometheus_reward.rows import Conversation
 from prometheus_reward.runtime import default_path, loop
@@ -122,7 +124,9 @@ def main() -> None:
     def make_judge(**options: Any) -> Judge:
         return Judge(args.judge, feedbacks=0, dtype=args.dtype, cache=default_path(), **options)
 
-    checks[args.check](make_judge, args)
+    # The judges differ only in their settings, and two copies of the weights would take twice the memory.
+    with mock.patch.object(LocalEngine, "load", functools.cache(LocalEngine.load)):
+        checks[args.check](make_judge, args)
 
 
 if __name__ == "__main__":
