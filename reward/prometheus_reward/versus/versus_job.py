@@ -88,7 +88,7 @@ def _run(
         job.page = render("prometheus_reward.versus/report.html.jinja", report=report, section=section)
     write_table(map(row_of, outcomes), rows_file)
     logger.info("\nA: %s\nB: %s", report["inputs"]["a"]["source"], report["inputs"]["b"]["source"])
-    logger.info("Judge %s, %s. Rubric: %.200s", report["judge"], report["judged_with"], report["rubric"])
+    logger.info("%s", judge.in_words(report["rubric"]))
     logger.info("\n%s\nReport: %s\nRows: %s", "\n".join(report["summary"]), job.page_file, rows_file)
 
 
